@@ -818,6 +818,7 @@ NOT_ASCII = pattern(r"[^\x00-\x7f]+")
 SOFT_BREAK = pattern(r"\n(?=[a-z]| {1,4}[a-z])")
 WORD_BYTES = bytes(byte if byte > 127 or chr(byte).isalnum() or byte in b"_\n" else 32 for byte in range(256))
 NUMBER = pattern(r"(?<![A-Za-z0-9_.])v?(\d{1,20}(?:[.,:/-]\d{1,9}){0,5}) ?([A-Za-z%]{0,12})")
+QUANTITY = pattern(r"v?\d{1,6}[a-z]{0,8}")  # Not a commit's hash, which names a thing.
 ORDINAL = pattern(r"(?i)(?:#|§|\b(?:step|phase|stage|part|round|sprint|rule|note|item|issue|pr|no|number) )\d+")
 
 
@@ -868,7 +869,7 @@ def parse_statements(text: str) -> list[Statement]:
         item = ITEM.match(match[0])
         sentence = match[0][item.end() if item else 0 :][: CONTEXT * 4].strip()
         words = wording(sentence).split()
-        frame = frozenset(word for word in words if not word.lstrip("v")[:1].isdigit()) - NOT_FRAME
+        frame = frozenset(word for word in words if not QUANTITY.fullmatch(word)) - NOT_FRAME
         numbers = {
             number.replace(",", "") + (unit.lower()[0] if unit.lower() in UNITS else "")
             for number, unit in NUMBER.findall(sentence)
@@ -992,6 +993,16 @@ def parse_note(file: str, text: str) -> Memory:
     note.relations = parse_relations(meta, lines)
     note.retired = why_retired(note)
     return note
+
+
+def link_items(note: Memory) -> int:
+    """How many list items of a note hold a link or a filename, if those make up most of it."""
+    if "[[" not in note.text and ".md" not in note.text and ".MD" not in note.text:
+        return 0
+    lines = [line for line in note.body.split("\n") if line.strip(" -|:") and line[0] != "#"]
+    items = [line for line in lines if ("[" in line or ".md" in line.lower()) and ITEM.match(line)]
+    share = sum(map(len, items)) / (sum(map(len, lines)) or 1)
+    return len(items) if share > (0.3 if 2 * len(items) >= len(lines) else 0.45 if items[2:] else 1) else 0
 
 
 def why_retired(note: Memory) -> str:
@@ -1400,7 +1411,7 @@ def read_instructions(root: str) -> dict[str, str]:
 # Every other GIT_ variable is dropped: a hook's would aim git at another repo, and some make it write or run things.
 GIT_KEPT = ("GIT_CONFIG_GLOBAL", "GIT_CONFIG_SYSTEM", "GIT_CONFIG_NOSYSTEM", "GIT_EXEC_PATH")
 GIT_SET = {"GIT_NO_LAZY_FETCH": "1", "GIT_ALLOW_PROTOCOL": "", "GIT_OPTIONAL_LOCKS": "0", "LC_ALL": "C"}
-GIT_DIFF = ("--no-textconv", "--no-ext-diff", "-r")
+GIT_DIFF = ("--no-textconv", "--no-ext-diff", "--ignore-submodules", "-r")
 GIT_CHANGE = pattern(r"\x01(\w+) ([\d-]+)[\0\n]+|R\d*\0([^\0]+)\0([^\0]+)\0|([A-Z])\d*\0([^\0]+)\0")
 
 
@@ -1415,6 +1426,9 @@ class Change(NamedTuple):
     def describe(self, new_path: str = "") -> str:
         when = f"in {self.commit} on {self.day}" if self.commit else "in a change that is not committed yet"
         return f"renamed to {code(new_path)} {when}" if new_path else f"deleted {when}"
+
+
+UNCOMMITTED_DELETION = Change("", "", True)
 
 
 def parse_changes(output: str) -> dict[str, Change]:
@@ -1939,12 +1953,20 @@ class Store:
         self.has_index = self.index_file.lower().endswith(".md")
         self.unchecked: dict[tuple[str, str], None] = {}  # Detectors and reasons, in order.
         self.repeats: dict[str, list[str]] = {}  # With --all: the other stores that hold a note too.
+        self.views: dict[str, Markdown] = {}
         self.memo: dict[Callable[..., Any], Any] = {}
 
     @cached_property
     def index_markdown(self) -> Markdown:
         end = parse_frontmatter(self.index.text).end
         return Markdown(blank(self.index.text[:end], " ") + self.index.text[end:] if self.has_index else "")
+
+    @cached_property
+    def index_as_note(self) -> list[Memory]:
+        """An index cites paths and notes as a note does. Where it holds the memories, they speak for it."""
+        index = Memory(self.index_file, self.index_file, self.index_markdown.text, {})
+        index.is_note, index.markdown = True, self.index_markdown
+        return [] if self.contents.memories else [index]
 
     @cached_property
     def contents(self) -> Contents:
@@ -1974,6 +1996,11 @@ class Store:
         if os.path.lexists(os.path.join(self.place.folder, ".git")):
             return {file: note for file, note in self.parsed.items() if file in self.indexed or is_memory(note)}
         return self.parsed
+
+    @property
+    def files(self) -> list[str]:
+        """The notes, and the file that lists or holds the memories. A mem0 listing is read by record instead."""
+        return [*self.notes, *([self.index_file] if self.contents.format != "mem0" and self.index.text else [])]
 
     @cached_property
     def everything(self) -> list[Memory]:
@@ -2021,37 +2048,33 @@ class Store:
             memory = self.named(link.target)
             return memory.key if memory else self.by_path.get(nfc(stem(link.target)).casefold() + ".md")
         path = link_path(origin, link.target)
-        if "/" in path and path not in self.by_path:  # It may go out and in again, or start from the project's root.
-            for base in filter(None, (self.place.folder, self.place.root)):
-                if inside(full := os.path.normpath(os.path.join(base, path)), self.place.folder):
-                    if (inner := relative(full, self.place.folder)[:-1]) in self.by_path:
-                        return self.by_path[inner]
-        found = self.by_path.get(path) or self.by_path.get(path.casefold()) or self.by_path.get(path + ".md")
-        if not found and link.kind == "name" and "/" not in link.target and (memory := self.by_name.get(stem(path))):
-            return memory.key if stem(memory.key) == stem(path) else None
-        return found
+        if found := self.by_path.get(path) or self.by_path.get(path.casefold()) or self.by_path.get(path + ".md"):
+            return found
+        if link.kind == "name" and "/" not in link.target:  # A bare name may mean a note in any folder.
+            memory = self.by_name.get(stem(path))
+            return memory.key if memory and stem(memory.key) == stem(path) else None
+        # The link may go out of the store and in again, or start from the project's root.
+        folder = self.place.folder
+        paths = (os.path.normpath(os.path.join(base, path)) for base in (folder, self.place.root) if base)
+        return next((self.by_path.get(relative(full, folder)[:-1]) for full in paths if inside(full, folder)), None)
 
-    def exists(self, origin: str, link: Link) -> bool:
-        """Whether a link leads to a file that is no note: one beside the store, or in the project."""
+    def may_exist(self, origin: str, link: Link) -> bool:
+        """Whether a link leads to a file that is no note, or out of a store whose project is unknown."""
         path = link_path(origin, link.target)
         if link.kind == "wiki" or "\0" in path or (not self.on_disk and is_note_path(path)):
             return False
-        return any(os.path.exists(os.path.join(base, path)) for base in (self.place.folder, self.place.root) if base)
+        found = (os.path.exists(os.path.join(base, path)) for base in (self.place.folder, self.place.root) if base)
+        return any(found) or (path.startswith("../") and not self.place.root)
 
     @cached_property
     def sub_indexes(self) -> dict[str, list[Entry]]:
         """The notes that mostly list other notes, with their entries."""
         found = {}
         for file, note in self.parsed.items():
-            if "[[" in note.text or ".md" in note.text or ".MD" in note.text:
-                lines = [line for line in note.body.split("\n") if line.strip(" -|:") and line[0] != "#"]
-                items = [line for line in lines if ("[" in line or ".md" in line.lower()) and ITEM.match(line)]
-                if items and 2 * len(items) >= len(lines) and 3 * sum(map(len, items)) >= sum(map(len, lines)):
-                    entries = parse_entries(Markdown(self.documents[file].text))
-                    if 2 * sum(entry.listed and bool(self.resolve(file, entry.link)) for entry in entries) >= len(
-                        items
-                    ):
-                        found[file] = entries
+            if items := link_items(note):
+                entries = parse_entries(self.markdown_of(file))
+                if 2 * sum(entry.listed and bool(self.resolve(file, entry.link)) for entry in entries) >= items:
+                    found[file] = entries
         return found
 
     @cached_property
@@ -2085,13 +2108,12 @@ class Store:
         return [] if self.index.problem else [note for file, note in self.notes.items() if file not in covered]
 
     def line_of(self, file: str, entry: Entry) -> int:
-        if file == self.index_file:
-            return self.index_markdown.line_at(entry.start)
         return self.markdown_of(file).line_at(entry.start)
 
     def markdown_of(self, file: str) -> Markdown:
-        views: dict[str, Markdown] = self.memo.setdefault(Markdown, {})
-        return views.get(file) or views.setdefault(file, Markdown(self.documents[file].text))
+        if file not in self.views:
+            self.views[file] = Markdown(self.documents[file].text)
+        return self.views[file]
 
     @cached_property
     def git(self) -> Git | None:
@@ -2137,7 +2159,7 @@ class Store:
             now = moved and posixpath.relpath(f"/{moved}", f"/{self.prefix}")
         else:
             change, now = self.history.get(file), latest_name(file, self.history, self.by_path.__contains__)
-        return (change if change.removed else Change("", "", True)).describe(now) if change else "", now
+        return (change if change.removed else UNCOMMITTED_DELETION).describe(now) if change else "", now
 
     @cached_property
     def former_lines(self) -> dict[str, str]:
@@ -2172,14 +2194,12 @@ class Store:
 
     @cached_property
     def instructions(self) -> list[Memory]:
-        texts = read_instructions(self.place.root) if self.place.root else {}
-        own = [os.path.join(self.place.folder, file) for file in self.documents] if texts else []
-        outside = texts.keys() - {
-            relative(path, self.place.root or "")[:-1]
-            for path in own
-            if inside(path, self.place.root) and os.path.basename(path) in map(posixpath.basename, texts)
-        }
-        return [Memory(file, file, text, {}) for file, text in texts.items() if file in outside]
+        """CLAUDE.md may import the store's own files, and those do not count."""
+        root = self.place.root or ""
+        texts = read_instructions(root) if root else {}
+        own = relative(self.place.folder, root) if inside(self.place.folder, root or None) else "\0"
+        imported = {own + file for file in self.files} if texts else set()
+        return [Memory(file, file, text, {}) for file, text in texts.items() if file not in imported]
 
     @cached_property
     def readme(self) -> list[Memory]:
@@ -2421,13 +2441,12 @@ def rewrite_hook(origin: str, note: Memory, draft: Draft) -> None:
 
 # --- Making room ------------------------------------------------------------------------------------------------------
 
-FINISHED = pattern(
-    cues(
-        "done completed? finished resolved fixed shipped merged closed released erledigt abgeschlossen terminée?s? "
-        "résolue? completad[oa] resuelto concluíd[oa]",
-        "✅ (?<!未)完成 已解决 已修复 (?<!未)完了 (?<!미)완료 해결",
-    )
+DONE = cues(
+    "done completed? finished resolved fixed shipped merged closed released erledigt abgeschlossen terminée?s? "
+    "résolue? completad[oa] resuelto concluíd[oa]",
+    "✅ (?<!未)完成 已解决 已修复 (?<!未)完了 (?<!미)완료 (?<!미)해결",
 )
+FINISHED = pattern(DONE)
 
 
 def value_in_index(store: Store, entry: Entry) -> int:
@@ -2572,7 +2591,7 @@ def merge_notes(note: Memory, kept: Memory, draft: Draft) -> None:
 DEFAULT_CONFIDENCE = 5
 
 
-def entry_rank(entry: Memory, today: date) -> tuple[int, date]:
+def entry_rank(today: date, entry: Memory) -> tuple[int, date]:
     return DEFAULT_CONFIDENCE if entry.confidence is None else entry.confidence, entry.recorded or today
 
 
@@ -2638,7 +2657,7 @@ def tidy_entries(draft: Draft) -> None:
         clash = any(any(disagreements(*pair)) for pair in combinations(statements, 2))
         groups += [[entry] for entry in twins] if clash else [twins]
     tidied = sorted(
-        (tidy_entry(store, twins) for twins in groups), key=lambda e: entry_rank(e, store.settings.today), reverse=True
+        (tidy_entry(store, twins) for twins in groups), key=partial(entry_rank, store.settings.today), reverse=True
     )
     waiting = {section: iter(found) for section, found in grouped(tidied, lambda entry: entry.section).items()}
     edits = []
@@ -3018,18 +3037,34 @@ def orphan(store: Store) -> Iterator[Finding]:
         yield about(note, message, severity=INFO if why_unlisted(note) else WARNING, fix=fix)
 
 
+POINTER = pattern(cues("see in read under at siehe voir dans ver en em", "见 見 参照 참고 → ->") + r"[ :*]*\Z")
+
+
 def is_absent(store: Store, file: str, entry: Entry) -> bool:
-    """Whether an entry that names no note names no other file either."""
+    """Whether an entry that names no note names no other file either. `[[links]]` are left to `broken-link`."""
     link, path = entry.link, link_path(file, entry.link.target)
-    if link.kind == "wiki":
-        return False  # That is for `broken-link`.
-    if link.kind == "name":
-        well_known = stem(path).isupper() and not entry.listed
-        if well_known or ("/" in path and not entry.listed) or says_gone(store.markdown_of(file), link.start, link.end):
+    if link.kind == "name" and not entry.listed:  # A sentence may name any file: it must send the reader to a note.
+        markdown = store.markdown_of(file)
+        sent = POINTER.search(around(markdown.text, link.start, link.end)[0]) or TYPE_PREFIX.match(path)
+        if not (sent or path in store.history) or "/" in path or stem(path).isupper() or NOT_A_FILE.search(path):
             return False
-    if store.exists(file, link) or (path.startswith("../") and not store.place.root):
-        return False
-    return not (link.kind == "name" and store.tree and store.tree.has(path))
+        if says_gone(markdown, link.start, link.end):
+            return False
+    in_project = link.kind == "name" and store.tree and store.tree.has(path)
+    return link.kind != "wiki" and not store.may_exist(file, link) and not in_project
+
+
+def judge_entry(store: Store, file: str, entry: Entry, ignored: bool) -> Finding:
+    target = entry.link.target
+    fate, now = store.fate(link_path(file, target))
+    unseen = "; git never saw it, so it may be on another machine" if store.git and not store.history_is_partial else ""
+    message = f"{code(target)} was {fate}." if fate else f"{code(target)} is not there{unseen}."
+    finding = Finding(file, store.line_of(file, entry), target, message, [now] if now else [])
+    if ignored and not fate:
+        return finding._replace(message=f"{code(target)} is not here, but git ignores it.", severity=INFO)
+    if entry.link.kind == "name" and not entry.listed and not now:
+        return finding._replace(severity=WARNING, step="Reword the sentence that names it.")
+    return finding._replace(fix=Fix(partial(mend_entry, file, target, now)), step="Use the new name." if now else "")
 
 
 @rule("index", ERROR, INDEX_CLEANUP, "Restore the file, or take the entry out.")
@@ -3037,46 +3072,22 @@ def missing_target(store: Store) -> Iterator[Finding]:
     """An index entry's file is absent.
 
     The finding says whether git saw the file deleted or renamed. One that git never saw may live on another machine,
-    and one that git ignores is only info. A filename in a sentence is a warning, and has no patch.
+    and one that git ignores is only info. A filename in a sentence is a warning, and the sentence is never dropped.
     """
-    absent = {}
+    absent: dict[tuple[str, str], tuple[Entry, str]] = {}
     for file, entries in store.entries.items():
         for entry, key in entries:
-            path = link_path(file, entry.link.target)
+            target = entry.link.target
+            path = link_path(file, target)
             if not key and is_absent(store, file, entry):
-                absent.setdefault((file, entry.link.target), (entry, path))
-            elif (
-                key
-                and key != path
-                and entry.link.kind == "link"
-                and path != nfc(key)
-                and path.casefold() == nfc(key).casefold()
-            ):
+                absent.setdefault((file, target), (entry, posixpath.normpath(store.prefix + path)))
+            elif key and entry.link.kind == "link" and path != nfc(key) and path.casefold() == nfc(key).casefold():
                 message = f"{code(path)} differs in letter case from the file {code(key)}, so Linux cannot open it."
-                fix = Fix(partial(mend_entry, file, entry.link.target, key))
-                yield Finding(
-                    file, store.line_of(file, entry), entry.link.target, message, [key], fix=fix, step="Match the case."
-                )
-    paths = {path: posixpath.normpath(store.prefix + path) for _, path in absent.values()}
-    ignored = store.git.ignored(paths.values()) if store.git else set()
-    for (file, target), (entry, path) in absent.items():
-        fate, now = store.fate(path)
-        finding = Finding(file, store.line_of(file, entry), target, "", [now] if now else [])
-        if paths[path] in ignored and not fate:
-            yield finding._replace(message=f"{code(target)} is not here, but git ignores it.", severity=INFO)
-            continue
-        unseen = "; git never saw it, so it may be on another machine" * bool(
-            store.git and not store.history_is_partial
-        )
-        finding = finding._replace(
-            message=f"{code(target)} was {fate}." if fate else f"{code(target)} is not there{unseen}."
-        )
-        if entry.link.kind == "name" and not entry.listed and not now:
-            yield finding._replace(severity=WARNING, step="Reword the sentence that names it.")
-        else:
-            yield finding._replace(
-                fix=Fix(partial(mend_entry, file, target, now)), step="Use the new name." * bool(now)
-            )
+                fix = Fix(partial(mend_entry, file, target, key))
+                yield Finding(file, store.line_of(file, entry), target, message, [key], fix=fix, step="Match the case.")
+    ignored = store.git.ignored(path for _, path in absent.values()) if store.git else set()
+    for (file, _), (entry, path) in absent.items():
+        yield judge_entry(store, file, entry, path in ignored)
 
 
 def entry_identity(store: Store, file: str, entry: Entry) -> tuple[str | None, str]:
@@ -3135,6 +3146,20 @@ def checkable_claims(text: str) -> dict[str, set[str]]:
     return claims
 
 
+def hook_fault(text: str, entry: Entry, note: Memory) -> str:
+    if not entry.hook:
+        before = around(text, entry.start, entry.end)[0]
+        said_elsewhere = re.search(r"[^\W\d]|\|", before) or text.startswith("\n  ", entry.end) or entry.link.label[60:]
+        return "" if said_elsewhere or not entry.alone else f"The entry for {code(note.file)} has no hook."
+    ours = checkable_claims(entry.hook) if note.description else {}
+    theirs = checkable_claims(note.description) if ours else {}
+    for kind, values in ours.items():
+        if theirs.get(kind) and values.isdisjoint(theirs[kind]):
+            sides = f"{listing(sorted(values))} against {listing(sorted(theirs[kind]))}"
+            return f"The hook and the description of {code(note.file)} differ on {kind}: {sides}."
+    return ""
+
+
 @rule("index", INFO, INDEX_CLEANUP, "Make the hook agree with the note.")
 def hook_mismatch(store: Store) -> Iterator[Finding]:
     """An entry's hook is empty, or disagrees with the note's description on a number, a date or a status.
@@ -3142,26 +3167,14 @@ def hook_mismatch(store: Store) -> Iterator[Finding]:
     The hook is the text after the link. Other differences in wording are normal. The patch takes the description.
     """
     for file, entries in store.entries.items():
+        text = store.documents[file].text if entries else ""
         for entry, key in entries:
             note = store.notes.get(key or "")
-            if not note or not entry.listed or entry.hook == note.description:
+            if not note or not entry.listed or (entry.hook and entry.hook == note.description):
                 continue
-            before, after = around(store.documents[file].text, entry.start, entry.end)
-            plain = entry.alone and not before.startswith("|")
-            continued = not after and store.documents[file].text[entry.end : entry.end + 3] == "\n  "
-            if not entry.hook:
-                bare = plain and not continued and not re.search(r"[^\W\d]", before) and len(entry.link.label) < 60
-                message = f"The entry for {code(note.file)} has no hook." if bare else ""
-            else:
-                ours = checkable_claims(entry.hook) if note.description else {}
-                theirs = checkable_claims(note.description) if ours else {}
-                clash = next((kind for kind in ours if theirs.get(kind) and not ours[kind] & theirs[kind]), "")
-                message = (
-                    clash
-                    and f"The hook and the description of {code(note.file)} differ on {clash}: {listing(sorted(ours[clash]))} against {listing(sorted(theirs[clash]))}."
-                )
-            if message:
-                fix = Fix(partial(rewrite_hook, file, note)) if plain and draft_hook(note, 60) else None
+            if message := hook_fault(text, entry, note):
+                plain = entry.alone and "|" not in around(text, entry.start, entry.end)[0] and draft_hook(note, 60)
+                fix = Fix(partial(rewrite_hook, file, note)) if plain else None
                 yield Finding(file, store.line_of(file, entry), entry.link.target, message, [note.file], fix=fix)
 
 
@@ -3172,18 +3185,22 @@ def name_mismatch(store: Store) -> Iterator[Finding]:
     Letter case, separators and the type prefix do not count. A shared name is a warning, because `[[name]]` can then
     mean either note.
     """
-    named = grouped(
-        (note for note in store.notes.values() if note.meta.get("name")), lambda note: nfc(note.meta["name"])
-    )
-    for name, notes in named.items():
-        live = [note for note in notes if not why_unlisted(note)] if notes[1:] else []
-        if live[1:]:
-            others = [note.file for note in live[1:]]
+    named = (note for note in store.notes.values() if note.meta.get("name"))
+    for name, notes in grouped(named, lambda note: nfc(note.meta["name"])).items():
+        file, *others = [note.file for note in notes if not notes[1:] or not why_unlisted(note)] or [notes[0].file]
+        is_slug = " " not in name and name == name.lower() and (name.isascii() or "-" in name or "_" in name)
+        if others:
             message = f"It shares the name {code(name)} with {listing(others)}."
-            yield Finding(live[0].file, None, name, message, others, WARNING, step="Give each note its own name.")
-        elif " " not in name and name != stem(notes[0].file) and loose_name(name) != loose_name(notes[0].file):
-            if name == name.lower() and (name.isascii() or re.search("[-_]", name)):
-                yield Finding(notes[0].file, None, name, f"Its name is {code(name)}.")
+            yield Finding(file, None, name, message, others, WARNING, step="Give each note its own name.")
+        elif is_slug and name != stem(file) and loose_name(name) != loose_name(file):
+            yield Finding(file, None, name, f"Its name is {code(name)}.")
+
+
+def past_the_cap(store: Store, first_lost: int) -> list[str]:
+    file = store.index_file
+    lost = [key or entry.link.target for entry, key in store.entries[file] if store.line_of(file, entry) >= first_lost]
+    lost += [e.key for e in store.contents.memories if (e.line or 0) + e.text.count("\n") >= first_lost]
+    return list(dict.fromkeys(lost))
 
 
 @rule("index", ERROR, INDEX_CLEANUP, "Move entries into a sub-index, or shorten them.")
@@ -3199,25 +3216,18 @@ def over_budget(store: Store) -> Iterator[Finding]:
     size = f"{load.lines:,} of {LOADED_LINES} lines and {load.units:,} of {LOADED_UNITS:,} characters"
     finding = Finding(file, None, file, f"The index is nearly full: {size}.", severity=WARNING, identity=[file])
     if load.first_lost:
-        first = load.first_lost
-        lost = [key or e.link.target for e, key in store.entries[file] if store.line_of(file, e) >= first]
-        lost += [entry.key for entry in store.contents.memories if (entry.line or 0) + entry.text.count("\n") >= first]
-        start = store.index_markdown.line_starts[first - 1]
-        names = listing(lost := list(dict.fromkeys(lost))) or excerpt(store.index.text, start, start)
+        lost, start = past_the_cap(store, load.first_lost), store.index_markdown.line_starts[load.first_lost - 1]
+        names = listing(lost) or excerpt(store.index.text, start, start)
         message = f"The index has {size}. Claude Code never sees it from this line on: {names}."
-        finding = finding._replace(
-            line=first, subject=lost[0] if lost else file, message=message, related=lost, severity=ERROR
-        )
+        finding = Finding(file, load.first_lost, lost[0] if lost else file, message, lost, identity=[file])
     if store.contents.memories:
-        weakest = sorted(store.contents.memories, key=lambda entry: entry_rank(entry, store.settings.today))[:5]
-        step = f"Keep one line an entry, with the fields in a linked file, or drop the least confident: {listing(entry.key for entry in weakest)}."
-        yield finding._replace(step=step)
+        weakest = sorted(store.contents.memories, key=partial(entry_rank, store.settings.today))[:5]
+        step = "Keep one line an entry, with the fields in a linked file, or drop the least confident"
+        yield finding._replace(step=f"{step}: {listing(entry.key for entry in weakest)}.")
+    elif can_make_room(store):
+        yield finding._replace(fix=Fix(ask_for_room))
     else:
-        yield (
-            finding._replace(fix=Fix(ask_for_room))
-            if can_make_room(store)
-            else unless_refused(store, finding._replace(fix=Fix(ask_for_room)))
-        )
+        yield unless_refused(store, finding._replace(fix=Fix(ask_for_room)))
 
 
 @rule("index", WARNING, INDEX_CLEANUP, "Put the value in double quotes, or mend the block.")
@@ -3254,21 +3264,15 @@ def frontmatter(store: Store) -> Iterator[Finding]:
 def oversized(store: Store) -> Iterator[Finding]:
     """A note is past the 4,096 bytes that recall shows."""
     for file in store.notes:
-        text = store.documents[file].text
-        if len(text) > RECALLED_BYTES // 4 and (size := len(text.encode("utf-8", "replace"))) > RECALLED_BYTES:
-            if file not in store.sub_indexes:
-                yield Finding(file, None, file, f"Recall shows {RECALLED_BYTES:,} of its {size:,} bytes.")
-
-
-def own_files(store: Store) -> list[str]:
-    """The notes and the file that lists them or holds the memories; a mem0 listing is read by record instead."""
-    return [*store.notes, *([store.index_file] if store.contents.format != "mem0" and store.index.text else [])]
+        size = len(store.documents[file].text.encode("utf-8", "replace"))
+        if size > RECALLED_BYTES and file not in store.sub_indexes:
+            yield Finding(file, None, file, f"Recall shows {RECALLED_BYTES:,} of its {size:,} bytes.")
 
 
 @rule("index", ERROR, None, "Finish the merge, and take the markers out.")
 def merge_marker(store: Store) -> Iterator[Finding]:
     """A file holds git conflict markers, outside code."""
-    for file in own_files(store):
+    for file in store.files:
         if "<<<<<<<" in store.documents[file].text or ">>>>>>> " in store.documents[file].text:
             markdown = store.markdown_of(file)
             if marker := CONFLICT_MARKERS.search(markdown.prose):
@@ -3298,7 +3302,7 @@ def secret(store: Store) -> Iterator[Finding]:
 
     Known key formats count, and so does a random-looking value after a word such as "password". Placeholders do not.
     """
-    for file in own_files(store):
+    for file in store.files:
         found = {
             store.markdown_of(file).line_at(start): kind
             for kind, start, _ in reversed(list(find_secrets(store.documents[file].text)))
@@ -3372,16 +3376,12 @@ def former_names(store: Store) -> dict[str, str]:
 
 def dangling_links(store: Store) -> Iterator[tuple[Memory, Link]]:
     """The links to notes that lead nowhere. Those of an index are entries, unless they are `[[links]]`."""
-    index = Memory(store.index_file, store.index_file, store.index_markdown.text, {})
-    index.is_note = True
-    for memory in [*store.memories, *([] if store.contents.memories else [index])]:
+    for memory in [*store.memories, *store.index_as_note]:
         for link in memory.markdown.links if "[" in memory.text else ():
             if link.kind == "link" and (memory.key in store.entries or not link.target.lower().endswith(".md")):
                 continue
-            outside = link.target.startswith("../") and link_path(memory.file, link.target).startswith("../")
-            if not store.resolve(memory.file, link) and not store.exists(memory.file, link):
-                if store.place.root or not outside:
-                    yield memory, link
+            if not store.resolve(memory.file, link) and not store.may_exist(memory.file, link):
+                yield memory, link
 
 
 def judge_link(store: Store, memory: Memory, link: Link) -> Finding:
@@ -3483,40 +3483,32 @@ class Citation(NamedTuple):
     now: str = ""  # Its path now, where git shows that.
 
 
-def cited_paths(store: Store, tree: Tree) -> list[Citation]:
-    """The backticked tokens that could be paths in this project."""
-    memories = (memory for memory in store.current if "`" in memory.text)
-    spans = ((memory, offset, token) for memory in memories for offset, token in memory.markdown.spans())
-    paths = (
-        (memory, token, repo_path(token, tree), offset)
-        for memory, offset, token in spans
-        if "." in token or "/" in token
-    )
-    return [
-        Citation(*cited)
-        for cited in paths
-        if cited[2] and (is_file_name(cited[2]) or "/" in cited[1].replace("\\", "/"))
-    ]
+def cited_paths(store: Store, tree: Tree) -> Iterator[Citation]:
+    """The backticked tokens that could be paths in this project. In the index, a note's name is an entry instead."""
+    entries = {
+        entry.start for entry, _ in store.entries[store.index_file] if entry.listed or "/" not in entry.link.target
+    }
+    for memory in [*store.current, *store.index_as_note]:
+        for offset, token in memory.markdown.spans() if "`" in memory.text else ():
+            path = repo_path(token, tree) if "." in token or "/" in token else ""
+            is_entry = memory.key == store.index_file and offset in entries
+            if path and not is_entry and (is_file_name(path) or "/" in token or "\\" in token):
+                yield Citation(memory, token, path, offset)
 
 
 def with_evidence(cited: Citation, tree: Tree) -> Citation:
     """Look for a sign that a missing path was once there."""
-    removals = tree.git.removals if tree.git else {}
     matches = ending_in(cited.path, tree.removed_by_name)
-    # A bare name that many files have had could be any of them, or none.
-    if (
-        old := tree.prefix + cited.path
-        if tree.prefix + cited.path in matches
-        else "".join(matches[:1] * (len(matches) < 3))
-    ):
-        change = removals.get(old) or max(
-            (c for p, c in removals.items() if p.startswith(f"{old}/")), key=lambda c: c.day
-        )
-        now = latest_name(old, removals, tree.on_disk)
+    if tree.prefix + cited.path in matches:
+        matches = [tree.prefix + cited.path]
+    if tree.git and 0 < len(matches) < 3:  # A name that many files have had could be any of them, or none.
+        old, removals = matches[0], tree.git.removals
+        change = removals.get(old) or next(change for path, change in removals.items() if path.startswith(f"{old}/"))
+        now = latest_name(old, removals, tree.on_disk) if not matches[1:] else ""
         now = now[len(tree.prefix) :] if now.startswith(tree.prefix) else ""
         return cited._replace(went=f"was {change.describe(now)}", now=now)
-    if tree.git and ending_in(cited.path, tree.by_name):
-        return cited._replace(went=f"was {Change('', '', True).describe()}")
+    if ending_in(cited.path, tree.by_name):  # Git tracks it, and the disk lacks it.
+        return cited._replace(went=f"was {UNCOMMITTED_DELETION.describe()}")
     words, folder = own_words(cited.path), posixpath.dirname(cited.path)
     if len(words) > 2 and folder and is_file_name(cited.path) and tree.has(folder):
         alike = tree.by_own_words.get(words, [])
@@ -3525,31 +3517,34 @@ def with_evidence(cited: Citation, tree: Tree) -> Citation:
     return cited
 
 
+def unexcused(missing: list[Citation]) -> list[Citation]:
+    """Each memory's first citation of each token, unless it says anywhere that the file is gone."""
+    found = []
+    for same in grouped(missing, lambda cited: (cited.memory, posixpath.basename(cited.path))).values():
+        if not any(says_gone(c.memory.markdown, c.offset, c.offset + len(c.token) + 2) for c in same[:20]):
+            found += (citations[0] for citations in grouped(same, lambda cited: cited.token).values())
+    return found
+
+
 @once
 def missing_paths(store: Store) -> list[Citation]:
     """The cited paths that are not there, though neither git nor their notes say that they should not be."""
     if not (tree := store.tree):
         return []
-    cited = cited_paths(store, tree)
-    paths = {c.path for c in cited}
-    absent = {p for p in paths if not os.path.lexists(os.path.join(store.place.folder, p)) and not tree.has(p)}
-    missing = [c for c in cited if c.path in absent]
-    excused = {
-        (c.memory, posixpath.basename(c.path))
-        for c in missing
-        if says_gone(c.memory.markdown, c.offset, c.offset + len(c.token) + 2)
+    cited = list(cited_paths(store, tree))
+    paths = {citation.path for citation in cited}
+    absent = {
+        path for path in paths if not os.path.lexists(os.path.join(store.place.folder, path)) and not tree.has(path)
     }
-    firsts = {
-        (c.memory, c.token): c for c in reversed(missing) if (c.memory, posixpath.basename(c.path)) not in excused
-    }
-    ignored = tree.ignored({c.path for c in firsts.values()})
-    found = [with_evidence(c, tree) for c in firsts.values() if c.path not in ignored]
-    files = {path for path in paths if is_file_name(path)}
+    missing = unexcused([citation for citation in cited if citation.path in absent])
+    ignored = tree.ignored({citation.path for citation in missing})
+    missing = [citation for citation in missing if citation.path not in ignored]
+    files = set(filter(is_file_name, paths))
     if len(files) >= 20 and 5 * len(files - absent) < len(files):
-        reason = f"Only {len(files - absent)} of {len(files)} cited files are in this project, so the store describes another tree."
-        store.unchecked["paths", reason] = None
-        return [c for c in found if tree.git and tree.prefix + c.path in tree.git.removals]
-    return found
+        share = f"{len(files - absent)} of the {len(files)} cited files"
+        store.unchecked["paths", f"Only {share} are in this project, so the store describes another tree."] = None
+        missing = [citation for citation in missing if tree.git and tree.prefix + citation.path in tree.git.removals]
+    return [with_evidence(citation, tree) for citation in missing]
 
 
 @rule("paths", WARNING, STALE_REF, "Correct the path, or drop what the note says about it.")
@@ -3604,8 +3599,8 @@ POSTINGS = 30_000  # Words put forward for comparison in all: every shared word 
 FEWEST_POSTINGS = 10  # For each memory, however large the store.
 CROWD = 24  # Memories compared for one word. A word in more of them says little.
 NEIGHBOURS = 3  # The closest memories with which each is compared in full.
-SAME, CLOSE, NEARLY_EQUAL = 0.36, 0.25, 0.8  # The similarity of duplicates, of a topic, and of copies.
-CONTAINED = 0.5
+CLOSE, SAME, NEARLY_EQUAL = 0.25, 0.4, 0.8  # The similarity of notes on one topic, of duplicates, and of copies.
+CATCH_ALL = 600  # Notes with this many different words are alike by their sheer length.
 DIGITS = b"0123456789"
 SPLIT_SUFFIX = pattern(r"(?i)[_ .-](?:history|archive|details?|part[_ -]?\d+)$")
 
@@ -3614,7 +3609,7 @@ class Pair(NamedTuple):
     one: Memory
     other: Memory
     similarity: float
-    contained: bool = False  # Whether `other` holds what `one` says.
+    kind: str = ""  # "same", "contained" if `other` holds what `one` says, or empty if they are only close.
     clash: tuple[Statement, Statement] | None = None
 
 
@@ -3631,6 +3626,8 @@ class Corpus:
         self.frequency: Counter[str] = Counter()
         self.frames: dict[int, Memory] = {}
         self.shared_frames: dict[int, list[Memory]] = {}
+        self.vector = lru_cache(512)(lambda memory: self.weights(memory.markdown.visible))
+        self.statements = lru_cache(512)(lambda memory: parse_statements(memory.markdown.visible))
         originals: dict[int, Memory] = {}
         for memory in memories:
             text = wording(sentence_lines(memory.markdown.visible))
@@ -3639,7 +3636,7 @@ class Corpus:
             body = memory.body if len(memory.body) > 60 else memory.text
             original = originals.setdefault(hash(" ".join(body.split()) if len(body) < 200 else body), memory)
             if original is not memory and len(words) > 1:
-                self.copies.append(Pair(memory, original, 1.0))
+                self.copies.append(Pair(memory, original, 1.0, "same"))
             elif words:
                 self.words[memory] = " ".join(words)
                 self.frequency.update(words)
@@ -3677,10 +3674,9 @@ class Corpus:
 
     def weights(self, text: str) -> dict[str, float]:
         """TF-IDF, smoothed so that shared words still count in a store of two."""
-        total = len(self.words) + 4
-        counts = Counter(wording(text).split())
+        total, counts = len(self.words) + 10, Counter(wording(text).split())
         return {
-            word: (1 + math.log(times)) * math.log(1 + total / (self.frequency[word] + 1)) ** 1.0
+            word: (1 + math.log(times)) * math.log(total / (self.frequency[word] + 0.5))
             for word, times in counts.items()
             if word not in STOP_WORDS
         }
@@ -3695,9 +3691,42 @@ def coverage(one: dict[str, float], other: Collection[str]) -> float:
     return math.fsum(weight for word, weight in one.items() if word in other) / (math.fsum(one.values()) or 1)
 
 
-def sections(memory: Memory) -> list[str]:
-    starts = [start for start, _, _ in memory.markdown.headings] if "#" in memory.text else []
-    return [memory.markdown.visible[start:end] for start, end in zip([0, *starts], [*starts, len(memory.text)])]
+def parts(memory: Memory) -> list[str]:
+    """The sections of a memory, or else its paragraphs."""
+    text, starts = memory.markdown.visible, [start for start, _, _ in memory.markdown.headings]
+    return [text[start:end] for start, end in zip([0, *starts], [*starts, len(text)])] if starts else text.split("\n\n")
+
+
+def name_words(memory: Memory) -> list[str]:
+    name = stem(memory.key).lower()
+    prefix = TYPE_PREFIX.match(name)
+    return re.split("[_ -]", name[prefix.end() if prefix else 0 :])
+
+
+def share_a_subject(one: Memory, other: Memory, corpus: Corpus) -> bool:
+    """Whether their names and descriptions are alike. `mail_agent` and `chat_agent` are two things of one kind."""
+    names = name_words(one), name_words(other)
+    if len(names[0]) == len(names[1]) > 1 and names[0][1:] == names[1][1:]:
+        return False
+    summaries = (corpus.weights(" ".join([memory.description, *name])) for memory, name in zip((one, other), names))
+    return bool(one.description and other.description) and cosine(*summaries) >= 0.2
+
+
+def likeness(small: Memory, large: Memory, similarity: float, corpus: Corpus) -> str:
+    """The kind of a pair. A few shared words make short texts alike, so the shorter they are, the more it takes."""
+    ours, theirs = corpus.vector(small), corpus.vector(large)
+    margin, covered = 1.5 / (len(ours) + 1), coverage(ours, theirs)
+    if similarity >= NEARLY_EQUAL or (small.repeated and small.key.lower() == large.key.lower()):
+        return "same"
+    if covered >= 0.9 and len(ours) > 2 and (len(ours) >= 20 or len(theirs) <= 4 * len(ours)):
+        return "contained"
+    if min(len(ours), len(theirs)) >= CATCH_ALL:
+        return ""
+    if similarity >= SAME + margin or (similarity >= CLOSE + 2 * margin and share_a_subject(small, large, corpus)):
+        return "same"
+    if covered >= SAME and any(cosine(ours, corpus.weights(part)) >= SAME + 0.05 + 2 * margin for part in parts(large)):
+        return "contained"
+    return ""
 
 
 def kinship(one: Memory, other: Memory) -> str:
@@ -3710,21 +3739,36 @@ def kinship(one: Memory, other: Memory) -> str:
     return "series" if names[0] != names[1] and len({re.sub(r"\d+", "0", name) for name in names}) == 1 else ""
 
 
-def find_clash(
-    one: Memory, other: Memory, similarity: float, statements: Callable[[Memory], list[Statement]]
-) -> tuple[Statement, Statement] | None:
+def find_clash(one: Memory, other: Memory, similarity: float, corpus: Corpus) -> tuple[Statement, Statement] | None:
     """Two statements that disagree. The less else the memories share, the more the statements must say."""
-    for ours, theirs in disagreements(statements(one), statements(other)):
+    for ours, theirs in disagreements(corpus.statements(one), corpus.statements(other)):
+        sides = ((one, ours), (other, theirs))
         is_gist = any(
-            len(s.text) * 2 > len(m.body) or s.text in m.description for m, s in ((one, ours), (other, theirs))
+            2 * len(said.text) > len(memory.body) or said.text in memory.description for memory, said in sides
         )
-        dated = YEAR.search(ours.text) or YEAR.search(theirs.text)
+        dated = YEAR.search(ours.text) or YEAR.search(theirs.text)  # Two dates usually mean two events.
         size = len(ours.frame & theirs.frame)
-        if similarity >= NEARLY_EQUAL or (is_gist and (size > 1 or similarity >= CLOSE) and (not dated or size > 2)):
+        if similarity >= NEARLY_EQUAL or (
+            is_gist and (size > 1 or similarity >= CLOSE / 2) and (not dated or size > 2)
+        ):
             return ours, theirs
         if size >= (3 if similarity >= CLOSE else 4) and not dated and "|" not in ours.text:
             return ours, theirs
     return None
+
+
+def compare_pair(one: Memory, other: Memory, corpus: Corpus, echoes: bool) -> Pair | None:
+    kin, is_instruction = kinship(one, other), other not in corpus.words
+    if kin == "split" or one not in corpus.words:
+        return None
+    similarity = 0.0 if is_instruction else cosine(corpus.vector(one), corpus.vector(other))
+    if kin == "series" and similarity < NEARLY_EQUAL:
+        return None
+    if (echoes or similarity >= CLOSE) and (clash := find_clash(one, other, similarity, corpus)):
+        return None if kin == "series" else Pair(one, other, similarity, clash=clash)
+    small, large = sorted((one, other), key=lambda memory: len(memory.text))
+    kind = "" if is_instruction else likeness(small, large, similarity, corpus)
+    return Pair(small, large, similarity, kind) if kind or similarity >= CLOSE else None
 
 
 @once
@@ -3732,38 +3776,14 @@ def compared(store: Store) -> list[Pair]:
     """Every pair of memories that is close or that disagrees, closest first."""
     corpus = Corpus(store.current, store.instructions)
     order = {memory: nth for nth, memory in enumerate([*store.current, *store.instructions])}
-    weights = lru_cache(512)(lambda memory: corpus.weights(memory.markdown.visible))
-    statements = lru_cache(512)(lambda memory: parse_statements(memory.markdown.visible))
     # A sentence that many memories have is a template, and its values are meant to differ.
-    echoes = {
-        pair for holders in corpus.shared_frames.values() if len(holders) <= 4 for pair in combinations(holders, 2)
-    }
-    keyed = grouped((m for m in store.current if m.repeated and m in corpus.words), lambda m: m.key.lower()).values()
-    met = {(a, b) if order[a] < order[b] else (b, a) for a, b in corpus.candidates()}
-    met.update((twins[0], twin) for twins in keyed for twin in twins[1:])
+    echoes = {pair for held in corpus.shared_frames.values() if len(held) <= 4 for pair in combinations(held, 2)}
+    met = {(one, other) if order[one] < order[other] else (other, one) for one, other in corpus.candidates()}
+    for twins in grouped((memory for memory in corpus.words if memory.repeated), lambda m: m.key.lower()).values():
+        met.update((twins[0], twin) for twin in twins[1:])
     pairs = [pair for pair in corpus.copies if kinship(pair.one, pair.other) != "split"]
     for one, other in sorted(met | echoes, key=lambda pair: (order[pair[0]], order[pair[1]])):
-        if one not in corpus.words or (kin := kinship(one, other)) == "split":
-            continue
-        similarity = cosine(weights(one), weights(other)) if other in corpus.words else 0.0
-        clash = (
-            find_clash(one, other, similarity, statements) if (one, other) in echoes or similarity >= CLOSE else None
-        )
-        if kin == "series" and (clash or similarity < NEARLY_EQUAL):
-            continue
-        small, large = sorted((one, other), key=lambda memory: len(memory.text))
-        contained = False
-        if (
-            not clash
-            and other in corpus.words
-            and len(weights(small)) >= 5
-            and coverage(weights(small), weights(large)) >= CONTAINED
-        ):
-            contained = any(coverage(weights(small), content_words(part)) >= CONTAINED for part in sections(large))
-        if clash or contained or similarity >= CLOSE or one.key.lower() == other.key.lower():
-            pairs.append(
-                Pair(one, other, similarity, False, clash) if clash else Pair(small, large, similarity, contained)
-            )
+        pairs += filter(None, [compare_pair(one, other, corpus, (one, other) in echoes)])
     return sorted(pairs, key=lambda pair: -round(pair.similarity, 6))
 
 
@@ -3820,38 +3840,24 @@ def merge_advice(store: Store, one: Memory, other: Memory, why: str = "") -> tup
 def duplicate_pairs(store: Store) -> list[tuple[Memory, Memory, str]]:
     """The memory to retire, the one to keep and the evidence, closest first."""
     found = {}
-    clashing = {frozenset(pair[:2]) for pair in compared(store) if pair.clash}
     for one, other in replacements(store):
-        if frozenset((one, other)) not in clashing:
-            found[frozenset((one, other))] = merge_advice(store, one, other, "it says that it replaces the other")
-    for one, other, similarity, contained, clash in compared(store):
-        same_key = one.key.lower() == other.key.lower() and one.repeated
-        if (
-            clash
-            or frozenset((one, other)) in found
-            or not (same_key or contained or says_the_same(one, other, similarity))
-        ):
-            continue
-        retired, kept, advice = merge_advice(
-            store, one, other, "it contains the other" * (contained and similarity < SAME)
-        )
-        likeness = (
-            "word for word the same" if one.body.split() == other.body.split() else f"{min(similarity, 0.99):.0%} alike"
-        )
-        found[frozenset((one, other))] = (
-            retired,
-            kept,
-            f"{'The key is repeated' if same_key else f'They are {likeness}'}. {advice}",
-        )
+        found[frozenset((one, other))] = merge_advice(store, one, other, "it says that it replaces the other")
+    for one, other, similarity, kind, clash in compared(store):
+        pair = frozenset((one, other))
+        if clash:
+            found.pop(pair, None)
+        elif kind and pair not in found:
+            retired, kept, advice = merge_advice(
+                store, one, other, "it covers the other" if kind == "contained" else ""
+            )
+            alike = (
+                "word for word the same"
+                if one.body.split() == other.body.split()
+                else f"{min(similarity, 0.99):.0%} alike"
+            )
+            evidence = "The key is repeated." if one.key.lower() == other.key.lower() else f"They are {alike}."
+            found[pair] = retired, kept, f"{evidence} {advice}"
     return list(found.values())
-
-
-def says_the_same(one: Memory, other: Memory, similarity: float) -> bool:
-    """A few shared words make short texts alike, so the shorter they are, the more they must share."""
-    size = (
-        min(len(content_words(memory.markdown.visible)) for memory in (one, other)) if similarity < NEARLY_EQUAL else 0
-    )
-    return similarity >= min(NEARLY_EQUAL, SAME + 2.5 / (size + 1))
 
 
 @rule("duplicates", WARNING, MERGE, "Merge them, or dismiss this if the split is deliberate.")
@@ -3915,7 +3921,7 @@ def topics(store: Store) -> Iterator[tuple[list[Memory], str]]:
     for note in store.current:
         prefix = TYPE_PREFIX.match(stem(note.file)) if note.is_note else None
         if prefix and not SPLIT_SUFFIX.search(stem(note.file)):
-            word = re.split("[_ -]", nfc(stem(note.file))[prefix.end() :].lower())[0]
+            word = nfc(name_words(note)[0])
             if (
                 word
                 and not word.isdigit()
@@ -4024,19 +4030,16 @@ FILLER = r"(?:(?i:on|at|in|of|the|is|am|vom|zum|per|le|du|de|del|el|al|em|a|à|a
 AS_OF = cues("as_of as_at stand au à_date_du a_fecha a_día al_día a_partir_de_hoy até_o_momento", "截至 截止到 截止至")
 STATE = cues(
     "status state progress currently current so_far snapshot last_(?:updated|verified|checked|confirmed) re_?verified "
-    "zustand aktuell(?:e[rs]?)? fortschritt état statut avancement actuel(?:le)?(?:ment)? à_jour(?:_depuis)? "
+    "zustand aktuell(?:e[rs]?)? fortschritt état statut avancement actuel(?:le)?(?:ment)? (?<!mise.)(?<!mises.)à_jour(?:_depuis)? "
     "en_production in_production estado progreso actual(?:mente)?(?!.[a-z]) situação progresso atual(?:mente)?",
     "状态 狀態 状態 状況 现状 現状 現況 进度 進度 進捗 当前 當前 目前 현재 현황 상태",
 )
 STATE_BEFORE = pattern(rf"(?:{AS_OF}|{STATE}|\((?i:updated)){GAP}{FILLER}{GAP}\Z")
 STATE_AFTER = pattern(rf"[)）\s]{{0,2}}(?:的|の)?\s?(?:기준|시점|時点|时点|現在|为止|為止|{STATE}(?<![A-Za-zé]))")
 STATE_WORD = pattern(STATE)
-AS_OF_BEFORE = pattern(rf"{AS_OF}{GAP}{FILLER}{GAP}\Z")
 LABEL_LINE = pattern(r"#+ .{0,120}|\W{0,4}\*\*[^*]{0,100}(?::\*\*|\*\* ?:)")
-HAPPENED = pattern(
-    rf"(?:{FINISHED.source}|{cues('added created submitted published decided updated? changed since until from before after')})"
-    rf"{GAP}{FILLER}{GAP}\Z"
-)
+EVENT = cues("added created submitted published decided updated? changed since until from before after on and")
+HAPPENED = pattern(rf"(?:{DONE}|{EVENT}){GAP}{FILLER}{GAP}\Z")
 EXPIRY = cues(
     "expires? expiry expiration expiring until till valid_(?:through|thru|to) (?:gültig_)?bis läuft_ab jusqu'(?:au|à|en) "
     "hasta caduca vence até expira",
@@ -4052,7 +4055,8 @@ DUE_AFTER = pattern(
 )
 PAST_TENSE = pattern(
     cues(
-        "was were had did used ran war waren wurde était étaient avait era fue estaba foi from von",
+        "was were had did used ran war waren wurde était étaient avait era fue estaba foi from von "
+        "until_,(?:_(?!is|are|be)\\w+){1,2}_\\w+ed",
         "았 었 했 였 부터 から でした だった ていた",
     )
 )
@@ -4073,7 +4077,7 @@ class Dated(NamedTuple):
         memory, written = self.memory, self.memory.text[self.start : self.end]
         quote = excerpt(memory.markdown.visible, self.start, self.end)
         identity = (memory.key, quote)
-        return within(memory, memory.line_at(self.start), written, f"{message}: {quote}.", identity=identity, **details)
+        return within(memory, memory.line_at(self.start), written, f"{message}: {quote}", identity=identity, **details)
 
 
 @once
@@ -4094,20 +4098,13 @@ def past_dates(store: Store) -> list[Dated]:
 
 def is_claim(dated: Dated) -> bool:
     """Whether a date says when something was so, rather than when something happened."""
-    before, after = dated.before, dated.after
-    near = before[-40:]
-    if AS_OF_BEFORE.search(near):
-        return not re.search(r"(?i)\bdu [^,;]{1,24} au\W*\Z", near) and not (
-            after[:1] == " " and FINISHED.match(after.lstrip(" —–-:*"))
-        )
-    if STATE_BEFORE.search(near) or STATE_AFTER.match(after):
-        return not FINISHED.match(after.lstrip(" —–-:*)"))
-    label = LABEL_LINE.match(before + " " * (dated.end - dated.start) + after) if len(before) < 120 else None
-    if (
-        label
-        and STATE_WORD.search(label[0])
-        and (label.end() > len(before) or not STATE_WORD.match(label[0].lstrip("-* ")))
-    ):
+    before, after, near = dated.before, dated.after, dated.before[-40:]
+    in_passing = re.search(r"[a-z] [a-z]+ on \Z", near)  # "We compared the code's state on ..." tells of an event.
+    if (STATE_BEFORE.search(near) and not in_passing) or STATE_AFTER.match(after):
+        is_period = re.search(r"(?i)\bdu [^,;]{1,24} au\W*\Z", near)
+        return not is_period and not FINISHED.match(after.lstrip(" —–-:*)"))
+    label = LABEL_LINE.match(before + " " * (dated.end - dated.start) + after)
+    if label and label.end() > len(before) and STATE_WORD.search(FILENAME.sub("", label[0])):
         return not FINISHED.search(label[0])
     sentence = re.split(r"[.;。|] ", before)[-1][-80:] + " " + ". ".join(after[:100].split(". ")[:2])
     return bool(UNFINISHED.search(sentence)) and not HAPPENED.search(near) and not FINISHED.search(sentence)
@@ -4142,7 +4139,7 @@ def stale_claim(store: Store) -> Iterator[Finding]:
     claims = (d for d in due if d.memory.type in ("project", "other") and is_claim(d) and not due_cue(d))
     return first_on_each_line(
         dated.finding(
-            f"This was so {(today - dated.day).days:,} days ago", severity=INFO * (dated.memory.type == "other")
+            f"A claim from {(today - dated.day).days:,} days ago", severity=INFO * (dated.memory.type == "other")
         )
         for dated in claims
     )
@@ -4453,7 +4450,7 @@ def past_store(store: Store, since: str) -> tuple[Store, str]:
 def own_texts(store: Store) -> dict[str, str]:
     if store.contents.format == "mem0":
         return {store.index_file: "\n".join(record.text for record in store.memories)}
-    return {file: store.documents[file].text for file in own_files(store)}
+    return {file: store.documents[file].text for file in store.files}
 
 
 def lost_facts(before: Store, store: Store) -> list[Lost]:
@@ -5003,7 +5000,7 @@ def take_snapshot(store: Store, kind: str) -> str:
     place = store.place
     if place.file == "-":
         raise Refusal("standard input cannot be kept as a snapshot; save the listing as a .json file first")
-    files = {*own_files(store), store.index_file, IGNORE_FILE}
+    files = {*store.files, store.index_file, IGNORE_FILE}
     if not place.file and not os.path.lexists(os.path.join(place.folder, ".git")):
         everything = walk(place.folder, lambda name: name[0] == "." or name == REPORTS)
         files.update(file for file, entry, _ in everything if entry.name[0] != "." and not entry.is_symlink())
