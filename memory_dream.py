@@ -174,8 +174,8 @@ class Memory:
 
     def __init__(self, file: str, key: str, text: str, meta: dict[str, str], line: int | None = 1) -> None:
         self.file, self.key, self.meta, self.line = file, key, meta, line
-        self.text = text  # What it says, without its bookkeeping, each line at its own distance from `line`.
-        self.markdown = Markdown(text)
+        self.text = nfc(text)  # What it says, without its bookkeeping, each line at its own distance from `line`.
+        self.markdown = Markdown(self.text)
 
     @property
     def body(self) -> str:
@@ -811,9 +811,7 @@ UNITS = word_set("""
 """)
 NOT_FRAME = STOP_WORDS | NEGATIONS | SWITCHES | UNITS
 UNSPACED = pattern("[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af]+")
-UNSPACED_NEGATION = pattern(
-    "不要|不能|不得|不可|禁止|切勿|不|没有|沒有|ないで|ない|ません|지$|^않\\w*|^안$|^마세요|^말$|금지"
-)
+UNSPACED_NEGATION = pattern("不要|不得|禁止|切勿|不|没有|沒有|ないで|ない|ません|지$|^않\\w*|^안$|^마세요|^말$|금지")
 NOT_ASCII = pattern(r"[^\x00-\x7f]+")
 SOFT_BREAK = pattern(r"\n(?=[a-z]| {1,4}[a-z])")
 WORD_BYTES = bytes(byte if byte > 127 or chr(byte).isalnum() or byte in b"_\n" else 32 for byte in range(256))
@@ -981,7 +979,7 @@ def parse_relations(meta: dict[str, str], lines: dict[str, int]) -> list[tuple[s
 
 def parse_note(file: str, text: str) -> Memory:
     meta, lines, flaws, end = parse_frontmatter(text)
-    description = meta.get("description", "")
+    description = nfc(meta.get("description", ""))
     head = ("\n" * (lines.get("description", 1) - 1) + description) if description else ""
     head += "\n" * (text.count("\n", 0, end) - head.count("\n"))
     note = Memory(file, file, head + text[end:], meta)
@@ -1446,6 +1444,11 @@ def parse_changes(output: str) -> dict[str, Change]:
     return changes
 
 
+def literal(path: str) -> str:
+    """A pathspec in which nothing is a wildcard."""
+    return f":(literal){path}" if path else "."
+
+
 def git_top(path: str) -> str | None:
     markers = (os.path.join(folder, ".git") for folder in parents(path))
     marker = next((m for m in markers if os.path.isfile(m) or os.path.lexists(os.path.join(m, "HEAD"))), None)
@@ -1534,23 +1537,28 @@ class Git:
         output = self.run("check-ignore", "--no-index", "-z", "--stdin", stdin=stdin) if asked else None
         return {path[2:] for path in os.fsdecode(output or b"").split("\0") if path}
 
+    def blobs(self, names: Sequence[str]) -> list[Document | None]:
+        """The files with these object names; None for one that is absent, or that this clone lacks."""
+        output = self.run("cat-file", "--batch", stdin="".join(f"{name}\n" for name in names)) or b""
+        documents: list[Document | None] = []
+        start = 0
+        for _ in names:
+            end = output.find(b"\n", start) + 1 or len(output)
+            size = re.fullmatch(rb"\w+ \w+ (\d+)\n", output[start:end])
+            start = end + int(size[1]) + 1 if size else end
+            documents.append(decode(output[end : start - 1]) if size else None)
+        return documents
+
     def documents_at(self, revision: str, prefix: str, wanted: Callable[[str], bool]) -> dict[str, Document]:
         answer = self.run("cat-file", "--batch-check", stdin=revision.replace("\n", " ") + "^{commit}\n") or b""
         if answer.split()[1:2] != [b"commit"]:
             raise Refusal(f"git knows no revision {revision} in {self.top}; give a commit, or `snapshot`")
-        tree = self.text(
-            "ls-tree", "-r", "-z", answer.split()[0].decode(), "--", f":(literal){prefix}" if prefix else "."
-        )
-        rows = re.findall(r"100\d+ blob (\w+)\t([^\0]+)\0", tree)
-        blobs = {path[len(prefix) :]: blob for blob, path in rows if wanted(path[len(prefix) :])}
-        output = self.run("cat-file", "--batch", stdin="".join(f"{blob}\n" for blob in blobs.values())) or b""
-        documents, position = {}, 0
-        for file in blobs:
-            header = re.compile(rb"\w+ blob (\d+)\n").match(output, position)
-            if not header:
-                raise Refusal(f"this clone lacks the contents of {file} at {revision}; fetch them, or use a snapshot")
-            position = header.end() + int(header[1]) + 1
-            documents[file] = decode(output[header.end() : position - 1])
+        tree = self.text("ls-tree", "-r", "-z", answer.split()[0].decode(), "--", literal(prefix))
+        rows = ((path[len(prefix) :], blob) for blob, path in re.findall(r"100\d+ blob (\w+)\t([^\0]+)\0", tree))
+        names = {file: blob for file, blob in rows if wanted(file)}
+        documents = {file: document for file, document in zip(names, self.blobs([*names.values()])) if document}
+        if len(documents) < len(names):
+            raise Refusal(f"this clone lacks the store's contents at {revision}; fetch them, or use a snapshot")
         return documents
 
 
@@ -1965,7 +1973,9 @@ class Store:
     def index_as_note(self) -> list[Memory]:
         """An index cites paths and notes as a note does. Where it holds the memories, they speak for it."""
         index = Memory(self.index_file, self.index_file, self.index_markdown.text, {})
-        index.is_note, index.markdown = True, self.index_markdown
+        index.is_note = True
+        if index.text == self.index_markdown.text:
+            index.markdown = self.index_markdown  # It is parsed already.
         return [] if self.contents.memories else [index]
 
     @cached_property
@@ -2056,7 +2066,8 @@ class Store:
         # The link may go out of the store and in again, or start from the project's root.
         folder = self.place.folder
         paths = (os.path.normpath(os.path.join(base, path)) for base in (folder, self.place.root) if base)
-        return next((self.by_path.get(relative(full, folder)[:-1]) for full in paths if inside(full, folder)), None)
+        inner = (relative(full, folder)[:-1] for full in paths if inside(full, folder))
+        return next(filter(None, map(self.by_path.get, inner)), None)
 
     def may_exist(self, origin: str, link: Link) -> bool:
         """Whether a link leads to a file that is no note, or out of a store whose project is unknown."""
@@ -2073,7 +2084,8 @@ class Store:
         for file, note in self.parsed.items():
             if items := link_items(note):
                 entries = parse_entries(self.markdown_of(file))
-                if 2 * sum(entry.listed and bool(self.resolve(file, entry.link)) for entry in entries) >= items:
+                listed = [e.link for e in entries if e.listed and not link_path(file, e.link.target).startswith("../")]
+                if 2 * len(listed) >= items and any(self.resolve(file, link) for link in listed):
                     found[file] = entries
         return found
 
@@ -2134,12 +2146,12 @@ class Store:
 
     @cached_property
     def commits(self) -> str:
-        return self.git.commits(f":(literal){self.prefix or '.'}") if self.git else ""
+        return self.git.commits(literal(self.prefix)) if self.git else ""
 
     @cached_property
     def history(self) -> dict[str, Change]:
         """The last commit of every file that the store has ever held."""
-        changes = self.git.changes(self.commits, "--", f":(literal){self.prefix or '.'}") if self.git else {}
+        changes = self.git.changes(self.commits, "--", literal(self.prefix)) if self.git else {}
         cut = len(self.prefix)
         return {path[cut:]: c._replace(new_path=c.new_path[cut:]) if c.new_path else c for path, c in changes.items()}
 
@@ -2164,18 +2176,19 @@ class Store:
     @cached_property
     def former_lines(self) -> dict[str, str]:
         """The last line that git remembers in the index for each note, if that line is gone."""
-        if not self.git or not self.commits:
+        if not self.git or self.index_file not in self.history:
             return {}
-        command = ("diff-tree", "--stdin", *GIT_DIFF, "--root", "--no-renames", "--text", "-p", "-U0", "--")
-        diff = self.git.text(*command, f":(literal){self.prefix}{self.index_file}", stdin=self.commits)
-        present = set(self.index.text.split("\n"))
-        lines = dict.fromkeys(re.findall(r"(?m)^[-+](?!-- |\+\+ )\ufeff?([^\r\n]+)", diff))
-        former: dict[str, str] = {}
-        for line in lines:
+        path, most = self.prefix + self.index_file, 1 + MAX_FILE_BYTES // max(LOADED_UNITS, len(self.index.text))
+        commits = self.git.commits(literal(path)).split()
+        versions = self.git.blobs([f"{commit}:{path}" for commit in commits[:most]])
+        if commits[most:] or versions.count(None) > 1:  # One may be the commit that deleted it.
+            self.unchecked["index", "Not every earlier index was read, so a removed line may go unnoticed."] = None
+        present, former = set(self.index.text.split("\n")), {}
+        for line in dict.fromkeys(chain.from_iterable(version.text.split("\n") for version in versions if version)):
             for entry in parse_entries(Markdown(line)) if line not in present else ():
-                if entry.listed and (key := self.resolve(self.index_file, entry.link)):
+                if entry.listed and (key := self.resolve(self.index_file, entry.link)) and key not in former:
                     whole = entry.alone and ITEM.match(line) and line[0] != "|"
-                    former.setdefault(key, line if whole else "- " + line[entry.start : entry.end].rstrip(SEPARATORS))
+                    former[key] = line if whole else "- " + line[entry.start : entry.end].rstrip(SEPARATORS)
         return former
 
     def last_touched(self, memory: Memory) -> tuple[date, str]:
@@ -2411,7 +2424,7 @@ def retargeted(origin: str, link: Link, file: str) -> Edit:
 
 def repoint(origin: str, target: str, file: str, draft: Draft) -> None:
     """Aim each link to `target` at `file`, or with no file make it plain text."""
-    links = [link for link in Markdown(draft.document(origin).text).links if link.target == target]
+    links = [link for link in Markdown(draft.document(origin).text).links if nfc(link.target) == target]
     draft.edit(origin, {retargeted(origin, link, file) if file else unlinked(link) for link in links})
 
 
@@ -2524,8 +2537,8 @@ def ask_for_room(draft: Draft) -> None:
 
 def replace_path(file: str, token: str, new_token: str, draft: Draft) -> None:
     text = draft.document(file).text
-    starts = (text.index(token, start) for start, span in Markdown(text).spans() if span == token)
-    draft.edit(file, [Edit(start, start + len(token), new_token) for start in starts])
+    spans = ((text.index(span, start), span) for start, span in Markdown(text).spans() if nfc(span) == token)
+    draft.edit(file, [Edit(start, start + len(span), new_token) for start, span in spans])
 
 
 def only_in(text: str, kept: str) -> list[str]:
@@ -3125,9 +3138,7 @@ OPEN_WORK = cues(
     "进行中 進行中 未完成 待办 待辦 尚未 未完了 作業中 未対応 진행.?중 미완료 작업.?중 미해결",
 )
 UNFINISHED = pattern(OPEN_WORK)
-COUNTED = pattern(
-    r"(?<![\w.#-])(\d[\d.,]{0,12})(?<=\d) ?([A-Za-z%]{1,20})\b|\b([A-Za-z]{1,20}) v?(\d[\d.]{0,12})(?<=\d)\b(?!-)"
-)
+COUNTED = pattern(r"(?:\b([A-Za-z]{1,20}) v?)?(?<![\w.#-])(\d[\d.,]{0,12})(?<=\d)(?![\d-])(?= ?([A-Za-z%]{0,20}))")
 
 
 def checkable_claims(text: str) -> dict[str, set[str]]:
@@ -3137,9 +3148,10 @@ def checkable_claims(text: str) -> dict[str, set[str]]:
     for day, start, end in list(find_dates(text)):
         claims["the date"].add(day.isoformat())
         text = text[:start] + " " * (end - start) + text[end:]
-    for number, after, before, version in COUNTED.findall(text):
-        if (word := (after or before).lower()) not in STOP_WORDS or word in ("is", "s"):
-            claims[f"the number beside {code(word)}"].add(number or version)
+    for before, number, after in COUNTED.findall(text.lower()):
+        for word in (after, before):
+            if word and (word not in STOP_WORDS or word in ("is", "s")):
+                claims[f"the number beside {code(word)}"].add(number)
     for status, form in (("unfinished", UNFINISHED), ("finished", FINISHED)):
         if form.search(text):
             claims["the status"].add(status)
@@ -5256,8 +5268,8 @@ Run the commands from the project's folder. If the user names a store or a file,
 
     python3 ${CLAUDE_SKILL_DIR}/scripts/memory_dream.py
     python3 ${CLAUDE_SKILL_DIR}/scripts/memory_dream.py --snapshot
-    python3 ${CLAUDE_SKILL_DIR}/scripts/memory_dream.py --apply-safe --dry-run --format concise --quiet
-    python3 ${CLAUDE_SKILL_DIR}/scripts/memory_dream.py --apply-safe --format concise --quiet
+    python3 ${CLAUDE_SKILL_DIR}/scripts/memory_dream.py --apply-safe --dry-run
+    python3 ${CLAUDE_SKILL_DIR}/scripts/memory_dream.py --apply-safe
 
 Show the user the health card at the top of the report. Take the snapshot before any edit. Show what `--apply-safe`
 would do, then run it: it only adds. The report shows the first few findings of each rule; the saved report, whose path
