@@ -21,7 +21,9 @@ Modules that a clean --nudge never needs are imported where they are used, becau
 from __future__ import annotations
 
 import argparse
+import atexit
 import codecs
+import gc
 import math
 import os
 import posixpath
@@ -144,6 +146,7 @@ class Entry(NamedTuple):
     start: int
     end: int
     hook: str
+    line: tuple[int, int]  # Where its line starts and ends.
 
 
 class Flaw(NamedTuple):
@@ -265,7 +268,8 @@ def pattern(source: str) -> re.Pattern[str]:
 def cues(spaced: str, unspaced: str = "") -> str:
     """A pattern for any cue in two lists: whole words (`_` for a space), and cues in scripts that need no gaps."""
     words = "|".join(spaced.split()).replace("_", "[ -]")
-    return "(?i:" + "|".join([rf"(?<![a-zà-ÿ0-9_])(?:{words})(?![a-zà-ÿ0-9_])", *unspaced.split()]) + ")"
+    others = rf"|(?![ -z])(?:{'|'.join(unspaced.split())})" if unspaced else ""
+    return rf"(?:(?<![A-Za-zÀ-ÿ0-9_])(?i:{words})(?![A-Za-zÀ-ÿ0-9_]){others})"
 
 
 def word_set(words: str) -> frozenset[str]:
@@ -311,6 +315,7 @@ def decode(data: bytes) -> Document:
 # --- Markdown ---------------------------------------------------------------------------------------------------------
 
 OPENER = pattern(r"``*|~~~+|<!--|\n\n(?:    |\t)")
+BACKTICKS = pattern("``*")
 CODE_SPAN = pattern(r"(`{1,3})(?!`)((?:[^\n]|\n(?![\n#*|-])){1,500}?)(?<!`)\1(?!`)")
 BEFORE_FENCE = pattern(r"(?:\A|\n)[ \t>]*(?:(?:[-*+]|\d+[.)]) +)?\Z")
 INDENTED_CODE = pattern(r"\n(?:\n(?:    |\t)(?![ \t]{0,40}(?:[-*+]|\d{1,9}[.)]) )[^\n]*)+")
@@ -328,7 +333,7 @@ HIDDEN = "\0"  # Stands in for code, so that offsets hold. No text file has it.
 
 
 def blank(text: str, filler: str) -> str:
-    return "\n".join(filler * len(line) for line in text.split("\n"))
+    return "\n".join(filler * len(line) for line in text.split("\n")) if "\n" in text else filler * len(text)
 
 
 def block_end(text: str, start: int, opener: str) -> int:
@@ -347,8 +352,10 @@ def block_end(text: str, start: int, opener: str) -> int:
 
 def find_hidden(text: str) -> Iterator[tuple[str, int, int]]:
     """Yield each code "span", code "block" and "comment", with its start and end."""
-    position, last_closer = 0, text.rfind("-->")
-    while match := OPENER.search(text, position):
+    position, last_closer = 0, text.rfind("-->") if "<" in text else -1
+    only_backticks = last_closer < 0 and "~" not in text and "\t" not in text and "\n    " not in text
+    search = (BACKTICKS if only_backticks else OPENER).search  # The commonest case, and much the faster.
+    while match := search(text, position):
         opener, start, position = match[0], match.start(), match.end()
         if opener == "<!--":
             if last_closer >= start + 2:
@@ -382,7 +389,7 @@ class Markdown:
 
     @property
     def visible(self) -> str:
-        return self.uncommented if "<!--" in self.text else self.text
+        return self.uncommented if "<" in self.text and "<!--" in self.text else self.text
 
     @cached_property
     def uncommented(self) -> str:
@@ -442,9 +449,11 @@ class Markdown:
     def names(self) -> Iterator[Link]:
         """The bare and backticked filenames of notes, outside links."""
         text = self.without("comment", "block")
+        if text.lower().count(".md") == sum(link.target.endswith(".md") for link in self.links) and "]:" not in text:
+            return  # As in most indexes, every one of them is a link's target.
         for taken in (INLINE_LINK, WIKI_LINK, DEFINITION):
             text = taken.sub(lambda match: " " * len(match[0]), text)
-        for match in FILENAME.finditer(text) if ".md" in text.lower() else ():
+        for match in FILENAME.finditer(text):
             start, end = match.span()
             ticks = text[start - 1 : start] == text[end : end + 1] == "`"
             if ticks or self.prose[start] != HIDDEN:
@@ -506,7 +515,7 @@ def split_line(text: str, links: list[Link], start: int, end: int) -> Iterator[E
     for link, head in zip(links, heads):
         stop = next(stops, end) if head else link.end
         hook = text[link.end : stop].lstrip(DECORATION.replace("`", "")).rstrip(SEPARATORS)
-        yield Entry(link, head, len(links) == 1, link.start, stop, hook)
+        yield Entry(link, head, len(links) == 1, link.start, stop, hook, (start, end))
 
 
 class Load(NamedTuple):
@@ -552,7 +561,7 @@ FRONT_CLOSE = pattern(r"\n(?:---|\.\.\.)[ \t]*(?:\n|\Z)")
 FRONT_KEY = pattern(r"([ \t]*)[\"']?([\w-]{1,80})[\"']? ?:(?:[ \t]+(.*)|$)")
 QUOTED = pattern(r"""(?:"((?:[^"\\]|\\[0abtnvfre "/\\NLP_xuU])*)"|'((?:[^']|'')*)')(?:\s+#.*)?""")
 BLOCK_SCALAR = pattern(r"[|>][+\d-]{0,2}(?: |$)")
-NOT_PLAIN = pattern(r"\A(?:[@`%*,\]}|>\"']|[-?] )|:(?: |$)")
+NOT_PLAIN_STARTS = (*"@`%*,[]{}|>\"'", "- ", "? ")
 
 
 class Frontmatter(NamedTuple):
@@ -564,6 +573,8 @@ class Frontmatter(NamedTuple):
 
 def parse_value(raw: str) -> tuple[str, str]:
     """The text that the author of a YAML value meant, and what YAML would hold against it."""
+    if raw[:1].isalnum() and ":" not in raw and "#" not in raw:
+        return raw, ""
     if raw[:1] in "\"'" and (quoted := QUOTED.fullmatch(raw[:4000])):
         if quoted[1] is None:
             return quoted[2].replace("''", "'"), ""
@@ -572,7 +583,7 @@ def parse_value(raw: str) -> tuple[str, str]:
         return raw[block.end() :], ""
     if raw[:1] + raw[-1:] in ("[]", "{}"):
         return raw, ""
-    if raw[:1] in ("[", "{") or NOT_PLAIN.search(raw.partition(" #")[0]):
+    if raw.startswith(NOT_PLAIN_STARTS) or ": " in raw.partition(" #")[0] + " ":
         return raw, "is not valid YAML, so Claude Code may blank the frontmatter"
     return raw, "is cut by YAML at its ` #`" if " #" in raw else ""
 
@@ -733,6 +744,8 @@ SECRETS = (
         ),
     ),
 )
+SHAPE_BYTES = bytes(97 if chr(byte).isalpha() else 48 if chr(byte).isdigit() else 32 for byte in range(256))
+DIGIT_LETTER = pattern("0a")
 PLACEHOLDER = pattern(r"(?i)example|x{5}|\*{3}|\.\.\.|your|change_?me|placeholder|redacted|dummy|fake|^[$<{%]")
 UNPRINTABLE = pattern("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -746,14 +759,14 @@ def looks_random(value: str) -> bool:
 
 
 def find_secrets(text: str) -> Iterator[tuple[str, int, int]]:
+    shape = text.encode("ascii", "replace").translate(SHAPE_BYTES).decode()
+    if not DIGIT_LETTER.search(shape) and "a" * 16 not in shape.replace("0", "a"):
+        return  # Most texts have neither a digit before a letter nor a long run of both, and a secret has one.
     lowered = text.lower()
     for kind, signs, form in SECRETS:
-        for sign in signs:
-            if sign in lowered:
-                for match in form.finditer(text):
-                    if not PLACEHOLDER.search(match[1]) and (not match.lastgroup or looks_random(match[1])):
-                        yield (kind, *match.span(1))
-                break
+        for match in form.finditer(text) if any(map(lowered.__contains__, signs)) else ():
+            if not PLACEHOLDER.search(match[1]) and (not match.lastgroup or looks_random(match[1])):
+                yield (kind, *match.span(1))
 
 
 def mask_secrets(text: str) -> str:
@@ -861,19 +874,23 @@ class Statement(NamedTuple):
     negated: bool
 
 
+def frame_of(words: list[str]) -> frozenset[str]:
+    """What a sentence is about: its words without the negations, the values and the small words."""
+    frame = frozenset(words) - NOT_FRAME
+    return frame if "".join(words).isalpha() else frame - {word for word in frame if QUANTITY.fullmatch(word)}
+
+
 def parse_statements(text: str) -> list[Statement]:
     statements = []
     for match in re.finditer(r"[^\n]+", sentence_lines(mask_secrets(text))):
         item = ITEM.match(match[0])
         sentence = match[0][item.end() if item else 0 :][: CONTEXT * 4].strip()
         words = wording(sentence).split()
-        frame = frozenset(word for word in words if not QUANTITY.fullmatch(word)) - NOT_FRAME
-        numbers = {
-            number.replace(",", "") + (unit.lower()[0] if unit.lower() in UNITS else "")
-            for number, unit in NUMBER.findall(sentence)
-        }
-        if frame:
-            values = frozenset(numbers | SWITCHES.intersection(words))
+        if frame := frame_of(words):
+            numbers = () if "".join(words).isalpha() else NUMBER.findall(sentence)
+            values = SWITCHES.intersection(words).union(
+                number.replace(",", "") + (unit.lower()[0] if unit.lower() in UNITS else "") for number, unit in numbers
+            )
             statements.append(Statement(match.start(), sentence, frame, values, not NEGATIONS.isdisjoint(words)))
     return statements
 
@@ -884,6 +901,8 @@ def overlap(one: frozenset[str], other: frozenset[str]) -> float:
 
 def swaps_setting(one: str, other: str) -> bool:
     """Whether two sentences are the same but for a last code span, or a last word after "is", "use" or the like."""
+    if len(os.path.commonprefix([one.lower(), other.lower()])) < max(8, len(one) - 60):
+        return False
     setting = r"(?is)(.{8,}(?: (?=`)|\b(?:is|are|uses?|to|with|via) |[:=] ))(`[^`]+`|[\w/-]+(?:\.\w+)*)[\s.]*"
     first, second = re.fullmatch(setting, one), re.fullmatch(setting, other)
     if not first or not second or first[1].lower() != second[1].lower():
@@ -942,6 +961,7 @@ def find_facts(text: str) -> list[tuple[int, str]]:
 # --- Notes ------------------------------------------------------------------------------------------------------------
 
 TYPE_PREFIX = pattern(r"(?i)(user|feedback|project|reference)[_ -]+")
+HAS_LIST = pattern(r"\n[ \t]*[-*+•|\d]")
 DATE_KEYS = ("last_verified", "updated", "modified", "date")
 OPPOSITE = {"supersedes": "superseded-by", "superseded-by": "supersedes"}
 ARCHIVE_FOLDER = pattern(r"(?i)(?:^|/)_?(?:archives?|archived|attic|old|history|retired|deprecated)/")
@@ -995,7 +1015,7 @@ def parse_note(file: str, text: str) -> Memory:
 
 def link_items(note: Memory) -> int:
     """How many list items of a note hold a link or a filename, if those make up most of it."""
-    if "[[" not in note.text and ".md" not in note.text and ".MD" not in note.text:
+    if not HAS_LIST.search("\n" + note.text):
         return 0
     lines = [line for line in note.body.split("\n") if line.strip(" -|:") and line[0] != "#"]
     items = [line for line in lines if ("[" in line or ".md" in line.lower()) and ITEM.match(line)]
@@ -1233,7 +1253,10 @@ def read_file(path: str, limit: int = MAX_FILE_BYTES) -> tuple[bytes, os.stat_re
             raise OSError(0, "not a regular file", path)
         if status.st_size > limit:
             raise OSError(0, f"over the limit of {limit >> 20} MiB", path)
-        return b"".join(iter(partial(os.read, descriptor, status.st_size + 1), b"")), status
+        data = os.read(descriptor, status.st_size + 1)
+        while len(data) != status.st_size and len(data) <= limit and (more := os.read(descriptor, 1 << 20)):
+            data += more  # The read was cut short, or the file is growing.
+        return data, status
     finally:
         os.close(descriptor)
 
@@ -2301,6 +2324,7 @@ class Draft:
 
 # --- Index lines ------------------------------------------------------------------------------------------------------
 
+CONTINUATION = pattern(r"(?:\n[ \t]+(?=\S)(?![^\n]*(?:\[|\.md))[^\n]*)*\n?")
 TYPE_HEADING_FILLER = word_set("note memory memorie profile state status context preference rule and the about")
 
 
@@ -2374,14 +2398,7 @@ def add_entry(note: Memory, line: str, draft: Draft) -> None:
 
 def item_end(text: str, line_end: int) -> int:
     """Where a list item ends, with the indented lines that continue it and hold no link."""
-    return cast(
-        "re.Match[str]", re.compile(r"(?:\n[ \t]+(?![^\n]*(?:\[|\.md))\S[^\n]*)*\n?").match(text, line_end)
-    ).end()
-
-
-def line_span(text: str, offset: int) -> tuple[int, int]:
-    end = text.find("\n", offset)
-    return text.rfind("\n", 0, offset) + 1, len(text) if end < 0 else end
+    return cast("re.Match[str]", CONTINUATION.match(text, line_end)).end()
 
 
 def unlinked(link: Link) -> Edit:
@@ -2391,7 +2408,7 @@ def unlinked(link: Link) -> Edit:
 def drop_entry(file: str, entry: Entry, draft: Draft) -> None:
     """Take one entry out. Other links on its line stay, and so does a sentence that it was only a word in."""
     text = draft.document(file).text
-    start, end = line_span(text, entry.start)
+    start, end = entry.line
     others = [] if entry.alone else [e for e in draft.entries(file) if start <= e.start < end and e != entry]
     links = [other for other in others if other.link.kind != "name" or other.listed]
     if not entry.listed or any(entry.start < other.start < entry.end for other in links):
@@ -2447,7 +2464,7 @@ def rewrite_hook(origin: str, note: Memory, draft: Draft) -> None:
                 + len(text[entry.link.end : entry.end])
                 - len(text[entry.link.end : entry.end].lstrip("*_"))
             )
-            hook = draft_hook(note, max(60, ENTRY_LENGTH - 3 - (start - line_span(text, start)[0])))
+            hook = draft_hook(note, max(60, ENTRY_LENGTH - 3 - (start - entry.line[0])))
             draft.edit(origin, [Edit(start, entry.end, f" — {hook}")])
             return
 
@@ -2460,6 +2477,9 @@ DONE = cues(
     "✅ (?<!未)完成 已解决 已修复 (?<!未)完了 (?<!미)완료 (?<!미)해결",
 )
 FINISHED = pattern(DONE)
+
+
+TOO_FULL = "the index is too full of text other than entries"
 
 
 def value_in_index(store: Store, entry: Entry) -> int:
@@ -2476,14 +2496,23 @@ def value_in_index(store: Store, entry: Entry) -> int:
     return {"project": 1, "reference": 3, "feedback": 4, "user": 4}.get(note.type, 2)
 
 
-def movable_items(draft: Draft) -> list[tuple[int, int]]:
-    """The start and end of each item of the index, in the order in which they should leave."""
+def movable_items(draft: Draft) -> dict[tuple[int, int], list[Entry]]:
+    """The start and end of each item of the index, with its entries. One in which a comment opens or ends stays."""
     text = draft.document(draft.store.index_file).text
     entries = (entry for entry in draft.entries(draft.store.index_file) if entry.listed)
-    lines = grouped(entries, lambda entry: line_span(text, entry.start))
-    values = {span: max(value_in_index(draft.store, entry) for entry in on_line) for span, on_line in lines.items()}
-    whole = (span for span in lines if text.count("<!--", *span) == text.count("-->", *span))
-    return [(start, item_end(text, end)) for start, end in sorted(whole, key=lambda span: (values[span], -span[0]))]
+    lines = grouped(entries, lambda entry: entry.line)
+    return {
+        (start, item_end(text, end)): on_line
+        for (start, end), on_line in lines.items()
+        if text.count("<!--", start, end) == text.count("-->", start, end)
+    }
+
+
+@once
+def can_make_room(store: Store) -> bool:
+    """Whether the index would be well within its caps with every entry moved out, and a few lines added."""
+    rest = store.index.edited(Edit(*item) for item in movable_items(Draft(store)))
+    return measure_load(Document(rest.source + ("-" * ENTRY_LENGTH + "\n") * 4)).fullness < NEARLY_FULL
 
 
 def overflow_text(markdown: Markdown, items: list[tuple[int, int]]) -> str:
@@ -2511,8 +2540,9 @@ def make_room(draft: Draft) -> None:
     index = draft.document(file)
     names = (f"more-notes{f'-{number}' * (number > 1)}.md" for number in count(1))
     name = next(name for name in names if name not in draft.store.by_path)
-    pointer = f"- [More notes]({name}) — older entries of this index; look there too\n"
-    load, candidates, items = measure_load(index), movable_items(draft), []
+    pointer = f"- [More notes]({name}) — other entries of this index; look there too\n"
+    load, movable, items = measure_load(index), movable_items(draft), []
+    candidates = sorted(movable, key=lambda at: (max(value_in_index(draft.store, e) for e in movable[at]), -at[0]))
     lines, units = load.lines + 1, load.units + len(pointer) + 1
     for start, end in candidates:
         if lines <= LOADED_LINES * ROOMY and units <= LOADED_UNITS * ROOMY:
@@ -2523,7 +2553,7 @@ def make_room(draft: Draft) -> None:
     pointer = "\n" * (at == len(index.text)) + pointer
     draft.edit(file, [Edit(at, at, pointer), *(Edit(start, end) for start, end in items)])
     if measure_load(draft.document(file)).fullness >= NEARLY_FULL:
-        raise Refusal("the index is too full of text other than entries")
+        raise Refusal(TOO_FULL)
     moved = overflow_text(Markdown(index.text), sorted(items))
     draft.changed[name] = Document(moved.replace("\n", "\r\n") if "\r\n" in index.source else moved)
 
@@ -2557,24 +2587,23 @@ def only_in(text: str, kept: str) -> list[str]:
     return paragraphs
 
 
+def lists_target(targets: Collection[str], entry: Entry) -> bool:
+    return entry.listed and entry.link.target in targets
+
+
 def remove_note(note: Memory, kept: Memory | None, draft: Draft) -> None:
     """Remove a note and its entries. Links to it go to the note that is kept, or become plain text."""
     store = draft.store
-    draft.document(note.file)
+    draft.document(note.file)  # This refuses if it is removed already.
     if not kept or any(entry.listed for _, entry in draft.entries_for(kept.key)):
-        for file in dict(draft.entries_for(note.key)):
-            listed = {entry.link.target for origin, entry in draft.entries_for(note.key) if origin == file}
-            drop_entries(file, lambda entry, targets=listed: entry.listed and entry.link.target in targets, draft)
+        for file, found in grouped(draft.entries_for(note.key), lambda pair: pair[0]).items():
+            drop_entries(file, partial(lists_target, {entry.link.target for _, entry in found}), draft)
     draft.changed[note.file] = None
-    signs = {loose_name(name) for name in (note.file, note.meta.get("name") or note.file)}
     for file in [store.index_file, *store.notes]:
         if draft.changed.get(file, True):
             markdown = Markdown(draft.document(file).text)
-            links = chain(
-                markdown.links,
-                markdown.names() if any(sign in loose_name(markdown.text.replace("/", " ")) for sign in signs) else (),
-            )
-            links = (link for link in links if store.resolve(file, link) == note.key)
+            links = [*markdown.links, *(markdown.names() if stem(note.file) in markdown.text else ())]
+            links = [link for link in links if store.resolve(file, link) == note.key]
             draft.edit(file, {retargeted(file, link, kept.file) if kept else unlinked(link) for link in links})
 
 
@@ -2720,15 +2749,15 @@ def quoted_path(path: str) -> bytes:
 def file_diff(path: str, before: bytes | None, after: bytes | None, mode: int) -> bytes:
     from difflib import diff_bytes, unified_diff
 
-    old, new = quoted_path(f"a/{path}"), quoted_path(f"b/{path}")
-    lines = [b"diff --git %s %s\n" % (old, new)]
+    def side(prefix: str, data: bytes | None) -> tuple[list[bytes], bytes]:
+        name = b"/dev/null" if data is None else quoted_path(prefix + path)
+        return re.findall(rb"[^\n]*\n|[^\n]+", data or b""), name + b"\t" if b" " in name else name
+
+    lines = [b"diff --git %s %s\n" % (quoted_path(f"a/{path}"), quoted_path(f"b/{path}"))]
     if before is None or after is None:
         lines.append(b"%s file mode %o\n" % (b"new" if before is None else b"deleted", mode))
-    sides = (re.findall(rb"[^\n]*\n|[^\n]+", data or b"") for data in (before, after))
-    names = (
-        b"/dev/null" if data is None else name + b"\t" * (b" " in name) for name, data in ((old, before), (new, after))
-    )
-    for line in diff_bytes(unified_diff, *sides, *names):
+    (old, old_name), (new, new_name) = side("a/", before), side("b/", after)
+    for line in diff_bytes(unified_diff, old, new, old_name, new_name):
         lines.append(line if line.endswith(b"\n") else line + b"\n\\ No newline at end of file\n")
     return b"".join(lines)
 
@@ -2740,11 +2769,12 @@ def patch_folder(store: Store) -> str:
 
 def draft_diff(draft: Draft) -> bytes:
     store, parts = draft.store, []
+    prefix = relative(store.place.folder, patch_folder(store))
     for file, new in sorted(draft.changed.items()):
-        before, after = store.documents[file].data() if file in store.documents else None, new and new.data()
+        old = store.documents.get(file)
+        before, after = old.data() if old else None, new.data() if new else None
         if before != after:
-            mode = 0o100755 if before is not None and store.documents[file].executable else 0o100644
-            parts.append(file_diff(relative(store.place.folder, patch_folder(store)) + file, before, after, mode))
+            parts.append(file_diff(prefix + file, before, after, 0o100755 if old and old.executable else 0o100644))
     return b"".join(parts)
 
 
@@ -2778,7 +2808,7 @@ NO_ROOM = "the index has no room: the line would not load, or would push another
 
 class Plan(NamedTuple):
     actions: list[Action]
-    index: Document  # The index with the planned lines in it.
+    new_index: Document  # The index with the planned lines in it.
 
 
 def identified(finding: Finding, rule: str) -> Finding:
@@ -3017,11 +3047,6 @@ def unless_refused(store: Store, finding: Finding) -> Finding:
 # --- index ------------------------------------------------------------------------------------------------------------
 
 
-@once
-def can_make_room(store: Store) -> bool:
-    return bool(unless_refused(store, Finding("", None, "", "", fix=Fix(ask_for_room))).fix)
-
-
 @rule("index", WARNING, INDEX_CLEANUP, "Index it, or delete it if it is no longer wanted.")
 def orphan(store: Store) -> Iterator[Finding]:
     """Neither the index nor a sub-index names the note.
@@ -3050,7 +3075,7 @@ def orphan(store: Store) -> Iterator[Finding]:
         yield about(note, message, severity=INFO if why_unlisted(note) else WARNING, fix=fix)
 
 
-POINTER = pattern(cues("see in read under at siehe voir dans ver en em", "见 見 参照 참고 → ->") + r"[ :*]*\Z")
+POINTER = pattern(cues("see in read under at siehe voir dans ver en em", "见 見 参照 참고 →") + r"[ :*]*\Z")
 
 
 def is_absent(store: Store, file: str, entry: Entry) -> bool:
@@ -3103,32 +3128,28 @@ def missing_target(store: Store) -> Iterator[Finding]:
         yield judge_entry(store, file, entry, path in ignored)
 
 
-def entry_identity(store: Store, file: str, entry: Entry) -> tuple[str | None, str]:
-    """Entries for different #anchors of one note are different entries."""
-    written = store.documents[file].text[entry.link.start : entry.link.end] if entry.link.kind != "name" else ""
-    return store.resolve(file, entry.link), written.rpartition("](")[2].partition("#")[2]
+def anchor(text: str, entry: Entry) -> str:
+    return text[entry.link.start : entry.link.end].rpartition("](")[2].partition("#")[2]
 
 
 @rule("index", WARNING, INDEX_CLEANUP, "Keep one of them.")
 def duplicate_entry(store: Store) -> Iterator[Finding]:
     """Two entries of one index name the same note.
 
-    A mention inside another entry's text does not count. The patch keeps the first entry.
+    A mention inside another entry's text does not count, nor do entries for different `#anchors`. The patch keeps the
+    first entry.
     """
     for file, entries in store.entries.items():
-        listed = grouped((pair for pair in entries if pair[0].listed and pair[1]), lambda pair: pair[1])
-        for key, pairs in listed.items():
-            anchors = grouped((entry for entry, _ in pairs), partial(entry_identity, store, file)) if pairs[1:] else {}
-            if same := next((same for same in anchors.values() if same[1:]), None):
-                targets = {entry.link.target for entry in same}
-
-                def wanted(entry: Entry, targets: set[str] = targets) -> bool:
-                    return entry.listed and entry.link.target in targets
-
-                lines = [store.line_of(file, entry) for entry in same]
-                message = f"{code(key)} has {len(same)} entries, the first on line {lines[0]}."
-                fix = Fix(partial(drop_entries, file, wanted, keep=1)) if len(anchors) == 1 else None
-                yield Finding(file, lines[1], same[1].link.target, message, [key], fix=fix)
+        text = store.documents[file].text if entries else ""
+        listed = (pair for pair in entries if pair[0].listed and pair[1])
+        for key, pairs in grouped(listed, lambda pair: pair[1]).items():
+            by_anchor = grouped((entry for entry, _ in pairs), partial(anchor, text)) if pairs[1:] else {}
+            same = max(by_anchor.values(), key=len, default=[])
+            if same[1:]:
+                message = f"{code(key)} has {len(same)} entries, the first on line {store.line_of(file, same[0])}."
+                wanted = partial(lists_target, {entry.link.target for entry in same})
+                fix = Fix(partial(drop_entries, file, wanted, keep=1)) if len(by_anchor) == 1 else None
+                yield Finding(file, store.line_of(file, same[1]), same[1].link.target, message, [key], fix=fix)
 
 
 OPEN_WORK = cues(
@@ -3138,6 +3159,7 @@ OPEN_WORK = cues(
     "进行中 進行中 未完成 待办 待辦 尚未 未完了 作業中 未対応 진행.?중 미완료 작업.?중 미해결",
 )
 UNFINISHED = pattern(OPEN_WORK)
+DIGIT = pattern("[0-9]")
 COUNTED = pattern(r"(?:\b([A-Za-z]{1,20}) v?)?(?<![\w.#-])(\d[\d.,]{0,12})(?<=\d)(?![\d-])(?= ?([A-Za-z%]{0,20}))")
 
 
@@ -3163,8 +3185,10 @@ def hook_fault(text: str, entry: Entry, note: Memory) -> str:
         before = around(text, entry.start, entry.end)[0]
         said_elsewhere = re.search(r"[^\W\d]|\|", before) or text.startswith("\n  ", entry.end) or entry.link.label[60:]
         return "" if said_elsewhere or not entry.alone else f"The entry for {code(note.file)} has no hook."
-    ours = checkable_claims(entry.hook) if note.description else {}
-    theirs = checkable_claims(note.description) if ours else {}
+    has_numbers = DIGIT.search(entry.hook) and DIGIT.search(note.description)
+    if not has_numbers and not UNFINISHED.search(f"{entry.hook[:1000]}\n{note.description[:1000]}"):
+        return ""
+    ours, theirs = checkable_claims(entry.hook), checkable_claims(note.description)
     for kind, values in ours.items():
         if theirs.get(kind) and values.isdisjoint(theirs[kind]):
             sides = f"{listing(sorted(values))} against {listing(sorted(theirs[kind]))}"
@@ -3239,7 +3263,7 @@ def over_budget(store: Store) -> Iterator[Finding]:
     elif can_make_room(store):
         yield finding._replace(fix=Fix(ask_for_room))
     else:
-        yield unless_refused(store, finding._replace(fix=Fix(ask_for_room)))
+        yield finding._replace(message=f"{finding.message} No patch: {TOO_FULL}.")
 
 
 @rule("index", WARNING, INDEX_CLEANUP, "Put the value in double quotes, or mend the block.")
@@ -3452,8 +3476,8 @@ def one_sided_supersede(store: Store) -> Iterator[Finding]:
 
 SCRIPT_SUFFIXES = word_set("sh bash zsh ps1 bat cmd py rb pl js mjs cjs ts php")
 FILE_SUFFIXES = SCRIPT_SUFFIXES | word_set("""
-    md mdx rst txt json jsonl yml yaml toml ini cfg conf env xml csv sql html css scss tsx jsx vue svelte go rs c h cc cpp
-    hpp cs csproj java kt kts swift m scala dart ex exs lua r ipynb tf proto graphql gradle lock mk svg png pdf
+    md mdx rst txt json jsonl yml yaml toml ini cfg conf env xml csv sql html css scss tsx jsx vue svelte go rs c h cc
+    cpp hpp cs csproj java kt kts swift m scala dart ex exs lua r ipynb tf proto graphql gradle lock mk svg png pdf
 """)
 GONE = pattern(
     cues(
@@ -3462,7 +3486,8 @@ GONE = pattern(
         "(?:merged|split|consolidated)_into (?:does_not|doesn't|never)_exist(?:ed)? there_is_no instead_of "
         "gelöscht entfernt umbenannt verschoben ersetzt früher ehemals supprimée?s? renommée?s? déplacée?s? "
         "remplacée?s? ancien(?:ne)? eliminad[oa]s? borrad[oa]s? renombrad[oa] movid[oa] removid[oa]s? renomead[oa]",
-        "删 刪 移除 废弃 廢棄 改名 重命名 迁移 不存在 取代 旧 削除 廃止 移動 삭제 제거 폐기 통합 이전 대체 이동 (?<![가-힣])구(?![가-힣]) ~~",
+        "删 刪 移除 废弃 廢棄 改名 重命名 迁移 不存在 取代 旧 削除 廃止 移動 "
+        "삭제 제거 폐기 통합 이전 대체 이동 (?<![가-힣])구(?![가-힣]) ~~",
     )
 )
 NOT_THERE = pattern(
@@ -3531,7 +3556,7 @@ def with_evidence(cited: Citation, tree: Tree) -> Citation:
 
 def unexcused(missing: list[Citation]) -> list[Citation]:
     """Each memory's first citation of each token, unless it says anywhere that the file is gone."""
-    found = []
+    found: list[Citation] = []
     for same in grouped(missing, lambda cited: (cited.memory, posixpath.basename(cited.path))).values():
         if not any(says_gone(c.memory.markdown, c.offset, c.offset + len(c.token) + 2) for c in same[:20]):
             found += (citations[0] for citations in grouped(same, lambda cited: cited.token).values())
@@ -3607,13 +3632,14 @@ def unverified_path(store: Store) -> Iterator[Finding]:
 
 # --- duplicates -------------------------------------------------------------------------------------------------------
 
-POSTINGS = 30_000  # Words put forward for comparison in all: every shared word of a small store, the rarest of a large.
-FEWEST_POSTINGS = 10  # For each memory, however large the store.
-CROWD = 24  # Memories compared for one word. A word in more of them says little.
-NEIGHBOURS = 3  # The closest memories with which each is compared in full.
+LARGE_STORE = 500  # Above this many memories, thoroughness gives way to speed; see `Corpus`.
+SAMPLE = 100  # In a large store: the fewest memories in which words are counted,
+RARE_WORDS = 12  # the words of each that are looked for in the others,
+OPENING_SENTENCES = 3  # and the sentences.
+CROWD = 24  # Memories met through one word. A word in more of them says little.
+NEIGHBOURS = 5  # The closest memories with which each is compared in full.
 CLOSE, SAME, NEARLY_EQUAL = 0.25, 0.4, 0.8  # The similarity of notes on one topic, of duplicates, and of copies.
 CATCH_ALL = 600  # Notes with this many different words are alike by their sheer length.
-DIGITS = b"0123456789"
 SPLIT_SUFFIX = pattern(r"(?i)[_ .-](?:history|archive|details?|part[_ -]?\d+)$")
 
 
@@ -3626,72 +3652,74 @@ class Pair(NamedTuple):
 
 
 class Corpus:
-    """The words of a store's memories, and which memories are worth comparing.
+    """How rare each word is in a store, and which of its memories are worth comparing.
 
     Comparing all pairs would take minutes on a large store. Two memories meet only if they share rare words, or a
     sentence that is the same but for its negation and its values.
     """
 
-    def __init__(self, memories: list[Memory], instructions: list[Memory]) -> None:
-        self.copies: list[Pair] = []
-        self.words: dict[Memory, str] = {}  # Joined: as sets, 10,000 notes would take over 150 MB.
-        self.frequency: Counter[str] = Counter()
-        self.frames: dict[int, Memory] = {}
-        self.shared_frames: dict[int, list[Memory]] = {}
-        self.vector = lru_cache(512)(lambda memory: self.weights(memory.markdown.visible))
-        self.statements = lru_cache(512)(lambda memory: parse_statements(memory.markdown.visible))
-        originals: dict[int, Memory] = {}
-        for memory in memories:
-            text = wording(sentence_lines(memory.markdown.visible))
-            words = set(text.split())
-            words -= STOP_WORDS
-            body = memory.body if len(memory.body) > 60 else memory.text
-            original = originals.setdefault(hash(" ".join(body.split()) if len(body) < 200 else body), memory)
-            if original is not memory and len(words) > 1:
-                self.copies.append(Pair(memory, original, 1.0, "same"))
-            elif words:
-                self.words[memory] = " ".join(words)
-                self.frequency.update(words)
-                self.add_frames(memory, text)
-        for memory in instructions:
-            self.add_frames(memory, wording(sentence_lines(memory.markdown.visible)))
-
-    def add_frames(self, memory: Memory, text: str) -> None:
-        for line in text.encode().translate(None, DIGITS).decode().split("\n"):
-            if line and (frame := frozenset(line.split()) - NOT_FRAME):
-                first = self.frames.setdefault(hash(frame), memory)
-                if first is not memory:
-                    holders = self.shared_frames.setdefault(hash(frame), [first])
-                    if holders[-1] is not memory:
-                        holders.append(memory)
-
-    def candidates(self) -> Iterator[tuple[Memory, Memory]]:
-        quota = max(FEWEST_POSTINGS, POSTINGS // (len(self.words) or 1))
-        shared = {word: frequency for word, frequency in self.frequency.items() if frequency > 1}
-        holders: dict[str, list[Memory]] = defaultdict(list)
-        rarest = {}
-        for memory, words in self.words.items():
-            rarest[memory] = self.rarest(shared.keys() & words.split(), quota)
-            for word in rarest[memory]:
-                holders[word].append(memory)
-        for memory, chosen in rarest.items():
-            met = Counter(chain.from_iterable(holders[word][:CROWD] for word in chosen))
-            del met[memory]
-            least = max(min(2, len(chosen)), len(chosen) // 3 if len(chosen) == quota else 0)
-            if met and max(met.values()) >= least:
-                yield from ((memory, other) for other, hits in met.most_common(NEIGHBOURS) if hits >= least)
-
-    def rarest(self, words: Iterable[str], quota: int) -> list[str]:
-        return sorted(sorted(words), key=self.frequency.__getitem__)[:quota]
+    def __init__(self, memories: list[Memory]) -> None:
+        self.memories, self.is_large = memories, len(memories) > LARGE_STORE
+        sample = memories[:: min(30, len(memories) // SAMPLE)] if self.is_large else memories
+        self.frequency = Counter(chain.from_iterable(content_words(memory.markdown.visible) for memory in sample))
+        total = len(sample) + 10  # As if there were a few more, so that shared words still count in a store of two.
+        self.rarity = [math.log(total / (holders + 0.5)) for holders in range(total)]
+        self.common = STOP_WORDS | {word for word, holders in self.frequency.items() if holders > 1}
+        self.vector = lru_cache(LARGE_STORE)(lambda memory: self.weights(memory.markdown.visible))
+        self.statements = lru_cache(LARGE_STORE // 5)(lambda memory: parse_statements(memory.markdown.visible))
 
     def weights(self, text: str) -> dict[str, float]:
-        """TF-IDF, smoothed so that shared words still count in a store of two."""
-        total, counts = len(self.words) + 10, Counter(wording(text).split())
+        """TF-IDF."""
+        rarity, frequency = self.rarity, self.frequency.get
         return {
-            word: (1 + math.log(times)) * math.log(total / (self.frequency[word] + 0.5))
-            for word, times in counts.items()
+            word: rarity[frequency(word, 0)] * (1 + math.log(times) if times > 1 else 1)
+            for word, times in Counter(wording(text).split()).items()
             if word not in STOP_WORDS
         }
+
+    def telling_words(self, text: str) -> list[str]:
+        """The words by which a memory is matched. Ties go by the alphabet, so that two copies choose alike."""
+        words = text.split()
+        if self.is_large and len(rare := set(words) - self.common) >= RARE_WORDS:
+            return sorted(rare)[:RARE_WORDS]
+        usable = (set(words) if self.is_large else self.common.intersection(words)) - STOP_WORDS
+        return sorted(sorted(usable), key=self.frequency.__getitem__)[: RARE_WORDS if self.is_large else CATCH_ALL]
+
+    def candidates(self, instructions: list[Memory]) -> dict[tuple[int, int], bool]:
+        """The pairs that meet, by position, and whether they met by a sentence."""
+        met: dict[tuple[int, int], bool] = {}
+        holders: dict[str, list[int]] = defaultdict(list)
+        wordings: dict[int, dict[int, int]] = defaultdict(dict)  # For each frame, who first worded it each way.
+        for nth, memory in enumerate([*self.memories, *instructions]):
+            text, is_memory = wording(sentence_lines(memory.markdown.visible)), nth < len(self.memories)
+            if is_memory:
+                crowds = list(map(holders.__getitem__, self.telling_words(text)))
+                met.update(((earlier, nth), False) for earlier in self.neighbours(crowds))
+                for crowd in crowds:
+                    if len(crowd) < CROWD:
+                        crowd.append(nth)
+            for frame, line in islice(frames(text), OPENING_SENTENCES if self.is_large and is_memory else None):
+                wordings[frame].setdefault(line, nth)
+        for ways in wordings.values():
+            if 1 < len(ways) <= 4:  # A sentence worded in more ways is a template, and its values are meant to differ.
+                met.update(dict.fromkeys(combinations(sorted(set(ways.values())), 2), True))
+        return met
+
+    def neighbours(self, crowds: list[list[int]]) -> list[int]:
+        """The memories that are in most of the crowds, each crowd being the holders of one word."""
+        least = min(len(crowds), max(2, len(crowds) // 3 if self.is_large else 0))
+        members = list(chain.from_iterable(crowds))
+        if len(members) - len(set(members)) < least - 1:
+            return []
+        return [member for member, hits in Counter(members).most_common(NEIGHBOURS) if hits >= least]
+
+
+def frames(text: str) -> Iterator[tuple[int, int]]:
+    """For each line of a wording, a hash of what it is about and a hash of how it is worded."""
+    for line in re.finditer(r"\w[^\n]*", text):
+        words = line[0].split()
+        if frame := frame_of(words):
+            yield hash(frame), hash(tuple(words))
 
 
 def cosine(one: dict[str, float], other: dict[str, float]) -> float:
@@ -3712,7 +3740,7 @@ def parts(memory: Memory) -> list[str]:
 def name_words(memory: Memory) -> list[str]:
     name = stem(memory.key).lower()
     prefix = TYPE_PREFIX.match(name)
-    return re.split("[_ -]", name[prefix.end() if prefix else 0 :])
+    return name[prefix.end() if prefix else 0 :].replace("-", "_").replace(" ", "_").split("_")
 
 
 def share_a_subject(one: Memory, other: Memory, corpus: Corpus) -> bool:
@@ -3728,7 +3756,7 @@ def likeness(small: Memory, large: Memory, similarity: float, corpus: Corpus) ->
     """The kind of a pair. A few shared words make short texts alike, so the shorter they are, the more it takes."""
     ours, theirs = corpus.vector(small), corpus.vector(large)
     margin, covered = 1.5 / (len(ours) + 1), coverage(ours, theirs)
-    if similarity >= NEARLY_EQUAL or (small.repeated and small.key.lower() == large.key.lower()):
+    if (similarity >= NEARLY_EQUAL and len(ours) > 1) or (small.repeated and small.key.lower() == large.key.lower()):
         return "same"
     if covered >= 0.9 and len(ours) > 2 and (len(ours) >= 20 or len(theirs) <= 4 * len(ours)):
         return "contained"
@@ -3770,63 +3798,84 @@ def find_clash(one: Memory, other: Memory, similarity: float, corpus: Corpus) ->
 
 
 def compare_pair(one: Memory, other: Memory, corpus: Corpus, echoes: bool) -> Pair | None:
-    kin, is_instruction = kinship(one, other), other not in corpus.words
-    if kin == "split" or one not in corpus.words:
+    kin, similarity = kinship(one, other), cosine(corpus.vector(one), corpus.vector(other))
+    if kin == "split" or (kin == "series" and similarity < NEARLY_EQUAL):
         return None
-    similarity = 0.0 if is_instruction else cosine(corpus.vector(one), corpus.vector(other))
-    if kin == "series" and similarity < NEARLY_EQUAL:
-        return None
+    one, other = sorted((one, other), key=lambda memory: (memory.file, memory.line or 0, memory.key))
     if (echoes or similarity >= CLOSE) and (clash := find_clash(one, other, similarity, corpus)):
         return None if kin == "series" else Pair(one, other, similarity, clash=clash)
     small, large = sorted((one, other), key=lambda memory: len(memory.text))
-    kind = "" if is_instruction else likeness(small, large, similarity, corpus)
+    kind = likeness(small, large, similarity, corpus)
     return Pair(small, large, similarity, kind) if kind or similarity >= CLOSE else None
+
+
+def set_copies_aside(memories: list[Memory]) -> tuple[list[Memory], list[Pair]]:
+    """Pair each exact copy with its first original alone, so that equal notes cost no more than different ones."""
+    originals, copies = [], []
+    firsts: dict[int, Memory] = {}
+    for memory in memories:
+        body = memory.body
+        first = firsts.setdefault(hash(body if len(body) > 60 else " ".join(memory.text.split())), memory)
+        if first is memory or kinship(memory, first) == "split":
+            originals.append(memory)
+        elif len(body) > 60 or len(content_words(memory.text)) > 1:
+            copies.append(Pair(memory, first, 1.0, "same"))
+    return originals, copies
 
 
 @once
 def compared(store: Store) -> list[Pair]:
     """Every pair of memories that is close or that disagrees, closest first."""
-    corpus = Corpus(store.current, store.instructions)
-    order = {memory: nth for nth, memory in enumerate([*store.current, *store.instructions])}
-    # A sentence that many memories have is a template, and its values are meant to differ.
-    echoes = {pair for held in corpus.shared_frames.values() if len(held) <= 4 for pair in combinations(held, 2)}
-    met = {(one, other) if order[one] < order[other] else (other, one) for one, other in corpus.candidates()}
-    for twins in grouped((memory for memory in corpus.words if memory.repeated), lambda m: m.key.lower()).values():
-        met.update((twins[0], twin) for twin in twins[1:])
-    pairs = [pair for pair in corpus.copies if kinship(pair.one, pair.other) != "split"]
-    for one, other in sorted(met | echoes, key=lambda pair: (order[pair[0]], order[pair[1]])):
-        pairs += filter(None, [compare_pair(one, other, corpus, (one, other) in echoes)])
+    memories, pairs = set_copies_aside(store.current)
+    memories.sort(
+        key=lambda memory: -len(memory.text) // CONTEXT
+    )  # So that each looks among longer ones for its double.
+    corpus = Corpus(memories)
+    if corpus.is_large:
+        reason = (
+            f"Among over {LARGE_STORE} memories, unlike ones are checked for conflicts only in their opening sentences."
+        )
+        store.unchecked["duplicates", reason] = None
+    met = corpus.candidates(store.instructions)
+    repeated = (nth for nth, memory in enumerate(memories) if memory.repeated)
+    for first, *others in grouped(repeated, lambda nth: memories[nth].key.lower()).values():
+        met.update(((first, other), True) for other in others)
+    for (first, second), echoes in sorted(met.items()):
+        if second < len(memories):
+            pairs += filter(None, [compare_pair(memories[first], memories[second], corpus, echoes)])
+        elif first < len(memories):
+            one, other = memories[first], store.instructions[second - len(memories)]
+            pairs += [Pair(one, other, 0.0, clash=clash)] if (clash := find_clash(one, other, 0.0, corpus)) else []
     return sorted(pairs, key=lambda pair: -round(pair.similarity, 6))
 
 
 REPLACES = pattern(
     cues("supersedes obsoletes replaces ersetzt remplace reemplaza sustituye substitui", "取代 替代 置き換え")
-    + r"[^.\n;:\[]{0,40}(?=\[)"
+    + r"[^.\n;:\[]{0,40}\Z"
 )
 
 
+def replaced_by_link(memory: Memory, link: Link) -> bool:
+    """Whether a note says "this supersedes [[x]]". Code replaces things too, so the link must be the object."""
+    lead = memory.text[max(0, link.start - 50) : link.start]
+    match = REPLACES.search(lead)
+    return match is not None and not re.search(r"\(|\b(?:see|not)\b", lead[max(0, match.start() - 5) :])
+
+
 def replacements(store: Store) -> Iterator[tuple[Memory, Memory]]:
-    """Each memory that another says it replaces, with that other."""
-    live = set(store.current)
+    """Each memory that another says it replaces, with that other. A retired note counts while it is still indexed."""
     for memory in store.current:
         targets = [store.named(target) for kind, target, _ in memory.relations if kind == "supersedes"]
         for link in memory.markdown.links if "[" in memory.text else ():
-            lead = around(memory.text, link.start, link.end)[0][-60:] + "["
-            if (
-                (match := REPLACES.search(lead))
-                and match.end() == len(lead) - 1
-                and not re.search(r"\(|\b(?:see|not)\b", lead[max(0, match.start() - 5) :])
-            ):
+            if replaced_by_link(memory, link):
                 targets.append(store.notes.get(store.resolve(memory.file, link) or ""))
-        for target in targets:
+        for old in targets:
             if (
-                target
-                and target is not memory
-                and (
-                    target in live or (target.is_note and target.key in store.indexed and target.retired != "archived")
-                )
+                old
+                and old is not memory
+                and (not old.retired or (old.retired != "archived" and old.key in store.indexed))
             ):
-                yield target, memory
+                yield old, memory
 
 
 def merge_advice(store: Store, one: Memory, other: Memory, why: str = "") -> tuple[Memory, Memory, str]:
@@ -4030,7 +4079,8 @@ def promotable(store: Store) -> Iterator[Finding]:
             and not any(is_dead(store, path) for path, _ in entry.cited)
         ):
             bullet = code(f"- **{entry.key}:** {entry.body} ({entry.confidence}/10)", 400)
-            step = f"Move it to `## Project Learnings`, under `{PROMOTED_UNDER.get(entry.section, 'Config Conventions')}`, as {bullet}."
+            heading = PROMOTED_UNDER.get(entry.section, "Config Conventions")
+            step = f"Move it to `## Project Learnings` in CLAUDE.md, under `{heading}`, as {bullet}."
             proof = "was recorded again" if entry.repeated else f"is {plural(store.ages[entry], 'day')} old"
             yield about(entry, f"It has confidence {entry.confidence}/10 and {proof}.", step=step)
 
@@ -4039,10 +4089,11 @@ def promotable(store: Store) -> Iterator[Finding]:
 
 GAP = r"[\s*_:：,(（\[|—–-]{0,8}"  # What may stand between a date and the word next to it.
 FILLER = r"(?:(?i:on|at|in|of|the|is|am|vom|zum|per|le|du|de|del|el|al|em|a|à|au|は|为|為)\s?)?"
-AS_OF = cues("as_of as_at stand au à_date_du a_fecha a_día al_día a_partir_de_hoy até_o_momento", "截至 截止到 截止至")
+AS_OF = cues("as_of as_at stand au à_date_du a_fecha a_día al_día até_o_momento", "截至 截止到 截止至")
 STATE = cues(
     "status state progress currently current so_far snapshot last_(?:updated|verified|checked|confirmed) re_?verified "
-    "zustand aktuell(?:e[rs]?)? fortschritt état statut avancement actuel(?:le)?(?:ment)? (?<!mise.)(?<!mises.)à_jour(?:_depuis)? "
+    "zustand aktuell(?:e[rs]?)? fortschritt état statut avancement actuel(?:le)?(?:ment)? "
+    "(?<!mise.)(?<!mises.)à_jour(?:_depuis)? "
     "en_production in_production estado progreso actual(?:mente)?(?!.[a-z]) situação progresso atual(?:mente)?",
     "状态 狀態 状態 状況 现状 現状 現況 进度 進度 進捗 当前 當前 目前 현재 현황 상태",
 )
@@ -4053,8 +4104,8 @@ LABEL_LINE = pattern(r"#+ .{0,120}|\W{0,4}\*\*[^*]{0,100}(?::\*\*|\*\* ?:)")
 EVENT = cues("added created submitted published decided updated? changed since until from before after on and")
 HAPPENED = pattern(rf"(?:{DONE}|{EVENT}){GAP}{FILLER}{GAP}\Z")
 EXPIRY = cues(
-    "expires? expiry expiration expiring until till valid_(?:through|thru|to) (?:gültig_)?bis läuft_ab jusqu'(?:au|à|en) "
-    "hasta caduca vence até expira",
+    "expires? expiry expiration expiring until till valid_(?:through|thru|to) (?:gültig_)?bis läuft_ab "
+    "jusqu'(?:au|à|en) hasta caduca vence até expira",
     "有效期[至到]? 有効期限 만료일?",
 )
 DEADLINE = cues(
@@ -4140,7 +4191,7 @@ def first_on_each_line(findings: Iterable[Finding]) -> Iterator[Finding]:
 
 @rule("dates", WARNING, REVERIFY, "Check it, then correct it or date it anew.")
 def stale_claim(store: Store) -> Iterator[Finding]:
-    """A `project` memory dates a state of affairs, and that date is over --stale-days old.
+    """A `project` memory dates a state of affairs, and that date is over `--stale-days` old.
 
     A state word next to the date ("as of", "Status 2026-03-04:") marks a claim, and so does unfinished work in the same
     sentence. A dated event never goes stale. A month or a quarter counts from its last day, and where day and month
@@ -4188,8 +4239,8 @@ def expired(store: Store) -> Iterator[Finding]:
 
 IN_PROGRESS = pattern(
     cues(
-        "in_progress wip unfinished underway currently_(?:working|debugging|investigating|migrating) in_arbeit en_cours "
-        "en_curso en_progreso em_andamento",
+        "in_progress wip unfinished underway currently_(?:working|debugging|investigating|migrating) in_arbeit "
+        "en_cours en_curso en_progreso em_andamento",
         "进行中 進行中 作業中 진행.?중 작업.?중",
     )
     + r"(?![ -](?:commits?|limits?|branch|PRs?|d'|de ))|(?i:\Atodo\b)"
@@ -4197,37 +4248,32 @@ IN_PROGRESS = pattern(
 STATUS_LINE = pattern(r"(?im)^[ \t>*#-]{0,9}(?:status|statut|état|estado|stand|状态|状態|상태)\b[^\n]{0,80}")
 
 
+def says_in_progress(memory: Memory) -> str:
+    """The words in which a memory calls itself work in progress. Its status, if it gives one, has the last word."""
+    line = STATUS_LINE.search(memory.text[:2000])
+    status = memory.meta.get("status", "").replace("_", " ") or (line[0] if line else "")
+    opening = memory.body[:100].partition("\n")[0].partition(". ")[0]
+    said = (status, memory.description[:CONTEXT], opening, "" if memory.is_note else memory.key)
+    text = next(filter(IN_PROGRESS.search, said), "")
+    return "" if FINISHED.search(status or text) else text.replace("**", "")
+
+
 @rule("dates", WARNING, PRUNE, "Say how it ended, or delete it.")
 def leftover(store: Store) -> Iterator[Finding]:
-    """Work in progress has been untouched for --stale-days.
+    """Work in progress has been untouched for `--stale-days`.
 
     It must call itself that at its start, in its status or in its description. Notes of the types `user` and
     `feedback` only talk about such work, and are left alone.
     """
     for memory in store.current:
-        if (memory.section or memory.type not in ("user", "feedback")) and store.ages[
-            memory
-        ] > store.settings.stale_days:
-            status = STATUS_LINE.search(memory.text[:2000])
-            opening = memory.body[:100].partition("\n")[0].partition(". ")[0]
-            said = [
-                memory.meta.get("status", "").replace("_", " "),
-                status[0] if status else "",
-                memory.description[:CONTEXT],
-                opening,
-                "" if memory.is_note else memory.key,
-            ]
-            text = next((text for text in said if IN_PROGRESS.search(text)), "")
-            if text and not FINISHED.search(said[0] or said[1] or text):
-                yield about(
-                    memory,
-                    f"It says {code(text.replace('**', ''), 120)}, and is untouched for {store.ages[memory]:,} days.",
-                )
+        age, is_advice = store.ages[memory], memory.type in ("user", "feedback") and not memory.section
+        if age > store.settings.stale_days and not is_advice and (words := says_in_progress(memory)):
+            yield about(memory, f"It says {code(words, 120)}, and is untouched for {age:,} days.")
 
 
 @rule("dates", INFO, REVERIFY, "Check that it still holds.")
 def aged(store: Store) -> Iterator[Finding]:
-    """A memory has been untouched for --age-threshold days.
+    """A memory has been untouched for `--age-threshold` days.
 
     Age comes from the latest of the `last_verified`, `updated`, `modified` and `date` keys, else from the last commit,
     else from the file's time. It is a warning for a typed entry of confidence 4 or less that was not recorded again in
@@ -4380,8 +4426,8 @@ def blind_spots(store: Store) -> Iterator[tuple[str, str]]:
         yield "paths", f"{cause}, so deleted and renamed files are not recognised."
     if store.tree and not store.tree.complete:
         yield "paths", f"Only the first {MAX_FILES:,} files of the project were listed."
-    for git in dict.fromkeys(filter(None, [store.git, store.tree and store.tree.git])):
-        if git.state:
+    for git in dict.fromkeys([store.git, store.tree.git if store.tree else None]):
+        if git and git.state:  # Asking for the state finds a shallow or an empty history.
             yield from (("paths", limit) for limit in git.limits)
 
 
@@ -4554,9 +4600,11 @@ class Budget(NamedTuple):
         text = text[: self.width]
         return (text.rpartition("`")[0] if text.count("`") % 2 else text).rstrip(" ,") + " ..."
 
-    def bullets(self, items: Sequence[str], times: int = 1) -> list[str]:
-        shown = [f"- {self.clip(item)}" for item in items[: self.items * times]]
-        return shown + [f"- ... and {len(items) - len(shown):,} more (`--full`)"] * (len(items) > len(shown))
+    def bullets(self, items: Sequence[str], times: int = 1, indent: str = "") -> list[str]:
+        shown = [self.clip(item) for item in items[: self.items * times]]
+        if left_out := len(items) - len(shown):
+            shown.append(f"... and {left_out:,} more left out (`--full`)")
+        return [f"{indent}- {item}" for item in shown]
 
 
 EVERYTHING = Budget(sys.maxsize, sys.maxsize)
@@ -4608,35 +4656,25 @@ def health_card(result: Result, last: dict[str, str] | None, budget: Budget) -> 
         ("Not checked", [f"{name}: {why}" for name, why in result.skipped]),
         ("Dismissals", result.remarks),
     ):
-        card += [f"- **{title}:**", *(f"  {line}" for line in budget.bullets(items, 3))] if items else []
+        card += [f"- **{title}:**", *budget.bullets(items, 3, "  ")] if items else []
     return card
-
-
-def most_severe_first(findings: Iterable[Finding]) -> list[Finding]:
-    return sorted(findings, key=lambda finding: SEVERITIES.index(finding.severity))
 
 
 def detector_section(result: Result, detector: str, budget: Budget) -> list[str]:
     """What each rule found. The evidence for a proposal stands in the last section, and not here too."""
     lines = []
-    for name, findings in grouped(result.findings, lambda finding: finding.rule).items():
-        if RULES[name].detector == detector:
-            plain = most_severe_first(finding for finding in findings if not finding.proposal)
-            proposed = f" {'See' if not plain else f'For {len(findings) - len(plain):,} of them, see'} PROPOSED." * (
-                len(plain) < len(findings)
-            )
-            lines.append(
-                f"- **{name}** ({tally(findings)}): {RULES[name].manual[0]}{proposed}{f' {plain[0].step}' if plain else ''}"
-            )
-            lines += (
-                f"  {line}" for line in budget.bullets([f"`{f.id}` {code(location(f))}: {f.message}" for f in plain])
-            )
-    if detector in not_applicable(result.store):
+    own = (finding for finding in result.findings if RULES[finding.rule].detector == detector)
+    for name, findings in grouped(own, lambda finding: finding.rule).items():
+        plain = sorted((f for f in findings if not f.proposal), key=lambda f: SEVERITIES.index(f.severity))
+        words = [f"- **{name}** ({tally(findings)}):", RULES[name].manual[0]]
+        if proposed := len(findings) - len(plain):
+            words.append(f"For {proposed:,} of them, see PROPOSED." if plain else "See PROPOSED.")
+        lines.append(" ".join(words + [finding.step for finding in plain[:1]]))
+        lines += budget.bullets([f"`{f.id}` {code(location(f))}: {f.message}" for f in plain], indent="  ")
+    limited = any(name == detector for name, _ in result.skipped)
+    if not lines and (detector in not_applicable(result.store) or (detector == "drift" and not result.store.twin)):
         return ["Not checked."]
-    partly = any(name == detector for name, _ in result.skipped)
-    return lines or [
-        "Not checked." if partly and detector == "drift" else f"Nothing found{' in what could be checked' * partly}."
-    ]
+    return lines or ["Nothing found in what could be checked." if limited else "Nothing found."]
 
 
 def action_lines(actions: list[Action], budget: Budget) -> list[str]:
@@ -4661,25 +4699,21 @@ def action_lines(actions: list[Action], budget: Budget) -> list[str]:
     return lines or ["Nothing to add."]
 
 
-def comparison_lines(result: Result, since: Comparison, budget: Budget) -> list[str]:
-    sizes = [
-        f"{plural(side.load.lines, 'line')}, {side.load.units:,} characters" if side.load else "none"
-        for side in (since.before, result.store)
-    ]
-    lines = [
-        f"- **Memories:** {len(since.before.memories):,} before, {len(result.store.memories):,} now; {len(since.added):,} added, {len(since.changed):,} changed"
-    ]
-    lines += [f"- **Index:** {sizes[0]} before; {sizes[1]} now"] * result.store.has_index
+def comparison_lines(store: Store, since: Comparison, budget: Budget) -> list[str]:
+    def size(load: Load | None) -> str:
+        return f"{plural(load.lines, 'line')}, {load.units:,} characters" if load else "none"
+
+    lines = [f"- **Memories:** {len(since.before.memories):,} before, {len(store.memories):,} now"]
+    lines += [f"- **Index:** {size(since.before.load)} before; {size(store.load)} now"] if store.has_index else []
+    lines.append(f"- **Added:** {len(since.added):,}; **changed:** {len(since.changed):,}")
     lists = {
         "Removed": [code(file) for file in since.removed],
         "Links newly broken": [f"{code(target)} in {code(file)}" for file, target in since.broken],
         "Notes newly unindexed": [code(file) for file in since.unindexed],
-        "Lost facts": [
-            f"{code(lost.fact)}, from {code(f'{lost.file}:{lost.line}')}: {code(lost.text)}" for lost in since.lost
-        ],
+        "Lost facts": [f"{code(x.fact)}, from {code(f'{x.file}:{x.line}')}: {code(x.text)}" for x in since.lost],
     }
     for title, items in lists.items():
-        lines += [f"- **{title}:** {len(items) or 'none'}", *(f"  {line}" for line in budget.bullets(items, 8))]
+        lines += [f"- **{title}:** {len(items) or 'none'}", *budget.bullets(items, 8, "  ")]
     return [
         *lines,
         "",
@@ -4706,22 +4740,27 @@ def clusters(findings: list[Finding]) -> list[Finding]:
     ]
 
 
+def proposal(finding: Finding, is_new: bool, budget: Budget) -> list[str]:
+    """Two spaces end a line in Markdown."""
+    kind = f"{finding.rule}, {finding.severity}{', new' if is_new else ''}"
+    patch = f" Patch: `--patch {finding.id}`" if finding.fix else ""
+    return [
+        f"- **[{finding.proposal}]** `{finding.id}` {budget.clip(code(location(finding)))} ({kind})  ",
+        f"  {budget.clip(finding.message)}  ",
+        f"  Next: {budget.clip(finding.step)}{patch}",
+    ]
+
+
 def proposal_lines(result: Result, last: dict[str, str] | None, budget: Budget) -> list[str]:
     """Ranked by severity, then by tag. Within a rule the order is the rule's own."""
-    groups = grouped(
-        (f for f in result.findings if f.proposal),
-        lambda f: (SEVERITIES.index(f.severity), TAGS.index(f.proposal or ""), f.rule),
-    )
+    proposed = (finding for finding in result.findings if finding.proposal)
+    groups = grouped(proposed, lambda f: (SEVERITIES.index(f.severity), TAGS.index(f.proposal or ""), f.rule))
     new = {finding.id for finding in news(result.findings, last)} if last is not None else set()
     lines = []
     for (_, _, name), findings in sorted(groups.items()):
-        limit = budget.items if findings[0].severity != INFO or budget is EVERYTHING else min(3, budget.items)
+        limit = min(3, budget.items) if findings[0].severity == INFO and budget is not EVERYTHING else budget.items
         for finding in (clusters(findings) if name == "duplicate" else findings)[:limit]:
-            patch = f" Patch: `--patch {finding.id}`" if finding.fix else ""
-            lines.append(
-                f"- **[{finding.proposal}]** `{finding.id}` {budget.clip(code(location(finding)))} ({name}, {finding.severity}{', new' * (finding.id in new)})  "
-            )
-            lines += [f"  {budget.clip(finding.message)}  ", f"  Next: {budget.clip(finding.step)}{patch}"]
+            lines += proposal(finding, finding.id in new, budget)
         if findings[limit:]:
             lines.append(f"- ... and {len(findings) - limit:,} more {name} left out (`--full`)")
     return lines or ["Nothing to propose."]
@@ -4731,7 +4770,7 @@ def store_sections(result: Result, last: dict[str, str] | None, budget: Budget) 
     for detector in DETECTORS:
         yield detector.capitalize(), detector_section(result, detector, budget)
     if result.since:
-        yield f"Since {code(result.since.label)}", comparison_lines(result, result.since, budget)
+        yield f"Since {code(result.since.label)}", comparison_lines(result.store, result.since, budget)
     applied = any(action.status == "applied" for action in result.actions)
     yield f"What `--apply-safe` {'did' if applied else 'would do'}", action_lines(result.actions, budget)
 
@@ -4743,30 +4782,28 @@ def store_report(results: list[Result], last: dict[str, str] | None, budget: Bud
     return [*lines, "", PROPOSED, "", *proposal_lines(results[0], last, budget)]
 
 
-def machine_report(results: list[Result], last: dict[str, str] | None, budget: Budget) -> list[str]:
-    """One table of all stores, then the errors and warnings of those that need attention."""
-    results = sorted(
-        results, key=lambda result: [-sum(f.severity == s for f in result.findings) for s in (ERROR, WARNING)]
-    )
+def summary_table(results: list[Result], most: int) -> list[str]:
     lines = ["| Store | Memories | Errors | Warnings | Info | Index | Freshness |", "|---|--:|--:|--:|--:|--:|--:|"]
-    for result in results[: budget.items * 12]:
+    for result in results[:most]:
         store, counts = result.store, Counter(finding.severity for finding in result.findings)
-        cells = [
-            code(store.place.path).replace("|", "\\|"),
-            len(store.memories),
-            *(counts[name] for name in SEVERITIES),
-        ]
+        cells = [code(store.place.path).replace("|", "\\|"), len(store.memories), *map(counts.__getitem__, SEVERITIES)]
         cells += [
             f"{store.load.fullness:.0%}" if store.load else "-",
             f"{freshness(store)}%" if store.memories else "-",
         ]
         lines.append(f"| {' | '.join(map(str, cells))} |")
-    lines += ["", f"... and {len(results[budget.items * 12 :]):,} more stores (`--full`)"] * (
-        len(results) > budget.items * 12
-    )
+    return lines + (["", f"... and {len(results) - most:,} more stores left out (`--full`)"] if results[most:] else [])
+
+
+def machine_report(results: list[Result], last: dict[str, str] | None, budget: Budget) -> list[str]:
+    """One table of all stores, then the errors and warnings of those that need attention, the worst first."""
+    results = sorted(results, key=lambda result: [-sum(f.severity == s for f in result.findings) for s in SEVERITIES])
     loud = [result._replace(findings=[f for f in result.findings if f.severity != INFO]) for result in results]
     loud = [result for result in loud if result.findings]
     shown, proposals = loud[: budget.items * 3], []
+    lines = summary_table(results, budget.items * 20)
+    lines += ["", f"Errors and warnings follow for {len(shown):,} of the {plural(len(loud), 'store')} that have any."]
+    lines.append("Run on one store's path for its info findings and for all that was not checked.")
     for result in shown:
         title = code(result.store.place.path, 500)
         lines += ["", f"## {title}", ""]
@@ -4774,10 +4811,6 @@ def machine_report(results: list[Result], last: dict[str, str] | None, budget: B
         lines += budget.bullets([f"Not checked, {name}: {why}" for name, why in result.skipped if name != "drift"])
         if any(finding.proposal for finding in result.findings):
             proposals += ["", f"### {title}", "", *proposal_lines(result, last, budget)]
-    lines += [
-        "",
-        f"{len(shown):,} of the {plural(len(loud), 'store')} with errors or warnings shown. For all that was found and not checked in one store, run on its path.",
-    ]
     return [*lines, "", PROPOSED, *(proposals or ["", "Nothing to propose."])]
 
 
@@ -4826,7 +4859,7 @@ def finding_json(finding: Finding) -> dict[str, Any]:
 
 def store_json(result: Result) -> dict[str, Any]:
     store, load = result.store, result.store.load
-    data = {
+    data: dict[str, Any] = {
         "path": store.place.path,
         "root": store.place.root,
         "profile": store.twin.place.folder if store.twin else None,
@@ -5047,17 +5080,16 @@ def undo_path(place: Place) -> str:
     return os.path.join(state_folder(place), "undo.json")
 
 
+UNDO_KEYS = {"version": int, "index": str, "after": str, "lines": dict, "headings": list, "copies": dict}
+
+
 def read_undo_record(place: Place) -> dict[str, Any]:
     try:
         record = read_json(undo_path(place))
     except Refusal as refusal:
         raise Refusal(f"{refusal}; delete it, and restore from the snapshots beside it if need be") from None
-    shape = {"version": int, "index": str, "before": (str, type(None)), "lines": dict, "headings": list, "copies": dict}
-    if (
-        record
-        and not all(isinstance(record.get(key, ()), kind) for key, kind in shape.items())
-        or record.get("version", 0) > FORMAT_VERSION
-    ):
+    is_whole = "before" in record and all(isinstance(record.get(key), kind) for key, kind in UNDO_KEYS.items())
+    if record and not (is_whole and record["version"] <= FORMAT_VERSION):
         raise Refusal(f"{undo_path(place)} is damaged or from a later version; upgrade, or delete it")
     return record
 
@@ -5067,12 +5099,12 @@ def write_undo_record(store: Store, plan: Plan, copies: dict[str, dict[str, Any]
     import json
 
     lines = {action.file: action.line for action in plan.actions if action.status == "planned" and action.line}
-    added = Counter(plan.index.text.split("\n")) - Counter(store.index.text.split("\n"))
+    added = Counter(plan.new_index.text.split("\n")) - Counter(store.index.text.split("\n"))
     record = {
         "version": FORMAT_VERSION,
         "index": store.index_file,
         "before": None if (before := index_bytes(store)) is None else before.decode("latin-1"),
-        "after": digest(plan.index.data()),
+        "after": digest(plan.new_index.data()),
         "lines": lines,
         "headings": [line for line in added if line.startswith("## ")],
         "copies": copies,
@@ -5099,7 +5131,7 @@ def carry_out(store: Store, plan: Plan, copies: dict[str, dict[str, Any]]) -> It
                 return write_undo_record(store, plan, copies)
             yield action
     lines = [action for action in planned if action.kind == "index"]
-    if lines and replace_index(os.path.join(place.folder, store.index_file), index_bytes(store), plan.index.data()):
+    if lines and replace_index(os.path.join(place.folder, store.index_file), index_bytes(store), plan.new_index.data()):
         yield from lines
 
 
@@ -5261,8 +5293,8 @@ The script finds and drafts; you and the user decide; the script then checks the
 - Only reorganise what the store already knows. Add no new facts, and leave the project's code alone.
 - Each deletion, and any edit to CLAUDE.md, needs the user's own yes. A merge deletes a note.
 
-Run the commands from the project's folder. If the user names a store or a file, add its path to each. Where there is no
-`python3`, use `python`.
+Run the commands from the project's folder. If the user names a store or a file, add its path to each. Where there is
+no `python3`, use `python`.
 
 ## 1. Look, and make the safe fixes
 
@@ -5281,7 +5313,8 @@ Leaving them all undone is a failed run. Ask whether to go through them now; if 
 
 Offer the mechanical ones as one batch, with its diff. If none of these rules has a patch, the command says so:
 
-    python3 ${CLAUDE_SKILL_DIR}/scripts/memory_dream.py --patch missing-target,duplicate-entry,broken-link,stale-path,over-budget,untidy
+    python3 ${CLAUDE_SKILL_DIR}/scripts/memory_dream.py \\
+      --patch missing-target,duplicate-entry,broken-link,stale-path,over-budget,untidy
 
 Point out any entry whose file git never saw: it may live on another machine. On a yes, run that command again, piped
 into the `git apply` command that it printed. Then take the judgement calls one at a time, errors and warnings first.
@@ -5294,21 +5327,21 @@ For those marked with a patch, give `--patch` the id. To find what a rule means:
 - **[MERGE?]** Read the notes. Merge true duplicates: apply the patch, then work the text under "Merged from" into the
   note. Leave deliberate splits and distinct facts, and add `ID  # reason` as a line of `.dreamignore` in the store, so
   that they do not come back.
-- **[REVERIFY?], [RESOLVE?], [STALE-REF?]** Check the claim against the code and its history before you ask. Correct what
-  is wrong. Give a fact that you confirmed today's date, and set `last_verified` in its frontmatter.
-- **[INDEX-CLEANUP?]** Draft missing frontmatter (`name`, `description`, `type`) from the note's own text. Put a value that
-  YAML would reject in double quotes. Ask whether a held-back orphan should be indexed or deleted.
+- **[REVERIFY?], [RESOLVE?], [STALE-REF?]** Check the claim against the code and its history before you ask. Correct
+  what is wrong. Give a fact that you confirmed today's date, and set `last_verified` in its frontmatter.
+- **[INDEX-CLEANUP?]** Draft missing frontmatter (`name`, `description`, `type`) from the note's own text. Put a value
+  that YAML would reject in double quotes. Ask whether a held-back orphan should be indexed or deleted.
 - **[PRUNE?]** Say what would be lost, and ask.
-- **[DRIFT-RESOLVE?]** The repo store wins. Carry over what only the profile's copy knows; do not edit the profile store.
+- **[DRIFT-RESOLVE?]** The repo store wins. Carry over what only the profile's copy knows. Leave the profile alone.
 - Read every note's description, and raise the contradictions that the script cannot see.
 
-**Typed entries.** Apply `untidy` first. In a conflict, `## Project Learnings` in CLAUDE.md is right; otherwise the entry
-that is both surer and newer gains `- **Supersedes:** key`, and with a yes the other goes; if it is unclear, ask. For
+**Typed entries.** Apply `untidy` first. In a conflict, `## Project Learnings` in CLAUDE.md is right; otherwise the
+entry that is both surer and newer gains `- **Supersedes:** key`, and on a yes the other goes; if unclear, ask. For
 [PROMOTE?], on a yes, add the printed bullet to CLAUDE.md and remove the entry. Over budget, offer to drop the least
 confident entries, or to keep one line an entry with the fields in a linked file.
 
-**mneme.** Never change a cell's text. Update `seen` on a cell that you confirmed. To correct or merge, write a new cell,
-link both ways, and set the old one's state to `superseded`.
+**mneme.** Never change a cell's text. Update `seen` on a cell that you confirmed. To correct or merge, write a new
+cell, link both ways, and set the old one's state to `superseded`.
 
 **mem0.** List every record with the user's own mem0 tools, save the reply as a `.json` file, and run the script on that
 file. On `partial-view`, fetch the rest; change nothing from a partial view. Carry out the plan by id, on approval only.
@@ -5447,9 +5480,9 @@ def tell(message: str) -> None:
             print(printable(message), file=sys.stderr)
 
 
-def show_progress(message: str) -> None:
+def show_progress(*words: str) -> None:
     if sys.stderr and sys.stderr.isatty():
-        print("\r" + printable(message)[:76].ljust(76), end="\r", file=sys.stderr, flush=True)
+        print("\r" + " ".join(words).ljust(40), end="\r", file=sys.stderr, flush=True)
 
 
 def shell_word(text: str) -> str:
@@ -5469,7 +5502,7 @@ def nudge(store: Store) -> None:
 
 def print_patch(store: Store, options: argparse.Namespace) -> None:
     patch = patch_for(store, chosen_findings(analyse(store, show_progress), options.patch))
-    show_progress("")
+    show_progress()
     if not options.dry_run:
         with locked(store.place):
             take_snapshot(store, "automatic")  # `git apply` is not safe against a crash.
@@ -5490,11 +5523,7 @@ def analyse_all(finder: Finder, settings: Settings) -> list[Result]:
                 )
             )
     mark_repeats(stores)
-    results = []
-    for nth, store in enumerate(stores, 1):
-        result = analyse(store, lambda detector, nth=nth: show_progress(f"store {nth} of {len(stores)}: {detector}"))
-        results.append(result)
-    return results
+    return [analyse(store, partial(show_progress, f"store {n} of {len(stores)}:")) for n, store in enumerate(stores, 1)]
 
 
 def analyse_one(place: Place, settings: Settings, options: argparse.Namespace) -> Result:
@@ -5540,8 +5569,10 @@ def report(results: list[Result], place: Place | None, options: argparse.Namespa
         emit(render_concise(shown, several=not place or options.format != "concise"))
     else:
         emit(render_markdown(results, last, layout, options.full))
-    if options.apply_safe and options.format == "concise":
-        tell_all(action_lines(results[0].actions, EVERYTHING))
+    for line in (
+        action_lines(results[0].actions, EVERYTHING) if options.apply_safe and options.format == "concise" else ()
+    ):
+        tell(line)
     if (
         not options.dry_run
         and not options.no_file
@@ -5557,11 +5588,6 @@ def report(results: list[Result], place: Place | None, options: argparse.Namespa
             ) from None
         if not options.quiet:
             tell(f"Saved the full report as {saved}")
-
-
-def tell_all(lines: Iterable[str]) -> None:
-    for line in lines:
-        tell(line)
 
 
 def act(store: Store, options: argparse.Namespace) -> None:
@@ -5601,7 +5627,7 @@ def run(options: argparse.Namespace) -> int:
     report_target(place, options)  # A bad --report-file stops the run before any write.
     results = [analyse_one(place, settings, options)] if place else analyse_all(finder, settings)
     results[0].skipped.extend(("drift", problem) for problem in finder.problems)
-    show_progress("")
+    show_progress()
     report(results, place, options)
     failing = SEVERITIES[: SEVERITIES.index(options.fail_on) + 1] if options.fail_on else ()
     return int(any(finding.severity in failing for result in results for finding in result.findings))
@@ -5614,6 +5640,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         if hasattr(stream, "reconfigure"):  # A pipe gets UTF-8 whatever the locale; a console keeps what it can show.
             keep = stream.isatty() or "PYTHONIOENCODING" in os.environ
             stream.reconfigure(encoding=stream.encoding if keep else "utf-8", errors="backslashreplace")
+    if argv is None:  # The process keeps nearly all that it builds, so looking for garbage would only cost time.
+        gc.disable()
+        atexit.register(gc.freeze)
     try:
         return run(build_parser().parse_args(arguments))
     except SystemExit as done:  # From --help and --version.
@@ -5628,7 +5657,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         )
     if "--nudge" in arguments:  # Any other status would show an error at the start of every session.
         return 0
-    show_progress("")
+    show_progress()
     tell(f"memory-dream: {problem}")
     return 2
 
