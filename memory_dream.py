@@ -36,7 +36,7 @@ import zlib
 from bisect import bisect_left, bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from datetime import date, timedelta
 from functools import cached_property, lru_cache, partial, wraps
 from itertools import chain, combinations, count, islice
@@ -52,6 +52,8 @@ __version__ = "1.0.0"
 INDEX = "MEMORY.md"
 REPORTS = "_reports"
 IGNORE_FILE = ".dreamignore"
+SUBAGENT_FOLDERS = ("agent-memory", "agent-memory-local")
+MNEME_SUFFIXES = (".mneme", ".mn")
 NOT_NOTE_FOLDERS = (REPORTS, "logs", "sessions")
 FORMAT_VERSION = 1  # Of the JSON output, the undo record and the ids in a saved report.
 
@@ -164,7 +166,8 @@ class Memory:
     description = ""
     body_start = 0  # Where the text goes on after the description.
     type = "other"
-    section = ""  # Of a typed entry.
+    section = ""  # Of a typed entry,
+    detail = ""  # and its lines that are not fields, as written.
     recorded: date | None = None  # The latest date that it gives for itself.
     confidence: int | None = None
     shelf_life: int | None = None  # Days after which its age is a warning, where its format sets that.
@@ -177,7 +180,8 @@ class Memory:
 
     def __init__(self, file: str, key: str, text: str, meta: dict[str, str], line: int | None = 1) -> None:
         self.file, self.key, self.meta, self.line = file, key, meta, line
-        self.text = nfc(text)  # What it says, without its bookkeeping, each line at its own distance from `line`.
+        # What it says, without its bookkeeping, each line at its own distance from `line`.
+        self.text = text if text.isascii() else nfc(text).replace("\xa0", " ").replace("\u202f", " ")
         self.markdown = Markdown(self.text)
 
     @property
@@ -467,12 +471,12 @@ def around(text: str, start: int, end: int) -> tuple[str, str]:
 
 def link_path(origin: str, target: str) -> str:
     """The path from the store's folder that a link in the file `origin` means."""
+    if "\\" in target:
+        target = re.sub(r"\\([()])", r"\1", target).replace("\\", "/")
     if "%" in target:
         from urllib.parse import unquote
 
         target = unquote(target)
-    if "\\" in target:
-        target = re.sub(r"\\([()])", r"\1", target).replace("\\", "/")
     if "/" in target or "/" in origin:
         target = posixpath.normpath(posixpath.join(posixpath.dirname(origin), target))
     return nfc(target)
@@ -970,8 +974,10 @@ RETIRED_WORDS = cues(
     "superseded obsolete deprecated archived retired outdated veraltet überholt obsolète obsolet[oa]",
     "已废弃 已过时 已归档 已作废 廃止 폐기됨 대체됨",
 )
+# "Superseded by", "ARCHIVED" and "Deprecated (2026-03-04)" mark the note. "Deprecated: the v1 API" is what it is about.
 RETIRED_BANNER = pattern(
-    rf"(?im)^[\W_]{{0,12}}(?:status\W{{1,6}})?{RETIRED_WORDS}(?: by\b| on\b|[ \t]?(?:[^\w\s]|\d|$))"
+    rf"[\W_]{{0,12}}(?i:status\W{{1,6}})?{RETIRED_WORDS}"
+    r"(?:(?<=[A-Z]{5})|[\W_]*(?:$|\d|\[|见|(?i:by|on|see|since|this|durch|par|por)\b))"
 )
 
 
@@ -980,11 +986,14 @@ def stem(file: str) -> str:
     return name[:-3] if name[-3:].lower() == ".md" else name
 
 
+def without_type(name: str) -> str:
+    prefix = TYPE_PREFIX.match(name)
+    return name[prefix.end() :] if prefix else name
+
+
 def loose_name(name: str) -> str:
     """A name without its letter case, separators and type prefix."""
-    name = nfc(stem(name))
-    prefix = TYPE_PREFIX.match(name)
-    return name[prefix.end() if prefix else 0 :].casefold().replace("_", "").replace("-", "").replace(" ", "")
+    return without_type(nfc(stem(name))).casefold().replace("_", "").replace("-", "").replace(" ", "")
 
 
 def parse_relations(meta: dict[str, str], lines: dict[str, int]) -> list[tuple[str, str, int | None]]:
@@ -1044,10 +1053,11 @@ SECTIONS = {
     "Tools": "reference",
 }
 ENTRY_FIELD = pattern(
-    r"(?i)[ \t]{0,3}(?:[-*+][ \t]+)?[*_]{0,2}(insight|confidence|source|files|date|supersedes|superseded[-_]by)"
-    r"(?::[*_]{0,2}|[*_]{0,2} ?:)[ \t]*"
+    r"(?i)\s{0,3}(?:[-*+]\s+)?[*_]{0,2}(insight|confidence|source|files|date|supersedes|superseded[-_]by)"
+    r"(?:\s?[:：][*_]{0,2}|[*_]{0,2}\s?[:：])\s*"
 )
 INDEX_LINE = pattern(r"(?:[-*+]|\d+[.)])[ \t]+\W{0,4}\[|(?:---+|\*\*\*+)[ \t]*$|<!--|\[[^\]]{1,99}\]:")
+SCORE = pattern(r"(10|\d)(?:\s?/\s?10)?(?![\w./%])")
 LOW_CONFIDENCE, LOW_CONFIDENCE_DAYS = 4, 90  # An entry this unsure should be confirmed within this many days.
 
 
@@ -1079,17 +1089,19 @@ def parse_typed_entries(file: str, markdown: Markdown) -> list[Memory]:
 def parse_typed_entry(file: str, section: str, first_line: int, lines: list[str]) -> Memory:
     """Its text has a line for each of `lines`: the insight, and any line that is not a field."""
     meta: dict[str, str] = {}
-    numbers, said = {}, [""]
+    numbers, said, detail = {}, [""], []
     for number, line in enumerate(lines[1:], first_line + 1):
         field = ENTRY_FIELD.match(line)
         if field and (key := field[1].lower().replace("-", "_")) not in meta:
             meta[key], numbers[key] = line[field.end() :].strip(), number
-            line = meta[key] if key == "insight" else ""
-        said.append(line)
+            said.append(meta[key] if key == "insight" else "")
+        else:
+            said.append(line)
+            detail.append(line)
     entry = Memory(file, lines[0].strip("# \t"), "\n".join(said), meta, first_line)
-    entry.section, entry.type = section, SECTIONS.get(section, "other")
+    entry.section, entry.type, entry.detail = section, SECTIONS.get(section, "other"), "\n".join(detail).strip("\n")
     entry.recorded, entry.relations = parse_date(meta.get("date", "")), parse_relations(meta, numbers)
-    if score := re.match(r"(10|\d)(?: ?/ ?10)?(?![\w./%])", meta.get("confidence", "")):
+    if score := SCORE.match(meta.get("confidence", "")):
         entry.confidence = int(score[1])
         entry.shelf_life = LOW_CONFIDENCE_DAYS if entry.confidence <= LOW_CONFIDENCE else None
     paths = (path.strip("` \t") for path in re.split("[,;，、]", meta.get("files", "")))
@@ -1125,7 +1137,7 @@ CELL_TYPES = {
 }
 ACTIVE_STATES, HISTORY_STATES = ("live", "stale"), ("proposed", "superseded", "retired")
 CELL_RELATIONS = (*OPPOSITE, "relates", "depends-on", "blocks", "refines")
-CELL_FIELD = pattern(r"(?i)(?<!\S)(state|conf|since|seen):?[ \t]+(?!(?:state|conf|since|seen)\b)(\S+)")
+CELL_FIELD = pattern(r"(?i)(?<!\S)(state|conf|since|seen):?\s+(?!(?:state|conf|since|seen)\b)(\S+)")
 UNSEEN_DAYS = 45  # A live cell should be seen again within this many days.
 
 
@@ -1189,7 +1201,7 @@ def parse_listing(file: str, text: str) -> Contents:
     import json
 
     try:
-        whole = json.loads(text)
+        whole = json.loads(re.sub(r"\A\s*```(?:json)?|```\s*\Z", "", text) if "```" in text[:20] else text)
     except RecursionError:
         raise Refusal(f"{file} is nested too deeply to be a mem0 listing; export it again") from None
     except ValueError as error:
@@ -1202,7 +1214,7 @@ def parse_listing(file: str, text: str) -> Contents:
     flaws = [record for record in parsed if isinstance(record, Flaw)]
     # Pages that overlap repeat a record. Read twice, it would hide a gap and be its own duplicate.
     records = list({record.key: record for record in records}.values())
-    found, total = len(records) + len(flaws), str(top.get("total_matching", top.get("count")))
+    found, total = len(records) + len(flaws), str(top.get("total_matching", top.get("count"))).removesuffix(".0")
     if not re.fullmatch("[0-9]{1,15}", total):
         partial_view = f"It holds {plural(found, 'record')} but gives no total, so there may be more."
     elif found < int(total):
@@ -1221,7 +1233,7 @@ def parse_record(file: str, nth: int, fields: dict[str, Any]) -> Memory | Flaw:
     if not isinstance(key, (str, int)) or key == "" or not isinstance(text, str):
         return Flaw(None, f"record {nth}", f"Record {nth} lacks an `id` or a `memory` text, and was not analysed.")
     extra = lower_keys(fields.get("metadata"))
-    meta = {name: value for name, value in {**extra, **fields}.items() if isinstance(value, str)}
+    meta = {name: value.strip() for name, value in {**extra, **fields}.items() if isinstance(value, str)}
     record = Memory(file, str(key), text.replace("\r\n", "\n").replace("\0", " "), meta, None)
     record.type = meta.get("type", "other").lower()
     record.recorded = parse_date(meta.get("updated_at", "")) or parse_date(meta.get("created_at", ""))
@@ -1310,6 +1322,12 @@ def relative(path: str, folder: str) -> str:
     return "" if path == folder else os.path.relpath(path, folder).replace(os.sep, "/") + "/"
 
 
+def numbered(path: str) -> Iterator[str]:
+    """`a.md`, `a-2.md`, `a-3.md` and so on."""
+    base, suffix = os.path.splitext(path)
+    return chain([path], (f"{base}-{number}{suffix}" for number in count(2)))
+
+
 def parents(path: str) -> Iterator[str]:
     """The path and each folder above it."""
     yield path
@@ -1344,12 +1362,24 @@ def is_note_path(file: str) -> bool:
     return name[-3:].lower() == ".md" and name[0] != "." and in_bounds
 
 
+def is_shared(folder: str) -> bool:
+    """Whether a folder is a project's own, in which not every Markdown file is a note."""
+    markers = (".git",) if is_dedicated(folder) else (".git", ".claude", "CLAUDE.md")
+    return any(os.path.lexists(os.path.join(folder, name)) for name in markers)
+
+
+def is_dedicated(folder: str) -> bool:
+    """Whether a folder's path is that of a store, whatever is in it."""
+    parent, name = os.path.split(folder)
+    return name.lower() == "memory" or os.path.basename(parent) in SUBAGENT_FOLDERS
+
+
 def read_folder(place: Place) -> dict[str, Document]:
     """Every Markdown file of a store. Links to folders are not followed, nor links to files outside the project."""
-    shared = os.path.lexists(os.path.join(place.folder, ".git"))
+    shared, flat = is_shared(place.folder), bool(place.file) and not is_dedicated(place.folder)
 
     def skip(name: str) -> bool:
-        return bool(place.file) or name[0] == "." or name in NOT_NOTE_FOLDERS or (shared and name in GENERATED)
+        return flat or name[0] == "." or name in NOT_NOTE_FOLDERS or (shared and name in GENERATED)
 
     found = list(islice(walk(place.folder, skip), MAX_FILES + 1))
     if len(found) > MAX_FILES:
@@ -1360,13 +1390,14 @@ def read_folder(place: Place) -> dict[str, Document]:
             documents[file] = Document(problem=problem)
         elif entry.is_symlink():
             if is_note_path(file) or (os.path.isdir(entry.path) and not skip(entry.name)):
-                documents[file] = read_symlink(place, file)
+                documents[file] = read_guarded(place, file)
         elif is_note_path(file):
             documents[file] = read_document(entry.path)
     return documents
 
 
-def read_symlink(place: Place, file: str) -> Document:
+def read_guarded(place: Place, file: str) -> Document:
+    """Read what may be a symlink, or lie behind one."""
     path = os.path.join(place.folder, file)
     if os.path.isdir(path):
         document = Document(problem="is a symlink to a folder")
@@ -1374,7 +1405,7 @@ def read_symlink(place: Place, file: str) -> Document:
         document = Document(problem=OUTSIDE)
     else:
         document = read_document(path)
-    document.symlink = True
+    document.symlink = os.path.islink(path) or os.path.realpath(path) != os.path.normpath(path)
     return document
 
 
@@ -1383,28 +1414,39 @@ def leaves_project(place: Place, file: str) -> bool:
     return not inside(target, place.folder) and not inside(target, place.root)
 
 
+def read_listing(place: Place) -> Document:
+    if place.file != "-":
+        document = read_document(place.path, MAX_LISTING_BYTES)
+    elif len(data := sys.stdin.buffer.read(MAX_LISTING_BYTES + 1)) > MAX_LISTING_BYTES:
+        document = Document(problem=f"is over the limit of {MAX_LISTING_BYTES >> 20} MiB")
+    else:
+        document = decode(data)
+    if document.problem:
+        raise Refusal(f"{place.path} {document.problem}; export the mem0 listing again")
+    return document
+
+
+def read_with_links(place: Place) -> dict[str, Document]:
+    """One Markdown file, what it links, and its neighbours, which a `[[link]]` may mean. See `Store.notes`."""
+    documents = {**read_folder(place), place.file: read_document(place.path)}
+    documents[place.file].symlink = os.path.islink(place.path)
+    pending = [place.file]
+    for origin in pending:
+        for file in (link_path(origin, link.target) for link in Markdown(documents[origin].text).links):
+            if file not in documents and is_note_path(file) and os.path.isfile(os.path.join(place.folder, file)):
+                documents[file] = read_guarded(place, file)
+                pending.append(file)
+    return documents
+
+
 def read_documents(place: Place) -> dict[str, Document]:
-    if place.file == "-" or place.file.lower().endswith(".json"):
-        if place.file != "-":
-            document = read_document(place.path, MAX_LISTING_BYTES)
-        elif len(data := sys.stdin.buffer.read(MAX_LISTING_BYTES + 1)) > MAX_LISTING_BYTES:
-            document = Document(problem=f"is over the limit of {MAX_LISTING_BYTES >> 20} MiB")
-        else:
-            document = decode(data)
-        if document.problem:
-            raise Refusal(f"{place.path} {document.problem}; export the mem0 listing again, in parts if it is large")
-        return {place.file: document}
     if not place.file:
         return read_folder(place)
-    documents = {place.file: read_document(place.path)}
-    if place.file.lower().endswith(".md"):  # Its neighbours are read too, for the links; see `Store.notes`.
-        documents = {**read_folder(place), **documents}
-        for link in Markdown(documents[place.file].text).links:
-            file = link_path("", link.target)
-            if file not in documents and is_note_path(file) and os.path.isfile(os.path.join(place.folder, file)):
-                documents[file] = read_symlink(place, file)
-                documents[file].symlink = os.path.islink(os.path.join(place.folder, file))
-    return documents
+    if place.file.lower().endswith(".md"):
+        return read_with_links(place)
+    return {
+        place.file: read_document(place.path) if place.file.lower().endswith(MNEME_SUFFIXES) else read_listing(place)
+    }
 
 
 def read_instructions(root: str) -> dict[str, str]:
@@ -1595,6 +1637,7 @@ def latest_name(path: str, changes: dict[str, Change], exists: Callable[[str], b
 
 
 LOCATION = pattern(r"(?:::|#|:(?=L?\d)|(?<=\.[a-z])[:]|(?<=\.[a-z]{2})[:]|(?<=\.[a-z]{3}):).*")  # As in `a.py:12`.
+OWN_OUTPUT = pattern(r'diff --git |# Memory dream, |\{\s*"version": \d+,\s*"stores"')
 RELATIVE_PATH = pattern(r"[\w.][\w.+%/\u0300-\u036f-]{1,250}")
 NOT_A_FILE = pattern(
     r"\.\.\.|//|YYYY|NNN|XXX|xxx|path/to|^[\w.-]+\.(?:com|org|net|io|dev|ai)/|^(?:origin|upstream|refs)/[^.]*$"
@@ -1650,16 +1693,15 @@ class Tree:
         asked = {self.prefix + path + slash: path for path in paths for slash in ("", "/")}
         return {asked[path] for path in self.git.ignored(asked) if path in asked} if self.git else set()
 
-    def mentions(self, facts: Collection[str], store: str) -> str:
-        """Text from the project, outside the store, that holds any of the facts that the project holds."""
-        own = relative(store, self.top) if inside(store, self.top) else "\0"
+    def texts_with(self, facts: Collection[str], store: str) -> Iterator[str]:
+        """The project's files that may hold one of the facts, but for the store and what this tool printed about it."""
+        files: Iterable[str] = self.files
         if self.git and self.git.state != "unreadable":
-            search = ("grep", "--no-textconv", "--no-color", "--untracked", "-IFhow", "-f", "-", "--", ".")
-            excluded = [] if own == "\0" else [f":(exclude,literal){own or '.'}"]
-            return self.git.text(*search, *excluded, stdin="\n".join(facts) + "\n")
-        files = (file for file in self.files if not file.startswith(own) and f"{REPORTS}/" not in file)
-        texts = (read_document(os.path.join(self.top, file), 1 << 20).text for file in files)
-        return "\n".join(fact for text in texts for fact in facts if holds(text, fact))
+            search = ("grep", "--no-textconv", "--no-color", "--untracked", "-IFlz", "-f", "-")
+            files = self.git.text(*search, stdin="\n".join(facts) + "\n").split("\0")[:-1]
+        for path in (os.path.normpath(os.path.join(self.top, file)) for file in files):
+            if not inside(path, store) and not OWN_OUTPUT.match(text := read_document(path, 1 << 21).text):
+                yield text
 
 
 def own_words(path: str) -> tuple[str, ...]:
@@ -1687,7 +1729,7 @@ def repo_path(token: str, tree: Tree) -> str:
 def holds(text: str, fact: str) -> bool:
     """Whether the fact stands in the text whole: "30 s" is not in "130 s"."""
     edge = "[A-Za-z0-9_]"
-    return fact in text and bool(re.search(f"{re.escape(fact)}(?<!{edge}.{{{len(fact)}}})(?!{edge})", text))
+    return fact in text and bool(re.search(f"{re.escape(fact)}(?<!{edge}.{{{len(fact)}}})(?!{edge})", text, re.DOTALL))
 
 
 def paths_by_name(files: Collection[str]) -> dict[str, list[str]]:
@@ -1704,7 +1746,10 @@ def ending_in(path: str, by_name: dict[str, list[str]]) -> list[str]:
 
 
 def real(path: str) -> str:
-    return os.path.realpath(os.path.expanduser(path))
+    try:
+        return os.path.realpath(os.path.expanduser(path))
+    except FileNotFoundError:
+        raise Refusal("the working folder no longer exists; change to another, or give a full path") from None
 
 
 def config_folder() -> str:
@@ -1817,12 +1862,11 @@ class Finder:
                 raise Refusal(f"{source} names {named}, which is not a folder; correct it, or give a PATH")
             if named:
                 return real(named), source
-        here = real(".")
-        top = git_top(here) if self.use_git else None
-        marked = (
-            path for path in parents(here) if path == top or os.path.isdir(os.path.join(path, ".claude", "memory"))
-        )
-        return next(marked, here), "the working folder"
+        return self.project_around(real(".")), "the working folder"
+
+    def project_around(self, folder: str) -> str:
+        top = git_top(folder) if self.use_git else None
+        return next((path for path in parents(folder) if path == top or has_repo_store(path)), folder)
 
     def profile_of(self, root: str) -> str:
         if self.profile:
@@ -1858,7 +1902,8 @@ class Finder:
             return Place(store, why, "subagent", self.root, file=file)
         owners = (os.path.dirname(path) for path in parents(folder) if os.path.basename(path) == ".claude")
         root = self.root or next(map(real, owners), None) or (git_top(store) if self.use_git else None)
-        if parts[-2:-1] in (["agent-memory"], ["agent-memory-local"]):
+        root = root or (store if is_shared(store) and not is_dedicated(store) else None)
+        if os.path.basename(os.path.dirname(folder)) in SUBAGENT_FOLDERS:
             return Place(store, why, "subagent", root, file=file)
         with suppress(Refusal):
             if not self.profile and self.profile_of(project := root or self.project()[0]) == store:
@@ -1880,34 +1925,34 @@ class Finder:
         if path == "-":
             return Place(real("."), "read from standard input", root=self.root, file="-")
         full = os.path.abspath(os.path.expanduser(path))
-        if os.path.isfile(full):
-            if not full.lower().endswith((".md", ".mneme", ".mn", ".json")):
-                raise Refusal(f"{path} is not a MEMORY.md, a .mneme file or a .json listing; name one, or a folder")
-            return self.at_store(os.path.dirname(full), "the file that was named", os.path.basename(full))
-        if not os.path.isdir(full):
+        if os.path.isdir(full):
+            return self.at_folder(full)
+        if not os.path.isfile(full):
             cause = "is not a regular file or a folder" if os.path.lexists(full) else "does not exist"
             raise Refusal(f"{path} {cause}; give a project folder, a store folder or a memory file")
-        names = os.listdir(full)
-        is_project = os.path.isdir(os.path.join(full, ".claude", "memory"))
-        if not is_project and INDEX.lower() in map(str.lower, names):
-            return self.at_store(full, "the folder that was named")
-        try:
-            return self.in_project(real(full), "the path")
-        except Refusal:
-            if cells := [name for name in sorted(names) if name.lower().endswith((".mneme", ".mn"))]:
-                if cells[1:]:
-                    raise Refusal(f"{path} holds several mneme files; name one, such as {cells[0]}") from None
-                return self.at_store(full, "the only memory file in the folder that was named", cells[0])
-            if not looks_like_store(full, names):
-                raise
-            return self.at_store(full, "the folder that was named")
+        if not full.lower().endswith((".md", ".json", *MNEME_SUFFIXES)):
+            raise Refusal(f"{path} is not a MEMORY.md, a .mneme file or a .json listing; name one, or a folder")
+        return self.at_store(os.path.dirname(full), "the file that was named", os.path.basename(full))
+
+    def at_folder(self, folder: str) -> Place:
+        """A folder may be a project, a store, a part of a project, or the home of one mneme file."""
+        if has_repo_store(folder):
+            return self.in_project(real(folder), "the path")
+        if looks_like_store(folder):
+            return self.at_store(folder, "the folder that was named")
+        cells = [os.path.basename(path) for path in children(folder) if path.lower().endswith(MNEME_SUFFIXES)]
+        if cells[1:]:
+            raise Refusal(f"{folder} holds several mneme files; name one, such as {cells[0]}")
+        if cells:
+            return self.at_store(folder, "the only memory file in the folder that was named", cells[0])
+        return self.in_project(real(folder) if is_shared(folder) else self.project_around(real(folder)), "the path")
 
     def find_all(self) -> list[Place]:
         places, agents = [], children(os.path.join(config_folder(), "agent-memory"))
         project, source = self.project()
         with suppress(Refusal):
             places.append(self.in_project(project, source))
-        for name in ("agent-memory", "agent-memory-local"):
+        for name in SUBAGENT_FOLDERS:
             agents += children(os.path.join(project, ".claude", name))
         others = Finder(None, None, self.use_git)
         places += [others.at_store(folder, "a subagent store") for folder in agents if has_notes(folder)]
@@ -1920,14 +1965,19 @@ class Finder:
         return [same[0] for same in grouped(places, lambda place: place.folder).values()]
 
 
-def looks_like_store(folder: str, names: list[str]) -> bool:
-    """Whether a folder without an index is a store rather than a project that has none."""
-    if os.path.basename(folder).lower() == "memory" or os.path.basename(os.path.dirname(folder)).startswith("agent-"):
+def has_repo_store(project: str) -> bool:
+    return os.path.isdir(os.path.join(project, ".claude", "memory"))
+
+
+def looks_like_store(folder: str) -> bool:
+    """In a project's own folder it takes an index or memory frontmatter; elsewhere, any note."""
+    names = os.listdir(folder)
+    if INDEX.lower() in map(str.lower, names) or is_dedicated(folder):
         return True
     notes = [name for name in names if is_note_path(name) and not stem(name).isupper()]
-    if {".git", ".claude", "CLAUDE.md"}.isdisjoint(names):
-        return bool(notes)
-    return any(is_memory(parse_note(name, read_document(os.path.join(folder, name)).text)) for name in notes)
+    if is_shared(folder) or has_notes(os.path.join(config_folder(), "projects", slug(real(folder)), "memory")):
+        return any(is_memory(parse_note(name, read_document(os.path.join(folder, name)).text)) for name in notes)
+    return bool(notes)
 
 
 def is_memory(note: Memory) -> bool:
@@ -1956,16 +2006,24 @@ def snapshots(place: Place, kind: str) -> list[str]:
     return [folder for folder in folders if os.path.basename(folder)[:6].isdigit()]
 
 
-REPORT_IDS = pattern(r"(?m)^<!-- memory-dream ids \d+:([ \w:]*)-->$")
+REPORT_IDS = pattern(r"(?m)^<!-- memory-dream ids \d+ (\w+):([ \w:]*)-->$")
 
 
-def last_report(folder: str, name: re.Pattern[str]) -> dict[str, str] | None:
-    """The ids in the newest saved report, each with the first letter of its severity."""
+def store_tag(place: Place, several: bool) -> str:
+    """What a saved report calls a store. Two stores can have findings with the same id."""
+    return checksum(place.path) if several else "store"
+
+
+def saved_ids(path: str) -> dict[str, dict[str, str]]:
+    """For each store in a saved report, its ids with the first letter of each one's severity."""
+    comments = REPORT_IDS.findall(read_document(path, MAX_LISTING_BYTES).text)
+    return {tag: dict(re.findall(r"(\w+):(\w)", ids)) for tag, ids in comments}
+
+
+def last_report(folder: str, name: re.Pattern[str]) -> dict[str, dict[str, str]]:
     paths = [path for path in children(folder) if name.fullmatch(os.path.basename(path)) and os.path.isfile(path)]
-    for path in sorted(paths, key=lambda path: (os.path.getmtime(path), len(path), path), reverse=True):
-        if ids := REPORT_IDS.search(read_document(path, MAX_LISTING_BYTES).text):
-            return dict(re.findall(r"(\w+):(\w)", ids[1]))
-    return None
+    newest_first = sorted(paths, key=lambda path: (os.path.getmtime(path), len(path), path), reverse=True)
+    return next(filter(None, map(saved_ids, newest_first)), {})
 
 
 # --- A store ----------------------------------------------------------------------------------------------------------
@@ -2003,7 +2061,7 @@ class Store:
 
     @cached_property
     def contents(self) -> Contents:
-        if self.index_file.lower().endswith((".mneme", ".mn")):
+        if self.index_file.lower().endswith(MNEME_SUFFIXES):
             cells = parse_cells(self.index_file, self.index.text)
             states = Counter(cell.retired or cell.meta.get("state", "").lower() for cell in cells)
             summary = ", ".join(f"{states[state]} {state}" for state in ACTIVE_STATES + HISTORY_STATES if states[state])
@@ -2026,7 +2084,7 @@ class Store:
         """Beside one named file, or in a folder that is a whole repo, not every Markdown file is a note."""
         if self.place.file:
             return {file: note for file, note in self.parsed.items() if file in self.indexed}
-        if os.path.lexists(os.path.join(self.place.folder, ".git")):
+        if is_shared(self.place.folder):
             return {file: note for file, note in self.parsed.items() if file in self.indexed or is_memory(note)}
         return self.parsed
 
@@ -2185,16 +2243,23 @@ class Store:
         unread = self.commits.count("\n") == MAX_COMMITS or (bool(self.commits) and not self.history)
         return self.git.state in ("shallow", "unreadable") or unread
 
-    def fate(self, file: str) -> tuple[str, str]:
-        """What git saw happen to a file that is not there, and its name now. Both may be empty."""
-        if file.startswith("../") and self.git:
-            path = posixpath.normpath(self.prefix + file)
-            change = self.git.removals.get(path)
-            moved = latest_name(path, self.git.removals, Tree(self.git.top, self.git).on_disk)
+    @cached_property
+    def former_names(self) -> dict[str, str]:
+        return {loose_name(file): file for file in self.history if file not in self.by_path}
+
+    def fate(self, origin: str, link: Link) -> tuple[str, str]:
+        """What git saw happen to the absent target of a link, and its name now. Both may be empty."""
+        wiki = link.kind == "wiki"
+        file = self.former_names.get(loose_name(link.target), "") if wiki else link_path(origin, link.target)
+        change = self.history.get(file)
+        if change and change.removed:
+            now = latest_name(file, self.history, self.by_path.__contains__)
+        elif self.git and (change or file.startswith("../")):  # It is outside the store, or its removal is uncommitted.
+            path, removals = posixpath.normpath(self.prefix + file), self.git.removals
+            change = removals.get(path) or (change and UNCOMMITTED_DELETION)
+            moved = latest_name(path, removals, Tree(self.git.top, self.git).on_disk)
             now = moved and posixpath.relpath(f"/{moved}", f"/{self.prefix}")
-        else:
-            change, now = self.history.get(file), latest_name(file, self.history, self.by_path.__contains__)
-        return (change if change.removed else UNCOMMITTED_DELETION).describe(now) if change else "", now
+        return (change.describe(now), now) if change else ("", "")
 
     @cached_property
     def former_lines(self) -> dict[str, str]:
@@ -2249,7 +2314,15 @@ class Store:
         profile = self.place.profile
         if not profile or profile == self.place.folder or self.place.file or not has_notes(profile):
             return None
-        return Store(Place(profile, "", "profile"), self.settings._replace(use_git=False))
+        try:
+            twin = Store(Place(profile, "", "profile"), self.settings._replace(use_git=False))
+        except OSError as error:
+            self.unchecked["drift", f"{code(profile, 400)} cannot be read ({error.strerror})."] = None
+            return None
+        for file, document in twin.documents.items():
+            if document.problem:
+                self.unchecked["drift", f"The profile's {code(file)} {document.problem}."] = None
+        return twin
 
     @cached_property
     def dismissals(self) -> list[tuple[int, list[str]]]:
@@ -2328,11 +2401,17 @@ CONTINUATION = pattern(r"(?:\n[ \t]+(?=\S)(?![^\n]*(?:\[|\.md))[^\n]*)*\n?")
 TYPE_HEADING_FILLER = word_set("note memory memorie profile state status context preference rule and the about")
 
 
+def defused(prose: str) -> str:
+    prose = re.sub(r"\[\[|\]\]|(?<!\S)\*\*(\w[^*]{0,200})\*\*", lambda match: match[1] or "", prose)
+    prose = FILENAME.sub(lambda name: name[0] if "/" in name[0] or stem(name[0]).isupper() else stem(name[0]), prose)
+    return re.sub("<(?=[A-Za-z/!?])", "&lt;", prose.replace("](", "] ("))
+
+
 def plain_text(text: str) -> str:
-    """Text for an index line, where it must not become a link, a comment, HTML or another entry."""
-    text = INLINE_LINK.sub(r"\1", mask_secrets(text[:5000]))
-    text = re.sub(r"(?i)\.md\b|\[\[|\]\]|\*\*(?<!\*\*\*)(?!\*)", "", text).replace("](", "] (")
-    return " ".join(UNPRINTABLE.sub(" ", re.sub("<(?=[A-Za-z/!?])", "&lt;", text)).split())
+    """Text for an index line, where it must not become a link, a comment, HTML or another entry. Code stays as it is."""
+    text = " ".join(UNPRINTABLE.sub(" ", INLINE_LINK.sub(r"\1", mask_secrets(text[:5000]))).split())
+    pieces = re.split("((?<!`)`[^`]+`(?!`))", text)
+    return "".join(piece if nth % 2 else defused(piece.replace("`", "")) for nth, piece in enumerate(pieces))
 
 
 def draft_hook(note: Memory, room: int) -> str:
@@ -2343,25 +2422,30 @@ def draft_hook(note: Memory, room: int) -> str:
     if len(hook) > room:
         words = hook[: max(0, room - 2)].rpartition(" ")[0]
         hook = (words if len(words) > room // 2 else hook[: room - 3]).rstrip(" ,;:—-(") + "..." if room > 12 else ""
-    return hook if hook.count("`") % 2 == 0 else hook.replace("`", "")
+    return hook if hook.count("`") % 2 == 0 else hook.rpartition("`")[0].rstrip() + "..."  # It was cut inside code.
+
+
+def draft_title(note: Memory) -> str:
+    """Its name or its first heading if that is a phrase; otherwise words made from its name or its filename."""
+    heading = next((title for _, _, title in note.markdown.headings[:1] if HIDDEN not in title), "")
+    name = note.meta.get("name") or heading or stem(note.file)
+    title = plain_text(re.sub(r"[\[\]`\\]", "", name if " " in name else re.sub("[_-]+", " ", without_type(name))))
+    return title[:1].upper() + title[1:] or "Note"
 
 
 def index_line(note: Memory) -> str:
-    name = note.meta.get("name") or next((title for _, _, title in note.markdown.headings[:1]), "")
-    if " " not in name or HIDDEN in name:
-        name = stem(note.file) if HIDDEN in name or not name else name
-        prefix = TYPE_PREFIX.match(name)
-        name = re.sub("[_-]+", " ", name[prefix.end() if prefix else 0 :])
     target = link_target(INDEX, note.file)
-    title = re.sub(r"[\[\]`\\]", "", plain_text(name))[: max(12, min(60, ENTRY_LENGTH - 6 - len(target)))].strip()
-    link = f"- [{title[:1].upper() + title[1:] or 'Note'}]({target})"
-    hook = draft_hook(note, ENTRY_LENGTH - len(link) - 3)
+    room = min(60, ENTRY_LENGTH - len(f"- []({target})"))
+    link = f"- [{draft_title(note)[: max(12, room)].strip()}]({target})"
+    hook = draft_hook(note, ENTRY_LENGTH - len(f"{link} — "))
     return f"{link} — {hook}" if hook else link
 
 
 def heads_type(title: str, note_type: str) -> bool:
-    """Whether a heading is the one for a type: "Feedback", "References (3)" and "User profile" are."""
-    words = {word.rstrip("s") for word in re.findall(r"[^\W\d_]+", title.partition("(")[0][:80].lower())}
+    """Whether a heading is the one for a type: "References (3)", "User profile" and "Feedback: how to work" are."""
+    words = {
+        word.rstrip("s") for word in re.findall(r"[^\W\d_]+", re.split("[(:&,/—]| - | and ", title[:80].lower())[0])
+    }
     wanted = {word.rstrip("s") for word in re.findall(r"[^\W\d_]+", note_type)}
     return wanted <= words <= wanted | TYPE_HEADING_FILLER
 
@@ -2373,7 +2457,7 @@ def placed(text: str, note_type: str, line: str) -> Edit:
     name = re.sub(r"[\W_]+", " ", mask_secrets(note_type))[:40].strip()
     name = name if any(map(str.isalpha, name)) else "other"
     for nth, (start, level, title) in enumerate(headings):
-        is_title = level == 1 and "memory" in title.lower()
+        is_title = level == 1 and title.lower().startswith("project memory")
         if heads_type(title, name) and not is_title:
             section = text[start : headings[nth + 1][0] if headings[nth + 1 :] else len(text)].rstrip()
             end = text.find("\n", start + len(re.sub(r"\n\n(?:---+|\*\*\*+)\Z", "", section).rstrip()))
@@ -2390,7 +2474,8 @@ def encodable(line: str, encoding: str) -> bool:
     return True
 
 
-def add_entry(note: Memory, line: str, draft: Draft) -> None:
+def add_entry(note: Memory, line: str, needs_room: bool, draft: Draft) -> None:
+    draft.needs_room |= needs_room
     index = draft.store.index_file
     if link_target(INDEX, note.file) not in draft.document(index).text or not draft.entries_for(note.key):
         draft.edit(index, [placed(draft.document(index).text, note.type, line)])
@@ -2418,20 +2503,19 @@ def drop_entry(file: str, entry: Entry, draft: Draft) -> None:
     elif entry.end < end:
         edit = Edit(entry.start, entry.end)
     else:
-        edit = Edit(
-            start + len(text[start : entry.start].rstrip("*_").rstrip(SEPARATORS)), end, "|" * (text[start] == "|")
-        )
+        rest = text[start : entry.start].rstrip("*_").rstrip(SEPARATORS)
+        edit = Edit(start + len(rest), end, " |" if rest.startswith("|") else "")
     draft.edit(file, [edit])
 
 
-def drop_entries(file: str, wanted: Callable[[Entry], bool], draft: Draft, keep: int = 0) -> None:
+def drop_entries(file: str, wanted: Callable[[Entry], bool], draft: Draft, keep_one: bool = False) -> None:
     """Edits move the entries after them, so this works from the end, and reads again where a line is shared."""
-    matches = [entry for entry in draft.entries(file) if wanted(entry)][keep:]
-    for nth in reversed(range(len(matches))):
-        entry = matches[nth]
-        if not entry.alone:
-            entry = next((e for e in draft.entries(file) if e.start == entry.start and wanted(e)), entry)
-        drop_entry(file, entry, draft)
+    matches = [entry for entry in draft.entries(file) if wanted(entry)]
+    if keep_one and matches:
+        matches.remove(max(matches, key=lambda entry: len(entry.hook)))
+    for entry in reversed(matches):
+        again = () if entry.alone else (other for other in draft.entries(file) if other.start == entry.start)
+        drop_entry(file, next(iter(again), entry), draft)
 
 
 def retargeted(origin: str, link: Link, file: str) -> Edit:
@@ -2447,26 +2531,23 @@ def repoint(origin: str, target: str, file: str, draft: Draft) -> None:
 
 def mend_entry(origin: str, target: str, file: str, draft: Draft) -> None:
     """Aim the entries for `target` at `file`; drop them if there is none, or if it has an entry of its own."""
+
+    def is_droppable(entry: Entry) -> bool:
+        return entry.link.target == target and (entry.listed or entry.link.kind != "name")
+
     if not file or any(entry.listed and entry.link.target != target for _, entry in draft.entries_for(file)):
-        drop_entries(
-            origin, lambda entry: entry.link.target == target and (entry.listed or entry.link.kind != "name"), draft
-        )
+        drop_entries(origin, is_droppable, draft)
     if file:
         draft.edit(origin, {retargeted(origin, e.link, file) for e in draft.entries(origin) if e.link.target == target})
 
 
 def rewrite_hook(origin: str, note: Memory, draft: Draft) -> None:
-    text = draft.document(origin).text
     for file, entry in draft.entries_for(note.key):
         if file == origin and entry.listed and entry.alone:
-            start = (
-                entry.link.end
-                + len(text[entry.link.end : entry.end])
-                - len(text[entry.link.end : entry.end].lstrip("*_"))
-            )
-            hook = draft_hook(note, max(60, ENTRY_LENGTH - 3 - (start - entry.line[0])))
-            draft.edit(origin, [Edit(start, entry.end, f" — {hook}")])
-            return
+            old = draft.document(file).text[entry.link.end : entry.end].lstrip("*_")  # Those close the link's emphasis.
+            start = entry.end - len(old)
+            hook = draft_hook(note, max(60, ENTRY_LENGTH - len(" — ") - (start - entry.line[0])))
+            return draft.edit(file, [Edit(start, entry.end, f" — {hook}")])
 
 
 # --- Making room ------------------------------------------------------------------------------------------------------
@@ -2477,8 +2558,6 @@ DONE = cues(
     "✅ (?<!未)完成 已解决 已修复 (?<!未)完了 (?<!미)완료 (?<!미)해결",
 )
 FINISHED = pattern(DONE)
-
-
 TOO_FULL = "the index is too full of text other than entries"
 
 
@@ -2489,9 +2568,8 @@ def value_in_index(store: Store, entry: Entry) -> int:
         return 2
     if note.key in store.sub_indexes:
         return 5
-    if note.retired or (
-        note.type == "project" and FINISHED.search(f"{entry.hook} {note.description} {note.meta.get('status')}")
-    ):
+    summary = " ".join([entry.hook, note.description, note.meta.get("status", "")])
+    if note.retired or (note.type == "project" and FINISHED.search(summary)):
         return 0
     return {"project": 1, "reference": 3, "feedback": 4, "user": 4}.get(note.type, 2)
 
@@ -2517,29 +2595,26 @@ def can_make_room(store: Store) -> bool:
 
 def overflow_text(markdown: Markdown, items: list[tuple[int, int]]) -> str:
     """A sub-index of the items, each under its old heading and with its old table header and link definitions."""
-    text, parts, context = markdown.text, [], None
-    headers = {m.start(): m[0] for m in re.finditer(r"(?m)^\|[^\n]*\n\|[ :|-]+\n", text)}
-    tables = sorted(headers)
-    for start, end in items:
-        table = bisect_left(tables, start) if text[start] == "|" else 0
-        above = bisect_left(markdown.headings, (start,))
-        if context != (context := (above, table)):
-            heading = text[slice(*markdown.line_bounds(markdown.headings[above - 1][0]))].lstrip("# ") if above else ""
-            parts.append(f"\n## {heading}\n" * bool(above) + ("\n" + headers[tables[table - 1]] if table else ""))
-        parts.append(text[start:end].rstrip("\n") + "\n")
-    definitions = [
-        match[0] + "\n" for match in DEFINITION.finditer(markdown.prose) if f"[{match[1]}]" in "".join(parts)
-    ]
-    front = "---\ndescription: Index entries moved out of the main index to make room\ntype: reference\n---\n"
-    return front + "".join(parts) + "\n" * bool(definitions) + "".join(definitions)
+    text, headings = markdown.text, markdown.headings
+    headers = [(match.start(), match[0]) for match in re.finditer(r"(?m)^\|[^\n]*\n\|[ :|-]+\n", text)]
+
+    def context(item: tuple[int, int]) -> tuple[int, int]:
+        return bisect_left(headings, item[:1]), bisect_left(headers, item[:1]) if text[item[0]] == "|" else 0
+
+    moved = "---\ndescription: Index entries moved out of the main index to make room\ntype: reference\n---\n"
+    for (heading, header), group in grouped(items, context).items():
+        title = text[slice(*markdown.line_bounds(headings[heading - 1][0]))].lstrip("# ") if heading else ""
+        moved += (f"\n## {title}\n" if title else "") + (f"\n{headers[header - 1][1]}" if header else "")
+        moved += "".join(text[start:end].rstrip("\n") + "\n" for start, end in group)
+    used = (match[0] for match in DEFINITION.finditer(markdown.prose) if f"[{match[1].lower()}]" in moved.lower())
+    return moved + "".join(f"\n{definition}\n" for definition in used)
 
 
 def make_room(draft: Draft) -> None:
     """Move whole entries, word for word, into a new sub-index, and link that where the first entry stood."""
     file = draft.store.index_file
     index = draft.document(file)
-    names = (f"more-notes{f'-{number}' * (number > 1)}.md" for number in count(1))
-    name = next(name for name in names if name not in draft.store.by_path)
+    name = next(name for name in numbered("more-notes.md") if name not in draft.store.by_path)
     pointer = f"- [More notes]({name}) — other entries of this index; look there too\n"
     load, movable, items = measure_load(index), movable_items(draft), []
     candidates = sorted(movable, key=lambda at: (max(value_in_index(draft.store, e) for e in movable[at]), -at[0]))
@@ -2572,18 +2647,17 @@ def replace_path(file: str, token: str, new_token: str, draft: Draft) -> None:
 
 
 def only_in(text: str, kept: str) -> list[str]:
-    """The paragraphs of a text, cut down to the lines that `kept` lacks. A code block or a table stays whole."""
-    known = {" ".join(line.split()) for line in kept.split("\n")}
-    shape = Markdown(text).without("block") if "```" in text or "~~~" in text else text
-    shape = (
-        re.sub(f"(?<={HIDDEN}\n)\n+(?={HIDDEN})", lambda gap: HIDDEN * len(gap[0]), shape) if HIDDEN in shape else shape
-    )
+    """The paragraphs of a text, cut down to the lines that `kept` lacks. Code, comments and tables stay whole."""
+    known, shape, done = {" ".join(line.split()) for line in kept.split("\n")}, [], 0
+    for kind, start, end in find_hidden(text):
+        if kind != "span":
+            shape += [text[done:start], HIDDEN * (end - start)]
+            done = end
     paragraphs = []
-    for match in re.finditer(r"[^\n]+(?:\n[^\n]+)*", shape):
+    for match in re.finditer(r"[^\n]+(?:\n[^\n]+)*", "".join(shape) + text[done:]):
         lines = text[match.start() : match.end()].split("\n")
-        new = [line for line in lines if " ".join(line.split()) not in known and line.strip()]
-        if new:
-            paragraphs.append("\n".join(lines if HIDDEN in match[0] or "|" in match[0] or "<!--" in match[0] else new))
+        if new := [line for line in lines if line.strip() and " ".join(line.split()) not in known]:
+            paragraphs.append("\n".join(lines if HIDDEN in match[0] or "|" in match[0] else new))
     return paragraphs
 
 
@@ -2604,10 +2678,11 @@ def remove_note(note: Memory, kept: Memory | None, draft: Draft) -> None:
             markdown = Markdown(draft.document(file).text)
             links = [*markdown.links, *(markdown.names() if stem(note.file) in markdown.text else ())]
             links = [link for link in links if store.resolve(file, link) == note.key]
-            draft.edit(file, {retargeted(file, link, kept.file) if kept else unlinked(link) for link in links})
+            new = kept.file if kept and kept.file != file else ""
+            draft.edit(file, {retargeted(file, link, new) if new else unlinked(link) for link in links})
 
 
-def merge_notes(note: Memory, kept: Memory, draft: Draft) -> None:
+def merge_notes(note: Memory, kept: Memory, heading: str, draft: Draft) -> None:
     """Move what only `note` says into `kept`, word for word, then remove it."""
     document, known = draft.document(note.file), draft.document(kept.file).text
     if posixpath.dirname(note.file) != posixpath.dirname(kept.file):
@@ -2623,7 +2698,7 @@ def merge_notes(note: Memory, kept: Memory, draft: Draft) -> None:
             paragraphs.insert(0, summary)
     if paragraphs:
         gap = "\n" if known.endswith("\n") else "\n\n"
-        addition = "\n\n".join([f"## Merged from {plain_text(stem(note.file))}", *paragraphs])
+        addition = "\n\n".join([f"## {heading} {plain_text(stem(note.file))}", *paragraphs])
         draft.edit(kept.file, [Edit(len(known), len(known), f"{gap}{addition}\n")])
     remove_note(note, kept, draft)
 
@@ -2649,72 +2724,71 @@ def ignored_citations(store: Store) -> set[str]:
     return store.tree.ignored(paths - {""}) if store.tree else set()
 
 
-def tidy_entry(store: Store, twins: list[Memory]) -> Memory:
-    """One entry from all those with a key: the newest date, the top confidence and all the detail."""
-    today = store.settings.today
+def merged_prose(twins: list[Memory]) -> list[str]:
+    """The first entry's insight and detail, then whatever only the others say."""
+    insights = dict.fromkeys(filter(None, (entry.meta.get("insight") for entry in twins)))
+    lines = [f"- **{'Also' if nth else 'Insight'}:** {insight}" for nth, insight in enumerate(insights)]
+    lines[1:1] = filter(None, [twins[0].detail])
+    for entry in twins[1:]:
+        lines += only_in(entry.detail, "\n".join(lines))
+    return lines
+
+
+def tidy_entry(store: Store, twins: list[Memory]) -> tuple[tuple[int, date], str, str]:
+    """The rank, the section and the text of one entry made from all those with a key."""
     twins = sorted(twins, key=lambda entry: entry.recorded or date.min, reverse=True)
-    fields = {
-        key: ", ".join(dict.fromkeys(filter(None, (e.meta.get(key) for e in twins)))) for e in twins for key in e.meta
-    }
-    scores = [entry.confidence for entry in twins if entry.confidence is not None]
-    best = next((entry.meta["confidence"] for entry in twins if scores and entry.confidence == max(scores)), "")
+    newest, surest, today = twins[0], max(twins, key=lambda entry: entry.confidence or 0), store.settings.today
+
+    def joined(key: str) -> str:
+        return ", ".join(dict.fromkeys(filter(None, (entry.meta.get(key) for entry in twins))))
+
     paths = list(dict.fromkeys(path for entry in twins for path, _ in entry.cited))
     live = [path for path in paths if not is_dead(store, path)] or paths
-    said = [twins[0].text.strip("\n")]
-    for entry in twins[1:]:
-        said += [
-            f"- **Also:** {text}"
-            for text in ["\n".join(only_in(entry.text, "\n".join(said).replace("- **Also:** ", "")))]
-            if text
-        ]
-    lines = [line for line in "\n".join(said).split("\n") if line.strip() or "```" in said[0]]
-    if twins[0].meta.get("insight"):
-        insight = lines.index(twins[0].meta["insight"])
-        lines.insert(0, f"- **Insight:** {lines.pop(insight)}")
-    tidy = {
-        "Confidence": re.sub(r"^(\d+)(?: ?/ ?10)?", r"\1/10", best)
-        or fields.get("confidence")
-        or f"{DEFAULT_CONFIDENCE}/10",
-        "Source": fields.get("source") or "legacy",
-        "Files": fields.get("files") if live == paths and not twins[1:] else ", ".join(live),
-        "Date": twins[0].meta["date"] if twins[0].recorded else fields.get("date") or today.isoformat(),
-        "Supersedes": fields.get("supersedes"),
-        "Superseded-by": fields.get("superseded_by"),
+    score = SCORE.match(surest.meta.get("confidence", ""))
+    fields = {
+        "Confidence": f"{score[1]}/10{score.string[score.end() :]}" if score else joined("confidence"),
+        "Source": joined("source"),
+        "Files": joined("files") if live == paths and not twins[1:] else ", ".join(live),
+        "Date": newest.meta["date"] if newest.recorded else joined("date"),
+        "Supersedes": joined("supersedes"),
+        "Superseded-by": joined("superseded_by"),
     }
-    lines = [f"### {twins[0].key}", *lines, *(f"- **{name}:** {value}" for name, value in tidy.items() if value)]
-    entry = parse_typed_entry(twins[0].file, twins[0].section, 1, lines)
-    entry.text = "\n".join(lines)
-    return entry
+    gaps = {"Confidence": f"{DEFAULT_CONFIDENCE}/10", "Source": "legacy", "Date": today.isoformat()}
+    lines = [f"- **{name}:** {value or gaps[name]}" for name, value in fields.items() if value or name in gaps]
+    rank = entry_rank(today, surest)[0], entry_rank(today, newest)[1]
+    return rank, newest.section, "\n".join([f"### {newest.key}", *merged_prose(twins), *lines])
+
+
+def mergeable(entries: list[Memory]) -> Iterator[list[Memory]]:
+    """The entries by key. Those that contradict each other are for a person to settle, and stay apart."""
+    for twins in grouped(entries, lambda entry: entry.key.lower()).values():
+        statements = [parse_statements(entry.text) for entry in twins[:10]] if twins[1:] else []
+        if any(any(disagreements(*pair)) for pair in combinations(statements, 2)):
+            yield from ([entry] for entry in twins)
+        else:
+            yield twins
 
 
 def tidy_entries(draft: Draft) -> None:
     """Rewrite the entries in their tidy form. Each section's entries take the places that its old ones had."""
-    store, file = draft.store, draft.store.index_file
-    markdown = Markdown(draft.document(file).text)
-    entries = parse_typed_entries(file, markdown)
-    groups: list[list[Memory]] = []
-    for twins in grouped(entries, lambda entry: entry.key.lower()).values():
-        # Entries that contradict each other are for a person to settle, not to be merged.
-        statements = [parse_statements(entry.text) for entry in twins[:10]]
-        clash = any(any(disagreements(*pair)) for pair in combinations(statements, 2))
-        groups += [[entry] for entry in twins] if clash else [twins]
+    file = draft.store.index_file
+    markdown = Markdown(text := draft.document(file).text)
+    entries, edits = parse_typed_entries(file, markdown), []
     tidied = sorted(
-        (tidy_entry(store, twins) for twins in groups), key=partial(entry_rank, store.settings.today), reverse=True
+        (tidy_entry(draft.store, twins) for twins in mergeable(entries)), key=lambda tidy: tidy[0], reverse=True
     )
-    waiting = {section: iter(found) for section, found in grouped(tidied, lambda entry: entry.section).items()}
-    edits = []
+    waiting = grouped(reversed(tidied), lambda tidy: tidy[1])
     for entry in entries:
         first = (entry.line or 1) - 1
         start, end = markdown.line_starts[first], markdown.line_starts[first + entry.text.count("\n") + 1] - 1
-        new = next(waiting.get(entry.section, iter(())), None)
-        if not new:
-            edits.append(Edit(start - 1 - (markdown.text[start - 2 : start] == "\n\n"), end))
-        elif new.text != markdown.text[start:end]:
-            edits.append(Edit(start, end, new.text))
+        if waiting.get(entry.section):
+            edits.append(Edit(start, end, waiting[entry.section].pop()[2]))
+        else:  # It was merged into another. The blank line above it goes too.
+            edits.append(Edit(max(0, start - (2 if text.endswith("\n\n", 0, start) else 1)), end))
     present = {section_name(title) for _, level, title in markdown.headings if level < 3}
     if absent := "".join(f"\n## {section}\n" for section in SECTIONS if section not in present):
-        edits.append(Edit(len(markdown.text), len(markdown.text), "\n" * (not markdown.text.endswith("\n")) + absent))
-    draft.edit(file, edits)
+        edits.append(Edit(len(text), len(text), absent if text.endswith("\n") else f"\n{absent}"))
+    draft.edit(file, (edit for edit in edits if edit.text.split() != text[edit.start : edit.end].split()))
 
 
 # --- Patches ----------------------------------------------------------------------------------------------------------
@@ -2849,9 +2923,17 @@ def differing(store: Store) -> list[tuple[str, str]]:
     ]
 
 
+def gist(document: Document) -> str:
+    """What makes two files the same note. A short body, such as "See the wiki.", is not enough."""
+    body, *fields = essence(document)
+    return (
+        body if len(body) > 40 or not body else "\n".join([body, *(f for f in fields if f.startswith("description"))])
+    )
+
+
 @once
-def files_by_body(store: Store) -> dict[str, str]:
-    return {body: file for file, document in store.documents.items() if (body := essence(document)[0])}
+def files_by_gist(store: Store) -> dict[str, str]:
+    return {gist(document): file for file, document in store.documents.items() if document.text.strip()}
 
 
 def why_not_copied(store: Store, file: str, document: Document) -> str:
@@ -2864,10 +2946,10 @@ def why_not_copied(store: Store, file: str, document: Document) -> str:
         above in store.documents or os.path.isfile(os.path.join(store.place.folder, above)) for above in parents(file)
     ):
         return "its folder's name is taken by a file or a symlink"
-    if twin := files_by_body(store).get(essence(document)[0]):
+    if gist(document) and (twin := files_by_gist(store).get(gist(document))):
         return f"the repo store has the same text in {code(twin)}"
-    if nfc(file) in store.history:
-        return f"git shows that it was {store.fate(nfc(file))[0]}, and a copy would undo that"
+    if fate := store.fate(INDEX, Link("link", link_target(INDEX, file), "", 0, 0, 0))[0]:
+        return f"git shows that it was {fate}, and a copy would undo that"
     if store.history_is_partial:
         return "the git history is too shallow to tell whether the repo deleted it"
     if any(find_secrets(document.text)):
@@ -2893,6 +2975,10 @@ def why_unlisted(note: Memory) -> str:
 def why_index_is_closed(store: Store) -> str:
     if store.index.problem:
         return f"the index {store.index.problem}"
+    if store.index_file not in store.documents and os.path.lexists(os.path.join(store.place.folder, INDEX)):
+        return "the index's name is taken by a folder"
+    if store.contents.format != "notes":
+        return "nothing is added to a file of typed entries"
     if CONFLICT_MARKERS.search(store.index_markdown.prose):
         return "the index has conflict markers"
     if store.index.symlink and leaves_project(store.place, store.index_file):
@@ -2912,13 +2998,23 @@ def line_for(store: Store, note: Memory) -> str:
     return line if encodable(line, store.index.encoding) else line.replace(" — ", " - ", 1)
 
 
+@once
+def renamed_entries(store: Store) -> dict[str, str]:
+    """Each note that git shows was renamed, with the old name that the index still links."""
+    dead = (entry.link for entry, key in store.entries[store.index_file] if not key and entry.listed)
+    return {store.fate(store.index_file, link)[1]: link.target for link in dead}
+
+
 def why_not_indexed(store: Store, note: Memory, line: str) -> str:
     if reason := why_unlisted(note) or why_index_is_closed(store) or why_dismissed(store, note.file, "orphan"):
         return reason
-    if store.contents.format != "notes":
-        return "nothing is added to a file of typed entries"
     if note.file in store.former_lines:
         return "git shows that its line was once removed"
+    if note.file in renamed_entries(store):
+        return f"its entry still has its old name, {code(renamed_entries(store)[note.file])}"
+    links = Markdown(line).links
+    if not links or store.by_path.get(link_path(INDEX, links[0].target), note.file) != note.file:
+        return "no link can spell its name"
     if not encodable(line, store.index.encoding):
         return f"the index is saved as {store.index.encoding}, which cannot hold the line"
     return "its name looks like a secret" if any(find_secrets(line)) else ""
@@ -2929,7 +3025,7 @@ def plan_copies(store: Store) -> Iterator[Action]:
     for file, own in profile_notes(store).items():
         if store.twin and not own:
             document = store.twin.documents[file]
-            claims = [nfc(file).casefold(), "\0" + (essence(document)[0] or file)]
+            claims = [nfc(file).casefold(), "\0" + (gist(document) or file)]
             rival = next((planned[claim] for claim in claims if claim in planned), "")
             reason = why_not_copied(store, file, document) or (rival and f"{code(rival)} has its name or its text")
             reason = reason or "nothing is added to a store of typed entries" * (store.contents.format != "notes")
@@ -3020,15 +3116,14 @@ def within(memory: Memory, line: int | None, subject: str, message: str, **detai
     return finding._replace(line=line, subject=subject, related=finding.related or [memory.key] * (not memory.is_note))
 
 
-def removal(memory: Memory, kept: Memory | None = None) -> Fix | None:
-    if not memory.is_note or (kept and not kept.is_note):
-        return None
-    return Fix(partial(merge_notes, memory, kept) if kept else partial(remove_note, memory, None), removes_note=True)
+def removal(memory: Memory) -> Fix | None:
+    return Fix(partial(remove_note, memory, None), removes_note=True) if memory.is_note else None
 
 
 def excerpt(text: str, start: int, end: int) -> str:
     """The sentence around a match, quoted."""
-    before, after = around(text, start, end)
+    window = max(0, start - CONTEXT)
+    before, after = around(SOFT_BREAK.sub(" ", text[window : end + CONTEXT]), start - window, end - window)
     masked = mask_secrets(before + text[start:end] + after)
     opening = masked[: len(before)].rpartition(". ")[2]
     opening = opening if len(opening) < 70 else "..." + opening[-60:].partition(" ")[2]
@@ -3047,6 +3142,16 @@ def unless_refused(store: Store, finding: Finding) -> Finding:
 # --- index ------------------------------------------------------------------------------------------------------------
 
 
+def orphan_fix(store: Store, note: Memory, action: Action) -> Fix | None:
+    """Add the line that --apply-safe held back, making room for it if need be."""
+    cramped = action.reason == NO_ROOM or bool(store.load and store.load.fullness >= NEARLY_FULL)
+    if why_index_is_closed(store) or (cramped and not can_make_room(store)):
+        return None
+    if old_name := renamed_entries(store).get(note.file):
+        return Fix(partial(mend_entry, store.index_file, old_name, note.file))
+    return Fix(partial(add_entry, note, store.former_lines.get(note.file, action.line), cramped))
+
+
 @rule("index", WARNING, INDEX_CLEANUP, "Index it, or delete it if it is no longer wanted.")
 def orphan(store: Store) -> Iterator[Finding]:
     """Neither the index nor a sub-index names the note.
@@ -3055,31 +3160,23 @@ def orphan(store: Store) -> Iterator[Finding]:
     --apply-safe adds the missing line unless it has a reason to hold back. A README, a template and a retired note
     are usually left out on purpose, and are only info.
     """
-    actions = {a.file: a for a in safe_plan(store).actions if a.kind == "index"} if store.orphans else {}
+    actions = safe_plan(store).actions if store.orphans else []
+    held = {action.file: action for action in actions if action.kind == "index" and action.status == "held"}
     for note in store.orphans:
-        action = actions.get(note.file)
-        if not action or action.status == "planned":
+        if action := held.get(note.file):
+            old = f" The line was {code(line)}." if (line := store.former_lines.get(note.file)) else ""
+            message = f"No index entry names it, and `--apply-safe` holds back: {action.reason}.{old}"
+            on_purpose = {"severity": INFO, "step": "Leave it out, or index it."} if why_unlisted(note) else {}
+            yield about(note, message, fix=orphan_fix(store, note, action), **on_purpose)
+        else:
             yield about(note, "No index entry names it.", proposal=None, step="Run `--apply-safe`.")
-            continue
-        line = store.former_lines.get(note.file, action.line)
-        old = f" The line was {code(line)}." if note.file in store.former_lines else ""
-        cramped = action.reason == NO_ROOM or bool(store.load and store.load.fullness >= NEARLY_FULL)
-
-        def add(draft: Draft, note: Memory = note, line: str = line, cramped: bool = cramped) -> None:
-            add_entry(note, line, draft)
-            draft.needs_room |= cramped
-
-        possible = not why_index_is_closed(store) and (not cramped or can_make_room(store))
-        fix = Fix(add) if possible and store.contents.format == "notes" else None
-        message = f"No index entry names it, and `--apply-safe` holds back: {action.reason}.{old}"
-        yield about(note, message, severity=INFO if why_unlisted(note) else WARNING, fix=fix)
 
 
 POINTER = pattern(cues("see in read under at siehe voir dans ver en em", "见 見 参照 참고 →") + r"[ :*]*\Z")
 
 
 def is_absent(store: Store, file: str, entry: Entry) -> bool:
-    """Whether an entry that names no note names no other file either. `[[links]]` are left to `broken-link`."""
+    """Whether an entry that names no note names no other file either. A `[[link]]` in a sentence is no entry."""
     link, path = entry.link, link_path(file, entry.link.target)
     if link.kind == "name" and not entry.listed:  # A sentence may name any file: it must send the reader to a note.
         markdown = store.markdown_of(file)
@@ -3089,12 +3186,12 @@ def is_absent(store: Store, file: str, entry: Entry) -> bool:
         if says_gone(markdown, link.start, link.end):
             return False
     in_project = link.kind == "name" and store.tree and store.tree.has(path)
-    return link.kind != "wiki" and not store.may_exist(file, link) and not in_project
+    return (link.kind != "wiki" or entry.listed) and not store.may_exist(file, link) and not in_project
 
 
 def judge_entry(store: Store, file: str, entry: Entry, ignored: bool) -> Finding:
     target = entry.link.target
-    fate, now = store.fate(link_path(file, target))
+    fate, now = store.fate(file, entry.link)
     unseen = "; git never saw it, so it may be on another machine" if store.git and not store.history_is_partial else ""
     message = f"{code(target)} was {fate}." if fate else f"{code(target)} is not there{unseen}."
     finding = Finding(file, store.line_of(file, entry), target, message, [now] if now else [])
@@ -3137,7 +3234,7 @@ def duplicate_entry(store: Store) -> Iterator[Finding]:
     """Two entries of one index name the same note.
 
     A mention inside another entry's text does not count, nor do entries for different `#anchors`. The patch keeps the
-    first entry.
+    one that says most.
     """
     for file, entries in store.entries.items():
         text = store.documents[file].text if entries else ""
@@ -3148,7 +3245,7 @@ def duplicate_entry(store: Store) -> Iterator[Finding]:
             if same[1:]:
                 message = f"{code(key)} has {len(same)} entries, the first on line {store.line_of(file, same[0])}."
                 wanted = partial(lists_target, {entry.link.target for entry in same})
-                fix = Fix(partial(drop_entries, file, wanted, keep=1)) if len(by_anchor) == 1 else None
+                fix = Fix(partial(drop_entries, file, wanted, keep_one=True)) if len(by_anchor) == 1 else None
                 yield Finding(file, store.line_of(file, same[1]), same[1].link.target, message, [key], fix=fix)
 
 
@@ -3405,43 +3502,34 @@ def nearly_named(store: Store, target: str) -> Memory | None:
     return next((store.by_loose_name[other] for other in get_close_matches(name, near, 1, 0.87)), None)
 
 
-@once
-def former_names(store: Store) -> dict[str, str]:
-    return {loose_name(file): file for file in store.history if file not in store.by_path}
-
-
 def dangling_links(store: Store) -> Iterator[tuple[Memory, Link]]:
-    """The links to notes that lead nowhere. Those of an index are entries, unless they are `[[links]]`."""
+    """The links to notes that lead nowhere, but for entries, which are left to `missing-target`."""
     for memory in [*store.memories, *store.index_as_note]:
+        dead = (entry for entry, key in store.entries.get(memory.key, ()) if not key)
+        entries = {nfc(entry.link.target) for entry in dead if entry.listed or entry.link.kind == "link"}
         for link in memory.markdown.links if "[" in memory.text else ():
-            if link.kind == "link" and (memory.key in store.entries or not link.target.lower().endswith(".md")):
-                continue
-            if not store.resolve(memory.file, link) and not store.may_exist(memory.file, link):
+            is_to_note = link.kind == "wiki" or link.target.lower().endswith(".md")
+            is_live = not is_to_note or store.resolve(memory.file, link) or store.may_exist(memory.file, link)
+            if not is_live and link.target not in entries:
                 yield memory, link
 
 
 def judge_link(store: Store, memory: Memory, link: Link) -> Finding:
-    path = (
-        former_names(store).get(loose_name(link.target), "")
-        if link.kind == "wiki"
-        else link_path(memory.file, link.target)
-    )
-    fate, now = store.fate(path) if path else ("", "")
-    near = None if fate or path.startswith("../") else nearly_named(store, link.target)
-    near = None if near is memory else near
+    fate, now = store.fate(memory.file, link)
+    near = None if fate or link_path(memory.file, link.target).startswith("../") else nearly_named(store, link.target)
     shown = code(f"[[{link.target}]]" if link.kind == "wiki" else link.target)
-    finding = within(memory, memory.line_at(link.start), link.target, f"{shown} leads nowhere")
-    if not fate and not near:
-        return finding._replace(message=f"{finding.message}.", severity=INFO, step="Write that note, or unlink it.")
-    now = near.key if near else now
-    evidence = f"{code(now)} is nearly that name" if near else f"its target was {fate}"
+    found = partial(within, memory, memory.line_at(link.start), link.target)
+    if near and near is not memory:
+        now, evidence = near.key, f"{code(near.key)} is nearly that name"
+    elif fate:
+        evidence = f"its target was {fate}"
+    else:
+        return found(f"{shown} leads nowhere.", severity=INFO, step="Write that note, or unlink it.")
     fix = (
         Fix(partial(repoint, memory.file, link.target, now)) if memory.is_note and (not near or near.is_note) else None
     )
     step = "Point it there." if now else "Unlink it, or restore the note."
-    return finding._replace(
-        message=f"{finding.message}; {evidence}.", related=[now] if now else finding.related, fix=fix, step=step
-    )
+    return found(f"{shown} leads nowhere; {evidence}.", related=[now] if now else [], fix=fix, step=step)
 
 
 @rule("backlinks", WARNING, STALE_REF, "Correct the link, or take it out.")
@@ -3452,8 +3540,8 @@ def broken_link(store: Store) -> Iterator[Finding]:
     prefix. With no deleted, renamed or nearly equal target it is only info, because Claude Code allows links to notes
     that are not written yet.
     """
-    for memory, link in {(m.key, link.target): (m, link) for m, link in reversed(list(dangling_links(store)))}.values():
-        yield judge_link(store, memory, link)
+    for same in grouped(dangling_links(store), lambda pair: (pair[0].key, pair[1].target)).values():
+        yield judge_link(store, *same[0])
     for memory in store.everything:
         for kind, target, line in memory.relations:
             # A note or an entry that was superseded is often deleted; a cell never is.
@@ -3738,9 +3826,7 @@ def parts(memory: Memory) -> list[str]:
 
 
 def name_words(memory: Memory) -> list[str]:
-    name = stem(memory.key).lower()
-    prefix = TYPE_PREFIX.match(name)
-    return name[prefix.end() if prefix else 0 :].replace("-", "_").replace(" ", "_").split("_")
+    return without_type(stem(memory.key).lower()).replace("-", "_").replace(" ", "_").split("_")
 
 
 def share_a_subject(one: Memory, other: Memory, corpus: Corpus) -> bool:
@@ -3862,8 +3948,10 @@ def replaced_by_link(memory: Memory, link: Link) -> bool:
     return match is not None and not re.search(r"\(|\b(?:see|not)\b", lead[max(0, match.start() - 5) :])
 
 
-def replacements(store: Store) -> Iterator[tuple[Memory, Memory]]:
+@once
+def replacements(store: Store) -> list[tuple[Memory, Memory]]:
     """Each memory that another says it replaces, with that other. A retired note counts while it is still indexed."""
+    pairs = []
     for memory in store.current:
         targets = [store.named(target) for kind, target, _ in memory.relations if kind == "supersedes"]
         for link in memory.markdown.links if "[" in memory.text else ():
@@ -3875,7 +3963,8 @@ def replacements(store: Store) -> Iterator[tuple[Memory, Memory]]:
                 and old is not memory
                 and (not old.retired or (old.retired != "archived" and old.key in store.indexed))
             ):
-                yield old, memory
+                pairs.append((old, memory))
+    return pairs
 
 
 def merge_advice(store: Store, one: Memory, other: Memory, why: str = "") -> tuple[Memory, Memory, str]:
@@ -3885,7 +3974,7 @@ def merge_advice(store: Store, one: Memory, other: Memory, why: str = "") -> tup
             "it is the one in the index": lambda memory: memory.key in store.indexed,
             "it says more": lambda memory: len(memory.body),
             "it is newer": lambda memory: memory.recorded or date.min,
-            "it comes first": lambda memory: memory is other,
+            "it comes first": lambda memory: memory is min((one, other), key=lambda m: (m.line or 0, m.key)),
         }
         why, merit = next((why, merit) for why, merit in merits.items() if merit(one) != merit(other))
         one, other = (one, other) if merit(other) > merit(one) else (other, one)
@@ -3929,9 +4018,11 @@ def duplicate(store: Store) -> Iterator[Finding]:
     `X_detail`, a numbered series and archived notes are not duplicates. The patch moves what only the retired note says
     into the kept one, word for word, and repoints the links. With --all, a note that several stores hold counts too.
     """
+    replaced = set(replacements(store))
     for retired, kept, evidence in duplicate_pairs(store):
-        identity = sorted((retired.key, kept.key))
-        finding = about(retired, evidence, related=[kept.key], fix=removal(retired, kept), identity=identity)
+        heading = "Superseded text, merged from" if (retired, kept) in replaced else "Merged from"
+        fix = Fix(partial(merge_notes, retired, kept, heading), True) if retired.is_note and kept.is_note else None
+        finding = about(retired, evidence, related=[kept.key], fix=fix, identity=sorted((retired.key, kept.key)))
         yield (
             finding
             if retired.line
@@ -3993,7 +4084,7 @@ def topics(store: Store) -> Iterator[tuple[list[Memory], str]]:
     for (note_type, word), notes in by_word.items():
         yield notes, f"are all named {code(f'{note_type}_{word}*')}"
     for pair in compared(store):
-        if pair.similarity >= CLOSE and pair.one.type == pair.other.type and pair.one.is_note and pair.other.is_note:
+        if not pair.kind and pair.one.type == pair.other.type and pair.one.is_note and pair.other.is_note:
             yield [pair.one, pair.other], f"are {pair.similarity:.0%} alike"
 
 
@@ -4394,6 +4485,7 @@ class Result(NamedTuple):
     remarks: list[str]  # About `.dreamignore`.
     actions: list[Action]
     since: Comparison | None = None
+    last: dict[str, str] | None = None  # The ids in the last saved report, each with its severity's first letter.
 
 
 def not_applicable(store: Store) -> dict[str, str]:
@@ -4416,7 +4508,7 @@ def blind_spots(store: Store) -> Iterator[tuple[str, str]]:
     if not store.twin and not place.file and place.kind != "subagent":
         if place.kind == "profile" or place.profile == place.folder:
             yield "drift", "This is the profile store itself, so there is nothing to compare it with."
-        else:
+        elif not place.profile or not has_notes(place.profile):
             where = (
                 f"There are no notes in {code(place.profile, 400)}" if place.profile else "No profile store is known"
             )
@@ -4486,23 +4578,19 @@ def mark_repeats(stores: list[Store]) -> None:
 
 
 def past_store(store: Store, since: str) -> tuple[Store, str]:
-    """The store as it was at a git revision or at the last snapshot that was asked for."""
-    place = store.place
+    """The store as it was at a git revision or at the last snapshot that was asked for, and a name for that time."""
+    place, remedy = store.place, "use --snapshot before a clean-up, and --since snapshot after it"
     if since == "snapshot":
         if not (taken := snapshots(place, "manual")):
-            raise Refusal(f"there is no snapshot of {place.path}; take one with --snapshot before the clean-up")
-        documents, label = read_documents(place._replace(folder=taken[-1])), f"snapshot {os.path.basename(taken[-1])}"
-    elif store.git:
-        wanted = store.documents.keys() if not store.has_index else ()
-        documents = store.git.documents_at(
-            since, store.prefix, lambda file: file in wanted or (store.has_index and is_note_path(file))
-        )
-        label = since
-    else:
-        raise Refusal(
-            f"{place.path} is not in git, so there is no revision {since}; use --snapshot and --since snapshot"
-        )
-    return Store(place, store.settings, documents), label
+            raise Refusal(f"there is no snapshot of {place.path}; {remedy}")
+        documents = read_documents(place._replace(folder=taken[-1]))
+        return Store(place, store.settings, documents), f"snapshot {os.path.basename(taken[-1])}"
+    if not store.git:
+        raise Refusal(f"{place.path} is not in git, so there is no revision {since}; {remedy}")
+    documents = store.git.documents_at(since, store.prefix, is_note_path if store.has_index else place.file.__eq__)
+    if not documents:
+        raise Refusal(f"git holds nothing of {place.path} at {since}; {remedy}")
+    return Store(place, store.settings, documents), since
 
 
 def own_texts(store: Store) -> dict[str, str]:
@@ -4511,29 +4599,33 @@ def own_texts(store: Store) -> dict[str, str]:
     return {file: store.documents[file].text for file in store.files}
 
 
-def lost_facts(before: Store, store: Store) -> list[Lost]:
-    """The facts that were in the store and are now in neither it, the instructions nor the project."""
-    now = own_texts(store)
-    changed = {file: text for file, text in own_texts(before).items() if text != now.get(file)}
+def vanished_facts(before: Store, store: Store) -> dict[str, Lost]:
+    """The facts that were in the store and are now in neither it nor the instructions. A note's name is no fact."""
+    now, vanished = own_texts(store), {}
     everything = "\n".join([*now.values(), *(memory.text for memory in store.instructions)])
-    candidates: dict[str, Lost] = {}
-    for file, text in changed.items():
-        markdown, masked, kept = Markdown(text), mask_secrets(text), {fact for _, fact in find_facts(now.get(file, ""))}
+    for file, text in own_texts(before).items():
+        if text == now.get(file):
+            continue
+        markdown, masked = Markdown(text), mask_secrets(text)
+        kept = {fact for _, fact in find_facts(now.get(file, ""))}
         for offset, fact in find_facts(text):
-            is_note = before.resolve(file, Link("name", fact, "", 0, 0, 0)) if len(fact) < 300 else None
-            if fact not in kept and fact not in candidates and not is_note and not holds(everything, fact):
-                start, end = markdown.line_bounds(offset)
-                line = masked[max(start, offset - CONTEXT) : min(end, offset + CONTEXT)]
-                at = text.index(fact, offset)
-                candidates[fact] = Lost(file, markdown.line_at(offset), masked[at : at + len(fact)], line)
-    if (tree := store.tree) and candidates:
-        project = tree.mentions([fact for fact in candidates if "\n" not in fact], store.place.path)
-        return [
-            lost
-            for fact, lost in candidates.items()
-            if not holds(project, fact) and not ((path := repo_path(fact, tree)) and tree.has(path))
-        ]
-    return list(candidates.values())
+            if fact in kept or fact in vanished or holds(everything, fact):
+                continue
+            if not before.resolve(file, Link("name", fact, "", 0, 0, 0)):
+                start = text.index(fact, offset)
+                left, right = around(masked, start, start)
+                vanished[fact] = Lost(file, markdown.line_at(offset), masked[start : start + len(fact)], left + right)
+    return vanished
+
+
+def lost_facts(before: Store, store: Store) -> list[Lost]:
+    """A fact that the project itself holds, in a file or as a file, is not lost."""
+    lost = vanished_facts(before, store)
+    if lost and (tree := store.tree):
+        lost = {fact: lost[fact] for fact in lost if not ((path := repo_path(fact, tree)) and tree.has(path))}
+        for text in tree.texts_with([fact.partition("\n")[0] for fact in lost], store.place.path) if lost else ():
+            lost = {fact: lost[fact] for fact in lost if not holds(text, fact)}
+    return list(lost.values())
 
 
 def dead_ends(store: Store) -> set[tuple[str, str]]:
@@ -4626,13 +4718,13 @@ def gauge(used: int, cap: int, unit: str) -> str:
     return f"`[{'#' * filled}{'.' * (10 - filled)}]` {used:,} of {cap:,} {unit}"
 
 
-def news(findings: list[Finding], last: dict[str, str] | None) -> list[Finding]:
+def news(result: Result) -> list[Finding]:
     """The findings that the last report lacked, or gave as less severe."""
-    order = [severity[0] for severity in SEVERITIES]
-    return [f for f in findings if (last or {}).get(f.id) not in order[: order.index(f.severity[0]) + 1]]
+    order, last = [severity[0] for severity in SEVERITIES], result.last or {}
+    return [f for f in result.findings if last.get(f.id) not in order[: order.index(f.severity[0]) + 1]]
 
 
-def health_card(result: Result, last: dict[str, str] | None, budget: Budget) -> list[str]:
+def health_card(result: Result, budget: Budget) -> list[str]:
     store = result.store
     summary = f" ({store.contents.summary})" if store.contents.summary else ""
     dismissed = f"; {len(result.dismissed):,} dismissed" if result.dismissed else ""
@@ -4646,9 +4738,9 @@ def health_card(result: Result, last: dict[str, str] | None, budget: Budget) -> 
         )
     elif store.has_index:
         card.append(f"- **Index:** {'unreadable' if store.index.problem else f'there is no `{INDEX}`'}")
-    if last is not None:
-        new = news(result.findings, last)
-        resolved = last.keys() - {finding.id for finding in result.findings + result.dismissed}
+    if result.last is not None:
+        new = news(result)
+        resolved = result.last.keys() - {finding.id for finding in result.findings + result.dismissed}
         card.append(
             f"- **Since the last report:** {len(new):,} new{f' ({tally(new)})' * bool(new)}, {len(resolved):,} resolved"
         )
@@ -4751,35 +4843,32 @@ def proposal(finding: Finding, is_new: bool, budget: Budget) -> list[str]:
     ]
 
 
-def proposal_lines(result: Result, last: dict[str, str] | None, budget: Budget) -> list[str]:
+def proposal_lines(result: Result, budget: Budget) -> list[str]:
     """Ranked by severity, then by tag. Within a rule the order is the rule's own."""
     proposed = (finding for finding in result.findings if finding.proposal)
     groups = grouped(proposed, lambda f: (SEVERITIES.index(f.severity), TAGS.index(f.proposal or ""), f.rule))
-    new = {finding.id for finding in news(result.findings, last)} if last is not None else set()
+    new = {finding.id for finding in news(result)} if result.last is not None else set()
     lines = []
     for (_, _, name), findings in sorted(groups.items()):
         limit = min(3, budget.items) if findings[0].severity == INFO and budget is not EVERYTHING else budget.items
         for finding in (clusters(findings) if name == "duplicate" else findings)[:limit]:
             lines += proposal(finding, finding.id in new, budget)
         if findings[limit:]:
-            lines.append(f"- ... and {len(findings) - limit:,} more {name} left out (`--full`)")
+            batch = (
+                f"; `--patch {name}` drafts them all" if all(f.fix and not f.fix.removes_note for f in findings) else ""
+            )
+            lines.append(f"- ... and {len(findings) - limit:,} more {name} left out (`--full`){batch}")
     return lines or ["Nothing to propose."]
 
 
-def store_sections(result: Result, last: dict[str, str] | None, budget: Budget) -> Iterator[tuple[str, list[str]]]:
-    for detector in DETECTORS:
-        yield detector.capitalize(), detector_section(result, detector, budget)
+def store_report(result: Result, budget: Budget) -> list[str]:
+    sections = {f"## {name.capitalize()}": detector_section(result, name, budget) for name in DETECTORS}
     if result.since:
-        yield f"Since {code(result.since.label)}", comparison_lines(result.store, result.since, budget)
+        sections[f"## Since {code(result.since.label)}"] = comparison_lines(result.store, result.since, budget)
     applied = any(action.status == "applied" for action in result.actions)
-    yield f"What `--apply-safe` {'did' if applied else 'would do'}", action_lines(result.actions, budget)
-
-
-def store_report(results: list[Result], last: dict[str, str] | None, budget: Budget) -> list[str]:
-    lines = health_card(results[0], last, budget)
-    for title, section in store_sections(results[0], last, budget):
-        lines += ["", f"## {title}", "", *section]
-    return [*lines, "", PROPOSED, "", *proposal_lines(results[0], last, budget)]
+    sections[f"## What `--apply-safe` {'did' if applied else 'would do'}"] = action_lines(result.actions, budget)
+    sections[PROPOSED] = proposal_lines(result, budget)
+    return health_card(result, budget) + [line for title in sections for line in ("", title, "", *sections[title])]
 
 
 def summary_table(results: list[Result], most: int) -> list[str]:
@@ -4795,7 +4884,7 @@ def summary_table(results: list[Result], most: int) -> list[str]:
     return lines + (["", f"... and {len(results) - most:,} more stores left out (`--full`)"] if results[most:] else [])
 
 
-def machine_report(results: list[Result], last: dict[str, str] | None, budget: Budget) -> list[str]:
+def machine_report(results: list[Result], budget: Budget) -> list[str]:
     """One table of all stores, then the errors and warnings of those that need attention, the worst first."""
     results = sorted(results, key=lambda result: [-sum(f.severity == s for f in result.findings) for s in SEVERITIES])
     loud = [result._replace(findings=[f for f in result.findings if f.severity != INFO]) for result in results]
@@ -4810,16 +4899,14 @@ def machine_report(results: list[Result], last: dict[str, str] | None, budget: B
         lines += (line for name in DETECTORS for line in detector_section(result, name, budget) if line[0] in "- ")
         lines += budget.bullets([f"Not checked, {name}: {why}" for name, why in result.skipped if name != "drift"])
         if any(finding.proposal for finding in result.findings):
-            proposals += ["", f"### {title}", "", *proposal_lines(result, last, budget)]
+            proposals += ["", f"### {title}", "", *proposal_lines(result, budget)]
     return [*lines, "", PROPOSED, *(proposals or ["", "Nothing to propose."])]
 
 
-Layout = Callable[[list[Result], Any, Budget], list[str]]
-
-
-def render_markdown(results: list[Result], last: dict[str, str] | None, layout: Layout, full: bool) -> str:
+def render_markdown(results: list[Result], several: bool, full: bool) -> str:
     for budget in [EVERYTHING] if full else SHORT_BUDGETS:
-        text = "\n".join([f"# Memory dream, {results[0].store.settings.today}", "", *layout(results, last, budget), ""])
+        lines = machine_report(results, budget) if several else store_report(results[0], budget)
+        text = "\n".join([f"# Memory dream, {results[0].store.settings.today}", "", *lines, ""])
         if len(text) < OUTPUT_LENGTH:
             break
     if not full and len(text) >= OUTPUT_LENGTH:
@@ -4834,10 +4921,13 @@ def render_markdown(results: list[Result], last: dict[str, str] | None, layout: 
     return text
 
 
-def with_ids(report: str, results: list[Result]) -> str:
-    """A saved report carries its ids in a comment, from which the next run tells what is new."""
-    ids = " ".join(f"{finding.id}:{finding.severity[0]}" for result in results for finding in result.findings)
-    return report.replace("\n", f"\n<!-- memory-dream ids {FORMAT_VERSION}: {ids} -->\n", 1)
+def with_ids(report: str, results: list[Result], several: bool) -> str:
+    """A saved report carries each store's ids in a comment, from which the next run tells what is new."""
+    comments = ""
+    for result in results:
+        ids = " ".join(f"{finding.id}:{finding.severity[0]}" for finding in result.findings)
+        comments += f"<!-- memory-dream ids {FORMAT_VERSION} {store_tag(result.store.place, several)}: {ids} -->\n"
+    return report.replace("\n", f"\n{comments}", 1)
 
 
 def finding_json(finding: Finding) -> dict[str, Any]:
@@ -4892,12 +4982,12 @@ def render_json(results: list[Result]) -> str:
     return mask_secrets(json.dumps({"version": FORMAT_VERSION, "stores": list(map(store_json, results))})) + "\n"
 
 
-def render_concise(results: list[Result], several: bool) -> str:
-    """One line a finding. The file is named from its store, or in full where there are several stores."""
+def render_concise(results: list[Result], in_full: bool) -> str:
+    """One line a finding. The file is named from its store, or in full, as for cron's mail."""
     lines = []
     for result in results:
         for finding in result.findings:
-            file = os.path.join(result.store.place.folder, finding.file) if several else finding.file
+            file = os.path.join(result.store.place.folder, finding.file) if in_full else finding.file
             lines.append(f"{printable(file)}:{finding.line or 1}: {finding.rule} {finding.message}\n")
         for lost in result.since.lost if result.since else ():
             lines.append(f"{printable(lost.file)}:{lost.line}: lost-fact {code(lost.fact)}\n")
@@ -5046,7 +5136,7 @@ def take_snapshot(store: Store, kind: str) -> str:
     if place.file == "-":
         raise Refusal("standard input cannot be kept as a snapshot; save the listing as a .json file first")
     files = {*store.files, store.index_file, IGNORE_FILE}
-    if not place.file and not os.path.lexists(os.path.join(place.folder, ".git")):
+    if not place.file and not is_shared(place.folder):
         everything = walk(place.folder, lambda name: name[0] == "." or name == REPORTS)
         files.update(file for file, entry, _ in everything if entry.name[0] != "." and not entry.is_symlink())
     older = snapshots(place, kind)
@@ -5076,26 +5166,26 @@ def digest(data: bytes | None) -> str | None:
     return None if data is None else sha256(data).hexdigest()
 
 
-def undo_path(place: Place) -> str:
-    return os.path.join(state_folder(place), "undo.json")
+def undo_path(place: Place, pending: bool = False) -> str:
+    """A run writes its record as pending before it changes anything, and that replaces the last one afterwards."""
+    return os.path.join(state_folder(place), "undo-pending.json" if pending else "undo.json")
 
 
 UNDO_KEYS = {"version": int, "index": str, "after": str, "lines": dict, "headings": list, "copies": dict}
 
 
-def read_undo_record(place: Place) -> dict[str, Any]:
+def read_undo_record(path: str) -> dict[str, Any]:
     try:
-        record = read_json(undo_path(place))
+        record = read_json(path)
     except Refusal as refusal:
         raise Refusal(f"{refusal}; delete it, and restore from the snapshots beside it if need be") from None
     is_whole = "before" in record and all(isinstance(record.get(key), kind) for key, kind in UNDO_KEYS.items())
     if record and not (is_whole and record["version"] <= FORMAT_VERSION):
-        raise Refusal(f"{undo_path(place)} is damaged or from a later version; upgrade, or delete it")
+        raise Refusal(f"{path} is damaged or from a later version; upgrade, or delete it")
     return record
 
 
 def write_undo_record(store: Store, plan: Plan, copies: dict[str, dict[str, Any]]) -> None:
-    """It is written before the changes that it describes, so that it covers a run that is killed half way."""
     import json
 
     lines = {action.file: action.line for action in plan.actions if action.status == "planned" and action.line}
@@ -5109,7 +5199,7 @@ def write_undo_record(store: Store, plan: Plan, copies: dict[str, dict[str, Any]
         "headings": [line for line in added if line.startswith("## ")],
         "copies": copies,
     }
-    overwrite(undo_path(store.place), json.dumps(record).encode())
+    overwrite(undo_path(store.place, pending=True), json.dumps(record).encode())
 
 
 def index_bytes(store: Store) -> bytes | None:
@@ -5135,34 +5225,60 @@ def carry_out(store: Store, plan: Plan, copies: dict[str, dict[str, Any]]) -> It
         yield from lines
 
 
+def effects(place: Place, record: dict[str, Any]) -> tuple[dict[str, dict[str, Any]], bool]:
+    """How far the run of a pending record got: the copies that it made, and whether it added its lines."""
+    if not record:
+        return {}, False
+    copies = {
+        file: copy for file, copy in record["copies"].items() if os.path.lexists(os.path.join(place.folder, file))
+    }
+    index = read_document(os.path.join(place.folder, record["index"]))
+    return copies, not set(index.text.split("\n")).isdisjoint(record["lines"].values())
+
+
+def settle(place: Place) -> None:
+    """Make a pending record the last run's, if that run changed anything."""
+    pending = undo_path(place, pending=True)
+    if record := read_undo_record(pending):
+        if any(effects(place, record)):
+            os.replace(pending, undo_path(place))
+        else:
+            os.unlink(pending)
+
+
+def add_safely(place: Place, settings: Settings) -> Iterator[Action]:
+    """Plan and add until nothing is left, which takes more than one round only if another program interferes."""
+    store, killed = Store(place, settings), read_undo_record(undo_path(place, pending=True))
+    sweep(store, killed.get("copies", ()))
+    copies, was_indexed = effects(place, killed)  # A run that got only half way is finished, and undone, with this one.
+    if was_indexed:
+        settle(place)
+        copies = {}
+    for attempt in range(RETRIES):
+        plan = safe_plan(store)
+        planned = sum(action.status == "planned" for action in plan.actions)
+        if planned and not attempt:
+            log(place, [f"snapshot {take_snapshot(store, 'automatic')}"])
+        for action in carry_out(store, plan, copies) if planned else ():
+            yield action._replace(status="applied")
+            log(place, [f"{action.kind} {action.file} {action.line}".strip()])
+            planned -= 1
+        if not planned:
+            return settle(place)
+        store = Store(place, settings)
+    raise Refusal(f"another program keeps changing {place.folder}; run --apply-safe again later")
+
+
 def apply_safe(place: Place, settings: Settings) -> list[Action]:
     """Make the additive fixes, and return those that were made."""
     applied: list[Action] = []
     with locked(place):
-        store, last = Store(place, settings), read_undo_record(place)
-        sweep(store, last.get("copies", ()))
-        # A run that was killed before it reached the index is finished by this one, and undone with it.
-        before = index_bytes(store)
-        unfinished = (
-            last and last["lines"] and last["before"] == (before if before is None else before.decode("latin-1"))
-        )
-        copies = last["copies"] if unfinished else {}
-        for attempt in range(RETRIES + 1):
-            plan = safe_plan(store) if store.has_index else Plan([], store.index)
-            planned = sum(action.status == "planned" for action in plan.actions)
-            if not planned:
-                break
-            if attempt == RETRIES:
-                raise Refusal(f"another program keeps changing {place.folder}; run --apply-safe again later")
-            if not attempt:
-                log(place, [f"snapshot {take_snapshot(store, 'automatic')}"])
-            for action in carry_out(store, plan, copies):
-                applied.append(action._replace(status="applied"))
-                log(place, [f"{action.kind} {action.file} {action.line}".strip()])
-                planned -= 1
-            if not planned:
-                break
-            store = Store(place, settings)
+        try:
+            applied.extend(add_safely(place, settings))
+        except OSError as error:
+            done = ", ".join(dict.fromkeys(action.file for action in applied))
+            cause = f"cannot write {error.filename or place.folder} ({error.strerror})"
+            raise Refusal(f"{cause}{done and f' after adding {done}'}; mend that, and run --apply-safe again") from None
     return applied
 
 
@@ -5211,7 +5327,12 @@ def undo_index(place: Place, record: dict[str, Any], kept: Collection[str], writ
 def undo(store: Store, write: bool) -> list[str]:
     """Take back the last --apply-safe. Each step can be repeated and the record goes last, so a rerun finishes it."""
     place = store.place
-    if not (record := read_undo_record(place)):
+    pending = read_undo_record(undo_path(place, pending=True))
+    record = pending if any(effects(place, pending)) else read_undo_record(undo_path(place))
+    if write:
+        sweep(store, [*pending.get("copies", ()), *record.get("copies", ())])
+        settle(place)
+    if not record:
         raise Refusal(
             f"there is nothing to undo in {place.path}: no --apply-safe has added anything since the last --undo"
         )
@@ -5223,7 +5344,6 @@ def undo(store: Store, write: bool) -> list[str]:
     ]
     said += [f"{'Removed' if write else 'Would remove'} the copy of {code(file)}." for file in copies]
     if write:
-        sweep(store, record["copies"])
         for file in copies:
             os.unlink(os.path.join(place.folder, file))
             with suppress(OSError):
@@ -5234,13 +5354,8 @@ def undo(store: Store, write: bool) -> list[str]:
     return said or ["Everything that was added is already gone."]
 
 
-def report_names(path: str) -> Iterator[str]:
-    """A report never overwrites an earlier one: it takes the first of these names that is free."""
-    base, suffix = os.path.splitext(path)
-    return chain([path], (f"{base}-{number}{suffix}" for number in count(2)))
-
-
 def save_report(path: str, text: str) -> str:
+    """A report never overwrites an earlier one: it takes a number instead."""
     data, folder = text.encode("utf-8", "backslashreplace"), os.path.dirname(path)
     if os.path.basename(folder) == REPORTS and not os.path.isdir(folder):
         create(os.path.join(folder, ".gitignore"), b"*\n")  # So that cron leaves the tree clean.
@@ -5248,7 +5363,7 @@ def save_report(path: str, text: str) -> str:
         with open(path, "ab") as stream:
             stream.write(data)
         return path
-    return next(name for name in report_names(path) if not os.path.lexists(name) and create(name, data))
+    return next(name for name in numbered(path) if not os.path.lexists(name) and create(name, data))
 
 
 SKILL_SEAL = pattern(r"<!-- memory-dream skill (\w+) -->\s*\Z")
@@ -5474,10 +5589,10 @@ def emit(output: str | bytes) -> None:
             raise Refusal(f"cannot write to standard output ({error.strerror}); send it somewhere else") from None
 
 
-def tell(message: str) -> None:
-    if sys.stderr:
-        with suppress(OSError):
-            print(printable(message), file=sys.stderr)
+def tell(*lines: str) -> None:
+    with suppress(OSError):
+        for line in lines if sys.stderr else ():
+            print(printable(line), file=sys.stderr)
 
 
 def show_progress(*words: str) -> None:
@@ -5539,98 +5654,113 @@ def analyse_one(place: Place, settings: Settings, options: argparse.Namespace) -
     return result._replace(actions=applied + result.actions, since=since)
 
 
-def report_target(place: Place | None, options: argparse.Namespace) -> tuple[str, dict[str, str] | None]:
-    """Where this run's report would be saved, and the ids in the last one saved there."""
+def report_target(place: Place | None, options: argparse.Namespace) -> tuple[str, re.Pattern[str]]:
+    """Where this run's report would be saved, and what the names of earlier ones there look like."""
     if options.report_file is None:
-        folder = reports_folder(place)
-        return os.path.join(folder, f"{options.today}-{time.strftime('%H%M')}-dream.md"), last_report(
-            folder, TIMESTAMPED
-        )
+        return os.path.join(reports_folder(place), f"{options.today}-{time.strftime('%H%M')}-dream.md"), TIMESTAMPED
     path = os.path.abspath(os.path.expanduser(options.report_file))
-    base, suffix = map(re.escape, os.path.splitext(os.path.basename(path)))
-    if os.path.isdir(path) or (
-        os.path.isfile(path)
-        and os.path.getsize(path)
-        and not REPORT_IDS.search(read_document(path, MAX_LISTING_BYTES).text)
-    ):
+    if os.path.isdir(path) or (os.path.isfile(path) and os.path.getsize(path) and not saved_ids(path)):
         raise Refusal(f"{options.report_file} exists and is not a report; give --report-file a new name")
-    return path, last_report(os.path.dirname(path), re.compile(rf"{base}(?:-\d+)?{suffix}"))
+    base, suffix = map(re.escape, os.path.splitext(os.path.basename(path)))
+    return path, re.compile(rf"{base}(?:-\d+)?{suffix}")
 
 
-def report(results: list[Result], place: Place | None, options: argparse.Namespace) -> None:
-    layout = store_report if place else machine_report
-    path, last = report_target(place, options)
-    shown = results
+def print_results(results: list[Result], options: argparse.Namespace) -> None:
     if options.quiet:
-        shown = [r._replace(findings=news([f for f in r.findings if f.severity != INFO], last)) for r in results]
+        results = [result._replace(findings=[f for f in news(result) if f.severity != INFO]) for result in results]
     if options.format == "json":
-        emit(render_json(shown) if not options.quiet or any(result.findings for result in shown) else "")
+        emit(render_json(results) if not options.quiet or any(result.findings for result in results) else "")
     elif options.format == "concise" or options.quiet:
-        emit(render_concise(shown, several=not place or options.format != "concise"))
+        emit(render_concise(results, in_full=options.all or options.format != "concise"))
     else:
-        emit(render_markdown(results, last, layout, options.full))
-    for line in (
-        action_lines(results[0].actions, EVERYTHING) if options.apply_safe and options.format == "concise" else ()
-    ):
-        tell(line)
-    if (
-        not options.dry_run
-        and not options.no_file
-        and (options.report_file is not None or options.format == "markdown")
-    ):
-        try:
-            if inside(path, state_folder(place)):
-                make_state_folder(place)
-            saved = save_report(path, with_ids(render_markdown(results, last, layout, full=True), results))
-        except OSError as error:
-            raise Refusal(
-                f"cannot save the report as {path} ({error.strerror}); use --no-file or --report-file"
-            ) from None
-        if not options.quiet:
-            tell(f"Saved the full report as {saved}")
+        emit(render_markdown(results, options.all, options.full))
+    if options.apply_safe and options.format == "concise":
+        tell(*action_lines(results[0].actions, EVERYTHING))
 
 
-def act(store: Store, options: argparse.Namespace) -> None:
-    """The actions that print no report."""
-    if options.nudge:
-        nudge(store)
-    elif options.patch is not None:
-        print_patch(store, options)
-    elif options.dry_run:
-        lines = undo(store, write=False) if options.undo else [f"Would copy the store into {state_folder(store.place)}"]
-        emit("".join(f"{line}\n" for line in lines))
+def save_results(results: list[Result], place: Place | None, path: str, quiet: bool) -> None:
+    report = with_ids(render_markdown(results, several=not place, full=True), results, several=not place)
+    try:
+        if inside(path, state_folder(place)):
+            make_state_folder(place)
+        saved = save_report(path, report)
+    except OSError as error:
+        raise Refusal(f"cannot save the report as {path} ({error.strerror}); use --no-file or --report-file") from None
+    if not quiet:
+        tell(f"Saved the full report as {saved}")
+
+
+def report(finder: Finder, place: Place | None, settings: Settings, options: argparse.Namespace) -> int:
+    """Analyse one store, or with no place all of them, print and save the report, and return the exit status."""
+    path, earlier = report_target(place, options)  # First, so that a bad --report-file stops the run before any write.
+    results = [analyse_one(place, settings, options)] if place else analyse_all(finder, settings)
+    results[0].skipped.extend(("drift", problem) for problem in finder.problems)
+    last = last_report(os.path.dirname(path), earlier)
+    results = [result._replace(last=last.get(store_tag(result.store.place, not place))) for result in results]
+    show_progress()
+    print_results(results, options)
+    if not options.dry_run and not options.no_file and (options.report_file or options.format == "markdown"):
+        save_results(results, place, path, options.quiet)
+    failing = SEVERITIES[: SEVERITIES.index(options.fail_on) + 1] if options.fail_on else ()
+    return int(any(finding.severity in failing for result in results for finding in result.findings))
+
+
+def print_snapshot(store: Store, options: argparse.Namespace) -> None:
+    if options.dry_run:
+        line = f"Would copy the store into {state_folder(store.place)}"
     else:
         with locked(store.place):
-            lines = undo(store, write=True) if options.undo else [take_snapshot(store, "manual")]
-        emit("".join(f"{line}\n" for line in lines))
+            line = take_snapshot(store, "manual")
+        left_out = (file for file in store.documents if not os.path.exists(os.path.join(line, file)))
+        tell(
+            *(
+                f"Not in the snapshot: {file} {store.documents[file].problem}"
+                for file in left_out
+                if store.documents[file].problem
+            )
+        )
+    if options.apply_safe:  # Then stdout carries the report.
+        tell(line)
+    else:
+        emit(f"{line}\n")
+
+
+def print_undo(store: Store, options: argparse.Namespace) -> None:
+    with nullcontext() if options.dry_run else locked(store.place):
+        emit("".join(f"{line}\n" for line in undo(store, write=not options.dry_run)))
+
+
+def print_skill(finder: Finder, options: argparse.Namespace) -> None:
+    project = real(options.path) if options.path else finder.project()[0]
+    if not os.path.isdir(project):
+        raise Refusal(f"{options.path} is not a folder; give the project's folder")
+    folder = os.path.join(real(options.install_skill or os.path.join(project, ".claude", "skills")), "memory-dream")
+    emit("".join(f"{line}\n" for line in install_skill(folder, SKILL, write=not options.dry_run)))
 
 
 def run(options: argparse.Namespace) -> int:
     check_flags(options)
+    finder = Finder(options.root, options.profile_dir, not options.no_git)
+    settings = Settings(options.today, options.stale_days, options.age_threshold, not options.no_git)
     if options.explain is not None:
         emit(render_manual(options.explain))
-        return 0
-    finder = Finder(options.root, options.profile_dir, not options.no_git)
-    if options.install_skill is not None:
-        project = real(options.path) if options.path else finder.project()[0]
-        if not os.path.isdir(project):
-            raise Refusal(f"{options.path} is not a folder; give the project's folder")
-        folder = os.path.join(real(options.install_skill or os.path.join(project, ".claude", "skills")), "memory-dream")
-        emit("".join(f"{line}\n" for line in install_skill(folder, SKILL, write=not options.dry_run)))
-        return 0
-    settings = Settings(options.today, options.stale_days, options.age_threshold, not options.no_git)
-    place = None if options.all else finder.find(options.path)
-    if place and (options.nudge or options.undo or options.snapshot or options.patch is not None):
-        act(Store(place, settings), options)
-        if not options.apply_safe:
-            return 0
-    report_target(place, options)  # A bad --report-file stops the run before any write.
-    results = [analyse_one(place, settings, options)] if place else analyse_all(finder, settings)
-    results[0].skipped.extend(("drift", problem) for problem in finder.problems)
-    show_progress()
-    report(results, place, options)
-    failing = SEVERITIES[: SEVERITIES.index(options.fail_on) + 1] if options.fail_on else ()
-    return int(any(finding.severity in failing for result in results for finding in result.findings))
+    elif options.install_skill is not None:
+        print_skill(finder, options)
+    elif options.all:
+        return report(finder, None, settings, options)
+    elif options.nudge:
+        nudge(Store(finder.find(options.path), settings))
+    elif options.patch is not None:
+        print_patch(Store(finder.find(options.path), settings), options)
+    elif options.undo:
+        print_undo(Store(finder.find(options.path), settings), options)
+    else:
+        place = finder.find(options.path)
+        if options.snapshot:
+            print_snapshot(Store(place, settings), options)
+        if options.apply_safe or not options.snapshot:
+            return report(finder, place, settings, options)
+    return 0
 
 
 def main(argv: Sequence[str] | None = None) -> int:
