@@ -37,9 +37,9 @@ from bisect import bisect_left, bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
-from datetime import date, timedelta
+from datetime import date, datetime, timedelta, timezone
 from functools import cached_property, lru_cache, partial, wraps
-from itertools import chain, combinations, count, islice
+from itertools import chain, combinations, count, filterfalse, islice
 from typing import Any, NamedTuple, TypeVar, cast
 
 __all__ = ["__version__", "main"]
@@ -118,6 +118,13 @@ class Document:
     def data(self) -> bytes:
         return self.bom + self.source.encode(self.encoding, "surrogateescape")
 
+    def is_encodable(self) -> bool:
+        try:
+            self.data()
+        except UnicodeEncodeError:
+            return False
+        return True
+
     def edited(self, edits: Iterable[Edit]) -> Document:
         """Apply edits that do not overlap. New text takes the file's commonest line end; no other byte changes."""
         crlf = [match.start() - nth for nth, match in enumerate(re.finditer("\r\n", self.source))]
@@ -169,6 +176,7 @@ class Memory:
     section = ""  # Of a typed entry,
     detail = ""  # and its lines that are not fields, as written.
     recorded: date | None = None  # The latest date that it gives for itself.
+    moment = ""  # The same as a timestamp, where its format has them.
     confidence: int | None = None
     shelf_life: int | None = None  # Days after which its age is a warning, where its format sets that.
     repeated = False  # It was recorded more than once.
@@ -293,6 +301,20 @@ def grouped(items: Iterable[T], key: Callable[[T], Any]) -> dict[Any, list[T]]:
     for item in items:
         groups[key(item)].append(item)
     return dict(groups)
+
+
+def connected(pairs: list[T], ends: Callable[[T], tuple[str, str]]) -> list[list[T]]:
+    """Group the pairs that share an end, directly or through others."""
+    leaders: dict[str, str] = {}
+
+    def leader(key: str) -> str:
+        while leaders.setdefault(key, key) != key:
+            leaders[key] = key = leaders[leaders[key]]
+        return key
+
+    for one, other in map(ends, pairs):
+        leaders[leader(one)] = leader(other)
+    return list(grouped(pairs, lambda pair: leader(ends(pair)[0])).values())
 
 
 # --- Encodings --------------------------------------------------------------------------------------------------------
@@ -672,7 +694,7 @@ YEAR = pattern(r"20\d\d(?<![0-9A-Za-z_]....)(?!\d)")
 DATE_TAILS = (
     pattern(r"([-/.])(?P<month>\d\d?)\1(?P<day>\d\d?)(?!\d)(?:T[\d:.+-]{5,21}Z?)?"),
     pattern(r" ?[年년] ?(?P<month>\d\d?) ?[月월](?: ?(?P<day>\d\d?) ?[日일号])?"),
-    pattern(r"\. (?P<month>\d\d?)\. (?P<day>\d\d?)(?!\d)"),
+    pattern(r"\. (?P<month>\d\d?)\. (?P<day>\d\d?)(?!\d)\.?"),
     pattern(
         r"(?:[ -]?Q|[年년] ?[第Q]?(?=. ?(?:季度|四半期|분기)))(?P<quarter>[1-4一二三四])(?: ?(?:季度|四半期|분기))?"
     ),
@@ -725,26 +747,57 @@ def parse_date(text: str) -> date | None:
 # --- Secrets, and quoting users' text ---------------------------------------------------------------------------------
 
 # What it is, cheap signs in lower case of which one must be present, and a pattern whose last group is the secret.
+SECRET_WORDS = (
+    "pass",
+    "pwd",
+    "secret",
+    "token",
+    "key",
+    "bearer",
+    "basic",
+    "-u ",
+    "密",
+    "비밀번호",
+    "パスワード",
+    "contraseña",
+)
+SECRET_LABEL = (
+    r"(?:pass(?:word|wd|phrase|wort)?|pwd|secret|token|(?:api|access|secret|private|encryption|account)[ _-]?key"
+    r"|contraseña|密[码碼钥]|비밀번호|パスワード)[\"'`*]{0,3}(?: {0,3}[:=：|是는]|(?: for \w{1,20})? is )"
+)
 SECRETS = (
-    ("a private key", ("private key",), pattern(r"PRIVATE KEY[A-Z ]{0,9}-----(?:\s|\\n){1,9}([\w+/=\n]{20,})")),
-    ("an AWS key", ("akia", "asia"), pattern(r"\b(A[KS]IA[0-9A-Z]{16})\b")),
-    ("a Google key", ("aiza",), pattern(r"\b(AIza[\w-]{35})")),
+    (
+        "a private key",
+        ("private key",),
+        pattern(r"PRIVATE KEY[A-Z ]{0,9}-----(?:\s|\\n|[\w-]{1,20}: \S{1,80}){1,12}([\w+/=\n]{20,})"),
+    ),
+    ("a cloud key", ("akia", "asia", "aiza"), pattern(r"(?a)\b(A[KS]IA[0-9A-Z]{16}\b|AIza[\w-]{35})")),
     (
         "an access token",
         ("_",),
-        pattern(r"_(?:(?<=gh[pousr]_)|(?<=npm_)|(?<=\bhf_)|(?<=github_pat_)|(?<=[sr]k_live_))(?a:(\w{24,}))"),
+        pattern(
+            r"(?a)_(?:(?<=gh[pousr]_)|(?<=npm_)|(?<=\bhf_)|(?<=github_pat_)|(?<=[sr]k_live_)|(?<=whsec_))(\w{24,})"
+        ),
     ),
-    ("an API key", ("sk-",), pattern(r"(?a)(?<![\w-])sk-((?:ant|proj|or)-[\w-]{24,}|[A-Za-z0-9]{32,})")),
-    ("an access token", ("xox", "glpat-"), pattern(r"(?a)\b(?:xox[abprs]-(?=\d)|glpat-)([\w-]{20,})")),
+    (
+        "an API key",
+        ("sk-",),
+        pattern(r"(?a)(?<![\w-])sk-((?:ant|proj|or|svcacct|admin)-[\w-]{24,}|[A-Za-z0-9]{32,})"),
+    ),
+    (
+        "an access token",
+        ("xox", "glpat-", "pypi-", "sg."),
+        pattern(r"(?a)\b(?:xox[abprs]-(?=\d)|glpat-|pypi-(?=AgE)|SG\.(?=[\w-]{20,24}\.))([\w.-]{20,})"),
+    ),
     ("a Slack webhook", ("hooks.slack",), pattern(r"hooks\.slack\.com/services/(T\w{6,20}/B\w{6,20}/\w{20,})")),
     ("a signed token", ("eyj",), pattern(r"(?a)(?<![\w-])(eyJ[\w-]{10,}\.eyJ[\w-]{10,}\.[\w-]{16,})")),
     ("a password in a URL", ("://",), pattern(r"://[^\s/:@]{0,80}:(?P<loose>[^\s/@]{6,200})@(?!localhost|127\.)")),
     (
         "a password or key",
-        ("pass", "secret", "token", "key", "bearer"),
+        SECRET_WORDS,
         pattern(
-            r"(?ai)(?:(?:pass(?:word|wd|phrase)|secret|token|(?:api|access|secret)[ _-]?key)[\"'`*]{0,3} ?"
-            r"(?:[:=]| is )|bearer )[\"'`* ]{0,5}(?P<loose>[\w+/=!@#%^&~.-]{8,200})(?![\w(])"
+            rf"(?ai)(?:{SECRET_LABEL}|bearer |: basic |--(?:token|password) |-u \w{{1,40}}:)[\"'`* ]{{0,5}}"
+            r"(?P<loose>[\w+/=!@#%^&~.-][\w+/=!@#%^&~.$*-]{6,200}[\w+/=!])(?![\w(])"
         ),
     ),
 )
@@ -758,8 +811,10 @@ def looks_random(value: str) -> bool:
     """Tell a password from a word, a path or an identifier: letters and digits keep changing places in it."""
     changes = len(re.findall(r"[A-Za-z]\d|\d[A-Za-z]", value))
     mixed = value not in (value.lower(), value.upper())
-    is_path = value.startswith(("/", "~", "./")) or re.search(r"\.[a-z]{2,4}$", value)
-    return not is_path and changes >= (2 if mixed else 3) + len(re.findall("[-_./]", value)) // 2
+    in_words = re.fullmatch(r"[a-z][a-z\d]{2,9}(?:[A-Z]\d|[A-Z][a-z]{3,12}\d?){2,8}", value)  # As in camelCase.
+    is_public = re.search(r"^(?:[/~]|\./|0x\w{40}$)|\.[a-z]{2,4}$", value)  # A path, or a wallet's address.
+    least = (2 if mixed else 3) + len(re.findall("[-_./]", value)) // 2
+    return changes >= least and not is_public and not in_words
 
 
 def find_secrets(text: str) -> Iterator[tuple[str, int, int]]:
@@ -806,42 +861,63 @@ def plural(number: int, noun: str) -> str:
 
 # --- Wording ----------------------------------------------------------------------------------------------------------
 
-STOP_WORDS = word_set("""
+
+def singulars(words: str) -> frozenset[str]:
+    """A list of words as `wording` spells them."""
+    return frozenset(word.removesuffix("s") for word in words.split())
+
+
+STOP_WORDS = singulars("""
     a an the this that these those it its is are was were be been being am do does did has have had will would shall
     should must can ca wo could may might to of in on at by for from with as into than then so and or but if when while
-    we you i he she they our your my their us them s ll re ve there here also just always please all any each every
+    we you i he she they our your my their us them ll re ve there here also just always please all any each every
     which what who how why apply der die das den dem ein eine einen und oder ist sind wird werden im zu mit von für auf
     immer bitte le la les l un une des du de d et ou est sont dans pour sur par toujours el los las una y es son en con
     para por que siempre o os um uma e é em da sempre
 """)
-NEGATIONS = word_set("""
+NEGATIONS = singulars("""
     not no never cannot avoid dont nicht nie niemals kein keine keinen ne n pas jamais nunca jamás não не никогда нельзя
 """)
-SWITCHES = word_set("""
+SWITCHES = singulars("""
     true false enabled disabled enable disable required optional allowed forbidden before after hourly daily weekly
-    monthly monday tuesday wednesday thursday friday saturday sunday mondays tuesdays wednesdays thursdays fridays
-    two three four five six seven eight nine ten
+    monthly monday tuesday wednesday thursday friday saturday sunday two three four five six seven eight nine ten
+    stündlich täglich wöchentlich monatlich
 """)
-UNITS = word_set("""
-    ms s sec secs second seconds m min mins minute minutes h hour hours d day days week weeks month months k b kb mb gb
-    tb kib mib gib tib bytes px rps qps x
-""")
-NOT_FRAME = STOP_WORDS | NEGATIONS | SWITCHES | UNITS
+SECONDS = {
+    unit: seconds
+    for units, seconds in (
+        ("ms", 0.001),
+        ("s sec secs second seconds", 1),
+        ("m min mins minute minutes", 60),
+        ("h hour hours", 3600),
+        ("d day days", 86400),
+        ("week weeks", 604800),
+    )
+    for unit in units.split()
+}
+UNITS = word_set("month months k b kb mb gb tb kib mib gib tib bytes px rps qps x").union(SECONDS)
+NOT_FRAME = STOP_WORDS | NEGATIONS | SWITCHES | singulars(" ".join(UNITS) + " instead rather")
 UNSPACED = pattern("[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af]+")
-UNSPACED_NEGATION = pattern("不要|不得|禁止|切勿|不|没有|沒有|ないで|ない|ません|지$|^않\\w*|^안$|^마세요|^말$|금지")
+UNSPACED_NEGATION = pattern(
+    "不要|不得|不必|不用|禁止|切勿|无需|无须|無需|不|没有|沒有|ないで|ない|ません|^않\\w*|^안$|^마세요|^말$|금지"
+)
+KOREAN_ENDING = pattern("(?<=.)(?:하지|한다|합니다|하세요|지)$")  # The verb's ending changes when it is negated.
 NOT_ASCII = pattern(r"[^\x00-\x7f]+")
 SOFT_BREAK = pattern(r"\n(?=[a-z]| {1,4}[a-z])")
 WORD_BYTES = bytes(byte if byte > 127 or chr(byte).isalnum() or byte in b"_\n" else 32 for byte in range(256))
 NUMBER = pattern(r"(?<![A-Za-z0-9_.])v?(\d{1,20}(?:[.,:/-]\d{1,9}){0,5}) ?([A-Za-z%]{0,12})")
 QUANTITY = pattern(r"v?\d{1,6}[a-z]{0,8}")  # Not a commit's hash, which names a thing.
+CONTRAST = pattern(r"(?i), not |\b(?:instead of|rather than|over|before|after) ")
+PORTUGUESE = pattern(r"(?i)\b(?:não|os|uma?|é|em)\b")  # There "no" means "in the".
+SETS = word_set("use uses using prefer prefers is are via")
 ORDINAL = pattern(r"(?i)(?:#|§|\b(?:step|phase|stage|part|round|sprint|rule|note|item|issue|pr|no|number) )\d+")
 
 
 def character_pairs(match: re.Match[str]) -> str:
     """Scripts that put no spaces between words are compared by overlapping pairs of characters."""
     run, negations = UNSPACED_NEGATION.subn("", match[0])
-    negated = negations > match[0].endswith("지")  # That ending only prepares a Korean negation.
-    return f" {' '.join(map(str.__add__, run, run[1:])) or run}{' not' * negated} "
+    run = KOREAN_ENDING.sub("", run)
+    return f" {' '.join(map(str.__add__, run, run[1:])) or run}{' not' if negations else ''} "
 
 
 @lru_cache(maxsize=4096)
@@ -856,12 +932,13 @@ def sentence_lines(text: str) -> str:
 
 
 def wording(text: str) -> str:
-    """The words of a text in lower case, with spaces between them and the line breaks kept."""
+    """The words of a text in lower case and without a final "s", with spaces between them and the line breaks kept."""
     text = text.lower()
     if not text.isascii():
         text = unicodedata.normalize("NFKC", text.replace("’", "'"))
         text = NOT_ASCII.sub(lambda match: spell_out(match[0]), text)
-    return text.replace("n't", " not").encode().translate(WORD_BYTES).decode()
+    words = f"{text} ".replace("n't", " not").replace("\n", " \n").encode().translate(WORD_BYTES)
+    return words.replace(b"s ", b" ").decode()
 
 
 def content_words(text: str) -> frozenset[str]:
@@ -876,6 +953,7 @@ class Statement(NamedTuple):
     frame: frozenset[str]
     values: frozenset[str]
     negated: bool
+    rejected: frozenset[str]  # What it puts second: "npm" in "Use pnpm, not npm".
 
 
 def frame_of(words: list[str]) -> frozenset[str]:
@@ -884,18 +962,35 @@ def frame_of(words: list[str]) -> frozenset[str]:
     return frame if "".join(words).isalpha() else frame - {word for word in frame if QUANTITY.fullmatch(word)}
 
 
+def quantity(number: str, unit: str) -> str:
+    """One spelling for equal amounts, such as "60 s" and "1 minute"."""
+    number, unit = number.replace(",", ""), unit.lower()
+    if unit in SECONDS and number.replace(".", "", 1).isdigit():
+        return f"{float(number) * SECONDS[unit]:g} s"
+    return f"{number} {unit.removesuffix('s')}" if unit in UNITS else number
+
+
+def parse_statement(offset: int, sentence: str, forbidden: bool) -> Statement:
+    words = wording(sentence).split()
+    numbers = () if "".join(words).isalpha() else NUMBER.findall(sentence)
+    values = SWITCHES.intersection(words).union(quantity(*number) for number in numbers)
+    claim, *rest = CONTRAST.split(sentence, 1)
+    negations = NEGATIONS.intersection(wording(claim).split() if rest else words)
+    negated = forbidden or bool(negations - {"no"} if negations and PORTUGUESE.search(claim) else negations)
+    return Statement(offset, sentence, frame_of(words), values, negated, frame_of(wording("".join(rest)).split()))
+
+
 def parse_statements(text: str) -> list[Statement]:
-    statements = []
+    """The sentences that are about something. Items under a heading such as "Never do this" count as negated."""
+    statements, forbidden = [], False
     for match in re.finditer(r"[^\n]+", sentence_lines(mask_secrets(text))):
         item = ITEM.match(match[0])
         sentence = match[0][item.end() if item else 0 :][: CONTEXT * 4].strip()
-        words = wording(sentence).split()
-        if frame := frame_of(words):
-            numbers = () if "".join(words).isalpha() else NUMBER.findall(sentence)
-            values = SWITCHES.intersection(words).union(
-                number.replace(",", "") + (unit.lower()[0] if unit.lower() in UNITS else "") for number, unit in numbers
-            )
-            statements.append(Statement(match.start(), sentence, frame, values, not NEGATIONS.isdisjoint(words)))
+        statement = parse_statement(match.start(), sentence, forbidden and bool(item))
+        if not item and (sentence.startswith("#") or sentence.rstrip("*").endswith(":")):
+            forbidden = statement.negated and len(statement.frame) < 2
+        if statement.frame:
+            statements.append(statement)
     return statements
 
 
@@ -904,22 +999,26 @@ def overlap(one: frozenset[str], other: frozenset[str]) -> float:
 
 
 def swaps_setting(one: str, other: str) -> bool:
-    """Whether two sentences are the same but for a last code span, or a last word after "is", "use" or the like."""
-    if len(os.path.commonprefix([one.lower(), other.lower()])) < max(8, len(one) - 60):
+    """Whether two sentences differ in one token that reads as a setting: a word after "use" or "is", or code."""
+    ours, theirs = (text.lower().rstrip(". ").split() for text in (one, other))
+    changed = [nth for nth, (a, b) in enumerate(zip(ours, theirs)) if a.strip("`*,") != b.strip("`*,")]
+    if len(ours) != len(theirs) or len(changed) != 1 or not changed[0]:
         return False
-    setting = r"(?is)(.{8,}(?: (?=`)|\b(?:is|are|uses?|to|with|via) |[:=] ))(`[^`]+`|[\w/-]+(?:\.\w+)*)[\s.]*"
-    first, second = re.fullmatch(setting, one), re.fullmatch(setting, other)
-    if not first or not second or first[1].lower() != second[1].lower():
-        return False
-    values = [match[2].strip("`").lower() for match in (first, second)]
-    return values[0] != values[1] and not any(value.endswith(("ed", "ing", "ly")) for value in values)
+    lead, tokens = ours[changed[0] - 1], (ours[changed[0]], theirs[changed[0]])
+    if all(re.search(r"`|[a-z]-\d", token) for token in tokens):
+        return lead in SETS or lead in ("in", "on", "to", "with") or lead.endswith((":", "="))
+    return lead in SETS and not any(token.endswith(("ed", "ing", "ly")) or not content_words(token) for token in tokens)
 
 
 def disagree(one: Statement, other: Statement) -> bool:
-    """Whether two statements are nearly equal but for a negation or a value. With both, they can both be true."""
+    """Whether two statements are nearly equal but for a negation, a value or the order of a choice.
+
+    If they differ in two of those ways, they can both be true.
+    """
+    swapped = one.frame == other.frame and bool(one.rejected - other.rejected) and bool(other.rejected - one.rejected)
     if one.negated == other.negated and one.values == other.values:
-        return not one.negated and len(one.frame - other.frame) < 3 and swaps_setting(one.text, other.text)
-    if overlap(one.frame, other.frame) < 0.75 or ORDINAL.findall(one.text) != ORDINAL.findall(other.text):
+        return swapped or (not one.negated and len(one.frame - other.frame) < 3 and swaps_setting(one.text, other.text))
+    if swapped or overlap(one.frame, other.frame) < 0.75 or ORDINAL.findall(one.text) != ORDINAL.findall(other.text):
         return False
     if one.negated != other.negated:
         return one.values == other.values
@@ -1056,8 +1155,13 @@ ENTRY_FIELD = pattern(
     r"(?i)\s{0,3}(?:[-*+]\s+)?[*_]{0,2}(insight|confidence|source|files|date|supersedes|superseded[-_]by)"
     r"(?:\s?[:：][*_]{0,2}|[*_]{0,2}\s?[:：])\s*"
 )
-INDEX_LINE = pattern(r"(?:[-*+]|\d+[.)])[ \t]+\W{0,4}\[|(?:---+|\*\*\*+)[ \t]*$|<!--|\[[^\]]{1,99}\]:")
-SCORE = pattern(r"(10|\d)(?:\s?/\s?10)?(?![\w./%])")
+FILE_SEPARATOR = pattern(r"[,;，、](?![^{(]{0,80}[})])")  # Not within braces or brackets.
+NEXT_FIELD = pattern(r"(?<=[\w.)])\s?[|·;,]?\s{1,3}(?=\*\*(?i:confidence|source|files|date)(?::\*\*|\*\*:))")
+INDEX_LINE = pattern(
+    r"(?:[-*+]|\d+[.)])[ \t]+\W{0,4}\[(?![ xX]\]|.*\]\(\w+:)|(?:---+|\*\*\*+)[ \t]*$|<!--|\[[^\]]{1,99}\]:"
+)
+PROMOTED = pattern(r"(?m)^([-*] )\*\*[^*\n]{1,80}\*\*:? (.{1,999}) \(\d+/10\)$")  # An entry as it stands in CLAUDE.md.
+SCORE = pattern(r"(10|\d)(?:\s?(?:/|out of)\s?10)?(?![\w.%]|\s?(?:/|out of))")
 LOW_CONFIDENCE, LOW_CONFIDENCE_DAYS = 4, 90  # An entry this unsure should be confirmed within this many days.
 
 
@@ -1075,10 +1179,12 @@ def parse_typed_entries(file: str, markdown: Markdown) -> list[Memory]:
             section = section_name(title)
             continue
         seen = markdown.prose[start:end].split("\n")
-        length = next((nth for nth, line in enumerate(seen) if INDEX_LINE.match(line)), len(seen))
+        fields = {match[1].lower(): nth for nth, match in enumerate(map(ENTRY_FIELD.match, seen)) if match}
+        after_fields = range(max(fields.values(), default=0), len(seen))
+        length = next((nth for nth in after_fields if INDEX_LINE.match(seen[nth])), len(seen))
         lines = "\n".join(markdown.text[start:end].split("\n")[:length]).rstrip().split("\n")
-        fields = {match[1].lower() for match in map(ENTRY_FIELD.match, seen[:length]) if match}
-        if fields & {"insight", "confidence"} or (section in SECTIONS and (fields or length == len(seen))):
+        is_bare_entry = section in SECTIONS and (fields or (lines[1:] and length == len(seen)))
+        if is_bare_entry or not fields.keys().isdisjoint(("insight", "confidence")):
             entries.append(parse_typed_entry(file, section, markdown.line_at(start), lines))
     for twins in [*grouped(entries, lambda e: e.key.lower()).values(), *grouped(entries, lambda e: e.body).values()]:
         for entry in twins if len(twins) > 1 else ():
@@ -1086,33 +1192,68 @@ def parse_typed_entries(file: str, markdown: Markdown) -> list[Memory]:
     return entries if any({"insight", "confidence"} & entry.meta.keys() for entry in entries) else []
 
 
-def parse_typed_entry(file: str, section: str, first_line: int, lines: list[str]) -> Memory:
-    """Its text has a line for each of `lines`: the insight, and any line that is not a field."""
-    meta: dict[str, str] = {}
-    numbers, said, detail = {}, [""], []
-    for number, line in enumerate(lines[1:], first_line + 1):
-        field = ENTRY_FIELD.match(line)
-        if field and (key := field[1].lower().replace("-", "_")) not in meta:
-            meta[key], numbers[key] = line[field.end() :].strip(), number
-            said.append(meta[key] if key == "insight" else "")
+def entry_fields(lines: list[str]) -> Iterator[tuple[int, str, str]]:
+    """Yield the position, the key and the text of each field, and of each line that continues one.
+
+    Any other line has the key "". So have the further lines of an insight, whose layout must stay.
+    """
+    key, code_free = "", Markdown("\n".join(lines)).without("block").split("\n")
+    for nth, line in enumerate(lines):
+        if ENTRY_FIELD.match(code_free[nth]):
+            for piece in NEXT_FIELD.split(line):
+                if field := ENTRY_FIELD.match(piece):
+                    key = field[1].lower().replace("-", "_")
+                    yield nth, key, piece[field.end() :].strip()
+        elif key not in ("", "insight") and line[:1].isspace() and line.strip():
+            item = ITEM.match(line)
+            yield nth, key, f", {line[item.end() :]}" if item else f" {line.strip()}"
         else:
-            said.append(line)
-            detail.append(line)
-    entry = Memory(file, lines[0].strip("# \t"), "\n".join(said), meta, first_line)
+            key = ""
+            yield nth, key, line
+
+
+def split_files(value: str) -> list[str]:
+    """The items of a `Files` list, which may be set apart by spaces alone."""
+    items = [item.strip().removesuffix(".").strip("`") for item in FILE_SEPARATOR.split(value)]
+    words = [item.split() if all("." in word or "/" in word for word in item.split()) else [item] for item in items]
+    return [word.strip("`") for word in chain(*words) if word.lower() not in ("", "-", "—", "none", "n/a")]
+
+
+def parse_typed_entry(file: str, section: str, first_line: int, lines: list[str]) -> Memory:
+    """Its text has a line for each of `lines`: the insight, and any line that belongs to no field."""
+    meta: dict[str, str] = {}
+    numbers: dict[str, int] = {}
+    said, detail = [""] * len(lines), []
+    for nth, key, text in entry_fields(lines[1:]):
+        if key == "insight" and key in meta:
+            key, text = "", f"- **Also:** {text}"
+        if key:
+            gap = ", " if meta.get(key) and text[:1] not in ", " else ""
+            meta[key] = f"{meta.get(key, '')}{gap}{text}".lstrip(", ")
+            numbers.setdefault(key, first_line + 1 + nth)
+        else:
+            detail.append(text)
+        said[nth + 1] = text if key in ("", "insight") else said[nth + 1]
+    entry = Memory(file, re.sub(r"^\s*#+\s*|\s#+\s*$", "", lines[0]).strip(), "\n".join(said), meta, first_line)
     entry.section, entry.type, entry.detail = section, SECTIONS.get(section, "other"), "\n".join(detail).strip("\n")
     entry.recorded, entry.relations = parse_date(meta.get("date", "")), parse_relations(meta, numbers)
+    entry.cited = [(path, numbers["files"]) for path in split_files(meta.get("files", ""))]
     if score := SCORE.match(meta.get("confidence", "")):
         entry.confidence = int(score[1])
         entry.shelf_life = LOW_CONFIDENCE_DAYS if entry.confidence <= LOW_CONFIDENCE else None
-    paths = (path.strip("` \t") for path in re.split("[,;，、]", meta.get("files", "")))
-    entry.cited = [(path, numbers["files"]) for path in paths if path.lower() not in ("", "-", "—", "none", "n/a")]
-    entry.flaws = field_flaws(entry, ("insight", "confidence", "source", "date"), numbers, ["date"])
-    if meta.get("confidence") and not score:
-        message = f"The confidence of {code(entry.key)} is {code(meta['confidence'])}, not a number out of 10."
-        entry.flaws.append(Flaw(numbers["confidence"], entry.key, message))
-    if section not in SECTIONS:
-        entry.flaws.append(Flaw(first_line, entry.key, f"{code(entry.key)} is in none of the five sections."))
+    entry.flaws = entry_flaws(entry, numbers)
     return entry
+
+
+def entry_flaws(entry: Memory, lines: dict[str, int]) -> list[Flaw]:
+    has_insight = "insight" in entry.meta and entry.body  # It may start on the next line.
+    flaws = field_flaws(entry, ("insight", "confidence", "source", "date")[1 if has_insight else 0 :], lines, ["date"])
+    if entry.meta.get("confidence") and entry.confidence is None:
+        message = f"The confidence of {code(entry.key)} is {code(entry.meta['confidence'])}, not a number out of 10."
+        flaws.append(Flaw(lines["confidence"], entry.key, message))
+    if entry.section not in SECTIONS:
+        flaws.append(Flaw(entry.line, entry.key, f"{code(entry.key)} is in none of the five sections."))
+    return flaws
 
 
 def field_flaws(memory: Memory, required: Iterable[str], lines: dict[str, int], dates: Iterable[str]) -> list[Flaw]:
@@ -1147,24 +1288,32 @@ def parse_cells(file: str, text: str) -> list[Memory]:
     return [parse_cell(file, start + 1, lines[start:end]) for start, end in zip(starts, [*starts[1:], len(lines)])]
 
 
+def cell_links(rest: str) -> list[tuple[str, str]]:
+    """The relation and each target of a `link` line. A remark may follow; prose that starts "Link" has none."""
+    kind, *words = rest.split() or [""]
+    kind = kind.lower().replace("_", "-")
+    last = next((nth for nth, word in enumerate(words) if not word.endswith(",")), len(words))
+    return [(kind, word.rstrip(",")) for word in words[: last + 1]] if kind in CELL_RELATIONS or not words[1:] else []
+
+
 def parse_cell(file: str, first_line: int, lines: list[str]) -> Memory:
-    meta, numbers, said = {}, {}, [""]
-    relations: list[tuple[str, str, int | None]] = []
+    meta = {"id": "".join(lines[0][1:].split()[:1])}
+    numbers: dict[str, int] = {}
+    said, relations = [""], []
     for number, line in enumerate(lines[1:], first_line + 1):
         word, rest = [*line.split(None, 1), "", ""][:2]
-        word = word.lower().rstrip(":")
+        word, fields = word.lower().rstrip(":"), line.partition(" #")[0]
         said.append(line[1:].lstrip() if line.startswith(">") else rest if word == "gist" else "")
         if word == "gist":
-            meta["gist"] = rest
-        elif word == "link" and rest:
-            kind, *targets = rest.partition(" #")[0].replace(",", " ").split() or [""]
-            relations += [(kind.lower().replace("_", "-"), target, number) for target in targets]
-        elif word in ("state", "conf", "since", "seen"):
-            for key, value in CELL_FIELD.findall(line):
-                meta[key.lower()], numbers[key.lower()] = value, number
-    # An id stands before the topic, which has a slash in it.
-    words = lines[0][1:].split()
-    meta["id"] = words[0] if words and (len(words) > 1 or "/" not in words[0] or lines[0][1:3] != "  ") else ""
+            meta.setdefault("gist", rest)
+        elif word == "link":
+            relations += [(kind, target, number) for kind, target in cell_links(rest)]
+        elif CELL_FIELD.match(line) and (line[0].islower() or not CELL_FIELD.sub("", fields).strip()):
+            for key, value in CELL_FIELD.findall(fields):
+                meta.setdefault(key.lower(), value)
+                numbers.setdefault(key.lower(), number)
+    if re.fullmatch(r"@\s{2,}\S*/\S*", lines[0]):  # That is the topic, with a gap where the id should be.
+        meta["id"] = ""
     cell = Memory(file, meta["id"] or f"line {first_line}", "\n".join(said), meta, first_line)
     state = meta.get("state", "").lower()
     cell.type = CELL_TYPES.get(re.split("[^A-Z]", cell.key.upper())[0], "other")
@@ -1214,10 +1363,13 @@ def parse_listing(file: str, text: str) -> Contents:
     flaws = [record for record in parsed if isinstance(record, Flaw)]
     # Pages that overlap repeat a record. Read twice, it would hide a gap and be its own duplicate.
     records = list({record.key: record for record in records}.values())
-    found, total = len(records) + len(flaws), str(top.get("total_matching", top.get("count"))).removesuffix(".0")
+    found, total = (
+        len(records) + len(flaws),
+        str(top.get("count") if top.get("total_matching") is None else top["total_matching"]).removesuffix(".0"),
+    )
     if not re.fullmatch("[0-9]{1,15}", total):
         partial_view = f"It holds {plural(found, 'record')} but gives no total, so there may be more."
-    elif found < int(total):
+    elif found != int(total):
         partial_view = f"It holds {found:,} of {plural(int(total), 'record')}."
     else:
         partial_view = "It has a `next` page." if top.get("next") else ""
@@ -1228,6 +1380,16 @@ def parse_listing(file: str, text: str) -> Contents:
     )
 
 
+def timestamp(value: Any) -> str:
+    """A time in UTC that sorts as text, from an ISO string or from seconds since 1970; empty from anything else."""
+    with suppress(ValueError, TypeError, OverflowError, OSError):
+        if isinstance(value, str):
+            moment = datetime.fromisoformat(re.sub(r"\.\d+", "", value.strip()).replace("Z", "+00:00"))
+            value = moment.replace(tzinfo=moment.tzinfo or timezone.utc).timestamp()
+        return datetime.fromtimestamp(value, timezone.utc).isoformat()
+    return str(parse_date(value) or "") if isinstance(value, str) else ""
+
+
 def parse_record(file: str, nth: int, fields: dict[str, Any]) -> Memory | Flaw:
     key, text = fields.get("id"), fields.get("memory")
     if not isinstance(key, (str, int)) or key == "" or not isinstance(text, str):
@@ -1236,7 +1398,8 @@ def parse_record(file: str, nth: int, fields: dict[str, Any]) -> Memory | Flaw:
     meta = {name: value.strip() for name, value in {**extra, **fields}.items() if isinstance(value, str)}
     record = Memory(file, str(key), text.replace("\r\n", "\n").replace("\0", " "), meta, None)
     record.type = meta.get("type", "other").lower()
-    record.recorded = parse_date(meta.get("updated_at", "")) or parse_date(meta.get("created_at", ""))
+    record.moment = timestamp(fields.get("updated_at")) or timestamp(fields.get("created_at"))
+    record.recorded = parse_date(record.moment)
     record.retired = "a raw capture" if meta.get("source", "").lower() in ("session", "archived") else ""
     record.flaws = field_flaws(record, (), {}, ("created_at", "updated_at"))
     return record
@@ -1638,7 +1801,7 @@ def latest_name(path: str, changes: dict[str, Change], exists: Callable[[str], b
 
 LOCATION = pattern(r"(?:::|#|:(?=L?\d)|(?<=\.[a-z])[:]|(?<=\.[a-z]{2})[:]|(?<=\.[a-z]{3}):).*")  # As in `a.py:12`.
 OWN_OUTPUT = pattern(r'diff --git |# Memory dream, |\{\s*"version": \d+,\s*"stores"')
-RELATIVE_PATH = pattern(r"[\w.][\w.+%/\u0300-\u036f-]{1,250}")
+RELATIVE_PATH = pattern(r"[\w.](?:[\w.+%/\u0300-\u036f-]|(?<=/)[\[(][\w-]+[\])](?=[/.])){1,250}")
 NOT_A_FILE = pattern(
     r"\.\.\.|//|YYYY|NNN|XXX|xxx|path/to|^[\w.-]+\.(?:com|org|net|io|dev|ai)/|^(?:origin|upstream|refs)/[^.]*$"
 )
@@ -2068,7 +2231,7 @@ class Store:
             stray = not cells and re.search(r"(?m)^[^#\s]", self.index.text)
             return Contents("mneme", cells, summary, [Flaw(1, "@", "No line starts a cell with `@`.")] if stray else [])
         if not self.has_index:
-            return parse_listing(self.index_file if self.index_file != "-" else "stdin", self.index.text)
+            return parse_listing(self.index_file, self.index.text)
         entries = parse_typed_entries(self.index_file, self.index_markdown) if "###" in self.index.text else []
         sections = Counter(entry.section for entry in entries)
         summary = ", ".join(f"{section} {sections[section]}" for section in SECTIONS)
@@ -2166,7 +2329,11 @@ class Store:
             if items := link_items(note):
                 entries = parse_entries(self.markdown_of(file))
                 listed = [e.link for e in entries if e.listed and not link_path(file, e.link.target).startswith("../")]
-                if 2 * len(listed) >= items and any(self.resolve(file, link) for link in listed):
+                to_notes = (
+                    link.kind == "link" and is_note_path(link.target) and not self.may_exist(file, link)
+                    for link in listed
+                )
+                if 2 * len(listed) >= items and (any(self.resolve(file, link) for link in listed) or any(to_notes)):
                     found[file] = entries
         return found
 
@@ -2300,7 +2467,9 @@ class Store:
         texts = read_instructions(root) if root else {}
         own = relative(self.place.folder, root) if inside(self.place.folder, root or None) else "\0"
         imported = {own + file for file in self.files} if texts else set()
-        return [Memory(file, file, text, {}) for file, text in texts.items() if file not in imported]
+        return [
+            Memory(file, file, PROMOTED.sub(r"\1\2", text), {}) for file, text in texts.items() if file not in imported
+        ]
 
     @cached_property
     def readme(self) -> list[Memory]:
@@ -2408,7 +2577,7 @@ def defused(prose: str) -> str:
 
 
 def plain_text(text: str) -> str:
-    """Text for an index line, where it must not become a link, a comment, HTML or another entry. Code stays as it is."""
+    """Text for an index line, where it must not become a link, a comment, HTML or an entry. Code stays as it is."""
     text = " ".join(UNPRINTABLE.sub(" ", INLINE_LINK.sub(r"\1", mask_secrets(text[:5000]))).split())
     pieces = re.split("((?<!`)`[^`]+`(?!`))", text)
     return "".join(piece if nth % 2 else defused(piece.replace("`", "")) for nth, piece in enumerate(pieces))
@@ -2464,14 +2633,6 @@ def placed(text: str, note_type: str, line: str) -> Edit:
             return Edit(end + 1, end + 1, f"{line}\n") if end >= 0 else Edit(len(text), len(text), f"\n{line}\n")
     gap = "" if not text or text.endswith("\n\n") else "\n" if text.endswith("\n") else "\n\n"
     return Edit(len(text), len(text), f"{gap}## {name.capitalize()}\n{line}\n")
-
-
-def encodable(line: str, encoding: str) -> bool:
-    try:
-        line.encode(encoding)
-    except UnicodeEncodeError:
-        return False
-    return True
 
 
 def add_entry(note: Memory, line: str, needs_room: bool, draft: Draft) -> None:
@@ -2712,30 +2873,37 @@ def entry_rank(today: date, entry: Memory) -> tuple[int, date]:
     return DEFAULT_CONFIDENCE if entry.confidence is None else entry.confidence, entry.recorded or today
 
 
-def is_dead(store: Store, path: str) -> bool:
-    """Whether a path in a `Files` list is missing. Globs and paths outside the project cannot be checked."""
-    clean = repo_path(path.replace(" ", "%20"), store.tree).replace("%20", " ") if store.tree else ""
-    return bool(store.tree and clean and not store.tree.has(clean) and clean not in ignored_citations(store))
+def listed_path(store: Store, item: str) -> str:
+    """The path that an item of a `Files` list means; empty for a glob, or where it cannot be checked."""
+    path = item.partition(" (")[0].strip("` ").replace(" ", "%20")
+    return repo_path(path, store.tree).replace("%20", " ") if store.tree else ""
 
 
 @once
-def ignored_citations(store: Store) -> set[str]:
-    paths = {repo_path(path, store.tree) for memory in store.memories for path, _ in memory.cited if store.tree}
-    return store.tree.ignored(paths - {""}) if store.tree else set()
+def dead_files(store: Store) -> set[str]:
+    """The items of all `Files` lists that are missing, and that git does not ignore."""
+    paths = {item: listed_path(store, item) for memory in store.memories for item, _ in memory.cited}
+    if not paths or not (tree := store.tree):
+        return set()
+    absent = {path for path in paths.values() if path and not tree.has(path)}
+    absent -= tree.ignored(absent)
+    return {item for item, path in paths.items() if path in absent}
 
 
-def merged_prose(twins: list[Memory]) -> list[str]:
-    """The first entry's insight and detail, then whatever only the others say."""
-    insights = dict.fromkeys(filter(None, (entry.meta.get("insight") for entry in twins)))
-    lines = [f"- **{'Also' if nth else 'Insight'}:** {insight}" for nth, insight in enumerate(insights)]
+def merged_prose(twins: list[Memory], chosen: Collection[str]) -> list[str]:
+    """The first entry's insight and detail, then whatever only the others say, remarks in their fields included."""
+    insights = dict.fromkeys(entry.meta["insight"] for entry in twins if "insight" in entry.meta)
+    lines = [f"- **{'Also' if nth else 'Insight'}:** {insight}".rstrip() for nth, insight in enumerate(insights)]
     lines[1:1] = filter(None, [twins[0].detail])
     for entry in twins[1:]:
         lines += only_in(entry.detail, "\n".join(lines))
-    return lines
+    values = (entry.meta.get(key, "") for entry in twins for key in ("confidence", "date")) if twins[1:] else ()
+    remarks = (value for value in values if value not in chosen and re.search(r"[^\W\d]{3}", SCORE.sub("", value)))
+    return lines + [f"- **Also:** {remark}" for remark in dict.fromkeys(remarks)]
 
 
-def tidy_entry(store: Store, twins: list[Memory]) -> tuple[tuple[int, date], str, str]:
-    """The rank, the section and the text of one entry made from all those with a key."""
+def tidy_entry(store: Store, twins: list[Memory]) -> tuple[tuple[int, date], int, str]:
+    """The rank, the line and the text of one entry made from all those with a key."""
     twins = sorted(twins, key=lambda entry: entry.recorded or date.min, reverse=True)
     newest, surest, today = twins[0], max(twins, key=lambda entry: entry.confidence or 0), store.settings.today
 
@@ -2743,7 +2911,7 @@ def tidy_entry(store: Store, twins: list[Memory]) -> tuple[tuple[int, date], str
         return ", ".join(dict.fromkeys(filter(None, (entry.meta.get(key) for entry in twins))))
 
     paths = list(dict.fromkeys(path for entry in twins for path, _ in entry.cited))
-    live = [path for path in paths if not is_dead(store, path)] or paths
+    live = [path for path in paths if path not in dead_files(store)] or paths
     score = SCORE.match(surest.meta.get("confidence", ""))
     fields = {
         "Confidence": f"{score[1]}/10{score.string[score.end() :]}" if score else joined("confidence"),
@@ -2755,8 +2923,9 @@ def tidy_entry(store: Store, twins: list[Memory]) -> tuple[tuple[int, date], str
     }
     gaps = {"Confidence": f"{DEFAULT_CONFIDENCE}/10", "Source": "legacy", "Date": today.isoformat()}
     lines = [f"- **{name}:** {value or gaps[name]}" for name, value in fields.items() if value or name in gaps]
+    prose = merged_prose(twins, [surest.meta.get("confidence", ""), *filter(None, fields.values())])
     rank = entry_rank(today, surest)[0], entry_rank(today, newest)[1]
-    return rank, newest.section, "\n".join([f"### {newest.key}", *merged_prose(twins), *lines])
+    return rank, newest.line or 1, "\n".join([f"### {newest.key}", *prose, *lines])
 
 
 def mergeable(entries: list[Memory]) -> Iterator[list[Memory]]:
@@ -2770,19 +2939,21 @@ def mergeable(entries: list[Memory]) -> Iterator[list[Memory]]:
 
 
 def tidy_entries(draft: Draft) -> None:
-    """Rewrite the entries in their tidy form. Each section's entries take the places that its old ones had."""
+    """Rewrite the entries in their tidy form. Under each heading, they take the places that the old ones had."""
     file = draft.store.index_file
     markdown = Markdown(text := draft.document(file).text)
     entries, edits = parse_typed_entries(file, markdown), []
+    heading_lines = {markdown.line_at(start) for start, level, _ in markdown.headings if level <= 3}
+    dividers = sorted(heading_lines - {entry.line for entry in entries})
     tidied = sorted(
         (tidy_entry(draft.store, twins) for twins in mergeable(entries)), key=lambda tidy: tidy[0], reverse=True
     )
-    waiting = grouped(reversed(tidied), lambda tidy: tidy[1])
+    waiting = grouped(reversed(tidied), lambda tidy: bisect_left(dividers, tidy[1]))
     for entry in entries:
         first = (entry.line or 1) - 1
         start, end = markdown.line_starts[first], markdown.line_starts[first + entry.text.count("\n") + 1] - 1
-        if waiting.get(entry.section):
-            edits.append(Edit(start, end, waiting[entry.section].pop()[2]))
+        if queue := waiting.get(bisect_left(dividers, first + 1)):
+            edits.append(Edit(start, end, queue.pop()[2]))
         else:  # It was merged into another. The blank line above it goes too.
             edits.append(Edit(max(0, start - (2 if text.endswith("\n\n", 0, start) else 1)), end))
     present = {section_name(title) for _, level, title in markdown.headings if level < 3}
@@ -2807,7 +2978,7 @@ def drafted(store: Store, fixes: Iterable[Fix]) -> Draft:
         old = store.documents.get(file, Document())
         if old.symlink or old.problem or old.encoding.startswith("utf-16"):
             raise Refusal(f"{code(file)} {old.problem or ('is a symlink' if old.symlink else 'is saved as UTF-16')}")
-        if new and not encodable(re.sub("[\udc80-\udcff]", "", new.source), new.encoding):
+        if new and not new.is_encodable():
             raise Refusal(f"{code(file)} is saved as {new.encoding}, which cannot hold the new text")
     return draft
 
@@ -2993,11 +3164,6 @@ def why_index_is_closed(store: Store) -> str:
     return ""
 
 
-def line_for(store: Store, note: Memory) -> str:
-    line = index_line(note)
-    return line if encodable(line, store.index.encoding) else line.replace(" — ", " - ", 1)
-
-
 @once
 def renamed_entries(store: Store) -> dict[str, str]:
     """Each note that git shows was renamed, with the old name that the index still links."""
@@ -3015,8 +3181,6 @@ def why_not_indexed(store: Store, note: Memory, line: str) -> str:
     links = Markdown(line).links
     if not links or store.by_path.get(link_path(INDEX, links[0].target), note.file) != note.file:
         return "no link can spell its name"
-    if not encodable(line, store.index.encoding):
-        return f"the index is saved as {store.index.encoding}, which cannot hold the line"
     return "its name looks like a secret" if any(find_secrets(line)) else ""
 
 
@@ -3035,24 +3199,36 @@ def plan_copies(store: Store) -> Iterator[Action]:
         yield Action("copy", own, "held", "it differs between the stores, and a copy never overwrites")
 
 
+def why_spoilt(index: Document, grown: Document) -> str:
+    """Read an index back with one more line. It must load whole, and have just one more link."""
+    if not grown.is_encodable():
+        return f"the index is saved as {index.encoding}, which cannot hold the line"
+    if measure_load(grown).first_lost:
+        return NO_ROOM
+    if (
+        decode(grown.data()).text != grown.text
+        or len(Markdown(grown.text).links) != len(Markdown(index.text).links) + 1
+    ):
+        return "the index would not read back right: look for an unclosed code fence, comment or backtick"
+    return ""
+
+
 @once
 def safe_plan(store: Store) -> Plan:
     """What --apply-safe would add, and what it would hold back. With little room, feedback notes go first."""
     actions, after = list(plan_copies(store)), store
     if store.twin and (copies := {a.file: store.twin.documents[a.file] for a in actions if a.status == "planned"}):
-        after = Store(store.place, store.settings, {**store.documents, **copies})
+        after = Store(store.place, store.settings, dict(sorted({**store.documents, **copies}.items())))
     index, load = store.index, store.load or Load(0, 0, 0, None)
     for note in sorted(after.orphans, key=lambda note: (note.type != "feedback", note.type != "user", note.file)):
-        line = line_for(store, note)
+        line = index_line(note)
         reason = why_not_indexed(store, note, line)
         if not reason and (load.lines >= LOADED_LINES or load.units + len(line) > LOADED_UNITS):
             reason = NO_ROOM
         if not reason:
             grown = index.edited([placed(index.text, note.type, line)])
-            if (new_load := measure_load(grown)).first_lost:
-                reason = NO_ROOM
-            else:
-                index, load = grown, new_load
+            if not (reason := why_spoilt(index, grown)):
+                index, load = grown, measure_load(grown)
         actions.append(Action("index", note.file, "held" if reason else "planned", reason or "no entry names it", line))
     return Plan(actions, index)
 
@@ -3250,8 +3426,8 @@ def duplicate_entry(store: Store) -> Iterator[Finding]:
 
 
 OPEN_WORK = cues(
-    "in_progress pending wip unfinished not_started not_yet deferred postponed blocked underway ongoing still_open "
-    "in_arbeit ausstehend noch_offen noch_nicht en_cours en_attente pas_encore à_faire en_curso en_progreso pendiente "
+    "in_progress pending wip unfinished still_waiting not_started not_yet deferred postponed blocked underway ongoing "
+    "still_open in_arbeit ausstehend noch_offen noch_nicht en_cours en_attente pas_encore à_faire en_curso en_progreso pendiente "
     "em_andamento pendente",
     "进行中 進行中 未完成 待办 待辦 尚未 未完了 作業中 未対応 진행.?중 미완료 작업.?중 미해결",
 )
@@ -3555,7 +3731,9 @@ def one_sided_supersede(store: Store) -> Iterator[Finding]:
     stated = [(m, kind, store.named(target), line) for m in store.everything for kind, target, line in m.relations]
     known = {(memory.key, kind, other.key) for memory, kind, other, _ in stated if other}
     for memory, kind, other, line in stated:
-        if other and kind in OPPOSITE and (other.key, OPPOSITE[kind], memory.key) not in known:
+        # A typed entry records only its own side, and a proposed cell has replaced nothing yet.
+        is_due = kind in OPPOSITE and memory.retired != "proposed" and not (memory.section and kind == "supersedes")
+        if other and is_due and (other.key, OPPOSITE[kind], memory.key) not in known:
             message = f"It says `{kind}` {code(other.key)}, which has no `{OPPOSITE[kind]}` back to it."
             yield about(memory, message, related=[other.key], identity=(memory.key, other.key))._replace(line=line)
 
@@ -3569,24 +3747,29 @@ FILE_SUFFIXES = SCRIPT_SUFFIXES | word_set("""
 """)
 GONE = pattern(
     cues(
-        "delet(?:e|ed|es|ion) remov(?:e|ed|es|al) gone dropped renamed moved replace[ds] retired deprecated obsolete "
-        "superseded formerly former previously used_to no_longer migrated was were old legacy extracted folded "
-        "(?:merged|split|consolidated)_into (?:does_not|doesn't|never)_exist(?:ed)? there_is_no instead_of "
-        "gelöscht entfernt umbenannt verschoben ersetzt früher ehemals supprimée?s? renommée?s? déplacée?s? "
-        "remplacée?s? ancien(?:ne)? eliminad[oa]s? borrad[oa]s? renombrad[oa] movid[oa] removid[oa]s? renomead[oa]",
-        "删 刪 移除 废弃 廢棄 改名 重命名 迁移 不存在 取代 旧 削除 廃止 移動 "
-        "삭제 제거 폐기 통합 이전 대체 이동 (?<![가-힣])구(?![가-힣]) ~~",
+        "deleted deletion removed removal gone dropped renamed moved replaced retired deprecated obsolete superseded "
+        "formerly former previously used_to no_longer migrated extracted folded (?:merged|split|consolidated)_into "
+        "(?:does_not|doesn't|never)_exist(?:ed)? there_is_no gelöscht entfernt umbenannt verschoben ersetzt früher "
+        "ehemals nicht_mehr supprimée?s? renommée?s? déplacée?s? remplacée?s? n'existe_plus eliminad[oa]s? "
+        "borrad[oa]s? renombrad[oa] movid[oa] ya_no removid[oa]s? renomead[oa] não_existe",
+        "删 刪 移除 废弃 廢棄 改名 重命名 已迁移 迁移[到至] 不存在 没有了 取代 削除 廃止 삭제 제거 폐기 대체 "
+        "(?:통합|이전|이동)[됨되했된] (?<![가-힣])구(?![가-힣]) ~~",
     )
 )
+# These say so only right before the path.
 NOT_THERE = pattern(
-    r"(?i)\b(?:no|not|never|without|create|e\.g\.|such as|like|planned)(?: (?:a|an|new|the|separate))?[ *]+\Z"
+    cues(
+        "no not never without create delete remove replaces e\\.g\\. such_as like planned was old legacy instead_of",
+        "旧的?",
+    )
+    + r"(?: (?:a|an|new|the|separate))?[ *]*\Z"
 )
 
 
 def says_gone(markdown: Markdown, start: int, end: int) -> bool:
     """Whether the words around a path say that it is not there: on its line, or in the heading or lead-in above."""
     before, after = around(markdown.prose, start, end)
-    if NOT_THERE.search(before) or after.lstrip(" *").startswith(("→", "->")):
+    if NOT_THERE.search(before) or re.match(f"[ *]*(?:→|->)[ *]*{HIDDEN}", after):
         return True
     above = markdown.prose[max(0, start - 4 * CONTEXT) : start].split("\n")[::-1]
     lead_in = next((line for line in above if line.strip() and not ITEM.match(line)), "") if ITEM.match(before) else ""
@@ -3615,9 +3798,9 @@ def cited_paths(store: Store, tree: Tree) -> Iterator[Citation]:
     }
     for memory in [*store.current, *store.index_as_note]:
         for offset, token in memory.markdown.spans() if "`" in memory.text else ():
-            path = repo_path(token, tree) if "." in token or "/" in token else ""
+            path = repo_path(token, tree) if "." in token or "/" in token or "\\" in token else ""
             is_entry = memory.key == store.index_file and offset in entries
-            if path and not is_entry and (is_file_name(path) or "/" in token or "\\" in token):
+            if path and not is_entry:
                 yield Citation(memory, token, path, offset)
 
 
@@ -3626,6 +3809,8 @@ def with_evidence(cited: Citation, tree: Tree) -> Citation:
     matches = ending_in(cited.path, tree.removed_by_name)
     if tree.prefix + cited.path in matches:
         matches = [tree.prefix + cited.path]
+    if tree.git and cited.path == cited.token and "/" not in cited.path:  # A dotted name is rarely meant as a folder.
+        matches = [match for match in matches if match in tree.git.removals]
     if tree.git and 0 < len(matches) < 3:  # A name that many files have had could be any of them, or none.
         old, removals = matches[0], tree.git.removals
         change = removals.get(old) or next(change for path, change in removals.items() if path.startswith(f"{old}/"))
@@ -3692,9 +3877,13 @@ def stale_path(store: Store) -> Iterator[Finding]:
             step = "Use the new path." if now else ""
             yield within(memory, memory.line_at(offset), token, f"{code(token)} {went}.", fix=fix, step=step)
     for memory in store.current:
-        dead = [(path, line) for path, line in memory.cited if is_dead(store, path)]
+        dead = [(path, line) for path, line in memory.cited if path in dead_files(store)]
         for path, line in dead:
-            went = with_evidence(Citation(memory, path, path, 0), store.tree).went if store.tree else ""
+            went = (
+                with_evidence(Citation(memory, path, listed_path(store, path), 0), store.tree).went
+                if store.tree
+                else ""
+            )
             finding = within(memory, line, path, f"{code(path)} in its `Files` {went or 'is not there'}.")
             all_gone = len(dead) == len(memory.cited)
             yield (
@@ -3711,10 +3900,9 @@ def unverified_path(store: Store) -> Iterator[Finding]:
     It may live on a server or in another repo, so this only asks for a check.
     """
     for memory, token, path, offset, went, _ in missing_paths(store):
-        is_script = path.rpartition(".")[2] in SCRIPT_SUFFIXES and not re.fullmatch(
-            r"[A-Z]\w+\.js|(?:node|next|vue)\.js", path
-        )
-        if not went and is_file_name(path) and ("/" in path or is_script):
+        is_library = re.fullmatch(r"[A-Za-z]+\.js", path)  # Such as Node.js.
+        is_script = path.rpartition(".")[2] in SCRIPT_SUFFIXES and not is_library
+        if not went and is_file_name(path) and ("/" in path or is_script) and "[" not in path:
             yield within(memory, memory.line_at(offset), token, f"{code(token)} is not in this project.")
 
 
@@ -3787,7 +3975,7 @@ class Corpus:
                     if len(crowd) < CROWD:
                         crowd.append(nth)
             for frame, line in islice(frames(text), OPENING_SENTENCES if self.is_large and is_memory else None):
-                wordings[frame].setdefault(line, nth)
+                wordings[frame].setdefault(line if is_memory else -1, nth)
         for ways in wordings.values():
             if 1 < len(ways) <= 4:  # A sentence worded in more ways is a template, and its values are meant to differ.
                 met.update(dict.fromkeys(combinations(sorted(set(ways.values())), 2), True))
@@ -3844,6 +4032,10 @@ def likeness(small: Memory, large: Memory, similarity: float, corpus: Corpus) ->
     margin, covered = 1.5 / (len(ours) + 1), coverage(ours, theirs)
     if (similarity >= NEARLY_EQUAL and len(ours) > 1) or (small.repeated and small.key.lower() == large.key.lower()):
         return "same"
+    if len(large.text) < CONTEXT and len(ours) > 2:  # Short enough to be one statement in two spellings.
+        claims = [{said[2:] for said in corpus.statements(memory)} for memory in (small, large)]
+        if claims[0] and claims[0] == claims[1]:
+            return "same"
     if covered >= 0.9 and len(ours) > 2 and (len(ours) >= 20 or len(theirs) <= 4 * len(ours)):
         return "contained"
     if min(len(ours), len(theirs)) >= CATCH_ALL:
@@ -3855,30 +4047,42 @@ def likeness(small: Memory, large: Memory, similarity: float, corpus: Corpus) ->
     return ""
 
 
+ENVIRONMENTS = word_set("dev local staging prod production windows linux macos android ios")
+
+
 def kinship(one: Memory, other: Memory) -> str:
-    """ "split" for `X` beside `X_history`; "series" for notes whose names differ only by a number or a date."""
+    """Why two memories may be alike on purpose.
+
+    "split": `X` and `X_history`, `db_staging` and `db_prod`, or the records of two users. "series": their names differ
+    only by a number or a date.
+    """
     if not one.is_note or not other.is_note:
+        return "split" if one.meta.get("user_id") != other.meta.get("user_id") else ""
+    names = {stem(one.file), stem(other.file)}
+    if len(names) == 1:
         return ""
-    names = [stem(memory.file) for memory in (one, other)]
-    if names[0] != names[1] and len({loose_name(SPLIT_SUFFIX.sub("", name)) for name in names}) == 1:
-        return "split" if any(map(SPLIT_SUFFIX.search, names)) else ""
-    return "series" if names[0] != names[1] and len({re.sub(r"\d+", "0", name) for name in names}) == 1 else ""
+    if any(map(SPLIT_SUFFIX.search, names)) and len({loose_name(SPLIT_SUFFIX.sub("", name)) for name in names}) == 1:
+        return "split"
+    ours, theirs = (ENVIRONMENTS.intersection(name_words(memory)) for memory in (one, other))
+    if ours - theirs and theirs - ours:
+        return "split"
+    return "series" if len({re.sub(r"\d+", "0", name) for name in names}) == 1 else ""
 
 
 def find_clash(one: Memory, other: Memory, similarity: float, corpus: Corpus) -> tuple[Statement, Statement] | None:
     """Two statements that disagree. The less else the memories share, the more the statements must say."""
     for ours, theirs in disagreements(corpus.statements(one), corpus.statements(other)):
         sides = ((one, ours), (other, theirs))
-        is_gist = any(
-            2 * len(said.text) > len(memory.body) or said.text in memory.description for memory, said in sides
-        )
-        dated = YEAR.search(ours.text) or YEAR.search(theirs.text)  # Two dates usually mean two events.
-        size = len(ours.frame & theirs.frame)
-        if similarity >= NEARLY_EQUAL or (
-            is_gist and (size > 1 or similarity >= CLOSE / 2) and (not dated or size > 2)
-        ):
-            return ours, theirs
-        if size >= (3 if similarity >= CLOSE else 4) and not dated and "|" not in ours.text:
+        is_gist = any(said.text in memory.description or memory.body.startswith(said.text) for memory, said in sides)
+        is_gist = is_gist or any(2 * len(said.text) > len(memory.body) for memory, said in sides)
+        is_story = any(YEAR.search(said.text) or said.text.startswith(("**Why", "|")) for _, said in sides)
+        if similarity >= NEARLY_EQUAL:
+            least = 1
+        elif is_gist:
+            least = 3 if is_story else 1 if similarity >= CLOSE / 2 else 2
+        else:
+            least = sys.maxsize if is_story else 3 if similarity >= CLOSE else 4
+        if len(ours.frame & theirs.frame) >= least:
             return ours, theirs
     return None
 
@@ -3901,7 +4105,8 @@ def set_copies_aside(memories: list[Memory]) -> tuple[list[Memory], list[Pair]]:
     firsts: dict[int, Memory] = {}
     for memory in memories:
         body = memory.body
-        first = firsts.setdefault(hash(body if len(body) > 60 else " ".join(memory.text.split())), memory)
+        said = body if len(body) > 60 else " ".join(memory.text.split())
+        first = firsts.setdefault(hash((said, memory.meta.get("user_id"))), memory)
         if first is memory or kinship(memory, first) == "split":
             originals.append(memory)
         elif len(body) > 60 or len(content_words(memory.text)) > 1:
@@ -3935,17 +4140,21 @@ def compared(store: Store) -> list[Pair]:
     return sorted(pairs, key=lambda pair: -round(pair.similarity, 6))
 
 
+# Code replaces things too, so the link must be the verb's object. Only notes are said to be superseded.
 REPLACES = pattern(
-    cues("supersedes obsoletes replaces ersetzt remplace reemplaza sustituye substitui", "取代 替代 置き換え")
-    + r"[^.\n;:\[]{0,40}\Z"
+    r"(?i)(?<!not )(?:\b(?:supersedes|obsoletes)\b(?: \w+){0,5}"
+    r"|(?:replaces|ersetzt|remplace|reemplaza a|sustituye a|substitui|取代了?|替代了?)(?: the| old| earlier| note){0,3}"
+    r")[ :*]{0,5}\Z"
 )
+REPLACED = pattern(r"\s?(?:[을를] 대체|を置き換え)")
 
 
-def replaced_by_link(memory: Memory, link: Link) -> bool:
-    """Whether a note says "this supersedes [[x]]". Code replaces things too, so the link must be the object."""
-    lead = memory.text[max(0, link.start - 50) : link.start]
-    match = REPLACES.search(lead)
-    return match is not None and not re.search(r"\(|\b(?:see|not)\b", lead[max(0, match.start() - 5) :])
+def replaced_links(memory: Memory) -> Iterator[Link]:
+    """The links in sentences such as "This supersedes [[x]]"."""
+    text, markdown = memory.text, memory.markdown
+    for link in chain(markdown.links if "[" in text else (), markdown.names() if "upersedes" in text else ()):
+        if REPLACES.search(text, max(0, link.start - 50), link.start) or REPLACED.match(text, link.end):
+            yield link
 
 
 @once
@@ -3954,9 +4163,7 @@ def replacements(store: Store) -> list[tuple[Memory, Memory]]:
     pairs = []
     for memory in store.current:
         targets = [store.named(target) for kind, target, _ in memory.relations if kind == "supersedes"]
-        for link in memory.markdown.links if "[" in memory.text else ():
-            if replaced_by_link(memory, link):
-                targets.append(store.notes.get(store.resolve(memory.file, link) or ""))
+        targets += (store.notes.get(store.resolve(memory.file, link) or "") for link in replaced_links(memory))
         for old in targets:
             if (
                 old
@@ -3978,10 +4185,11 @@ def merge_advice(store: Store, one: Memory, other: Memory, why: str = "") -> tup
         }
         why, merit = next((why, merit) for why, merit in merits.items() if merit(one) != merit(other))
         one, other = (one, other) if merit(other) > merit(one) else (other, one)
-    extra = [line for part in only_in(one.body, other.body) for line in part.split("\n") if line.strip("-#`*| ")]
+    known = content_words(other.text)
+    extra = [line for line in one.body.split("\n") if not content_words(line) <= known]
     first = next((line for line in extra if line[0] != "#"), "".join(extra[:1])).replace("**", "").lstrip("-> ")
     more = f" and {plural(len(extra) - 1, 'more line')}" if extra[1:] else ""
-    moves = f"Only {code(one.key)} says {code(first, 100)}{more}." if extra else "The other adds nothing."
+    moves = f"Only {code(one.key)} says {code(first, 100)}{more}." if extra else "The other adds no new word."
     text = "" if other.line else f" ({code(other.text, 400)})"
     return one, other, f"Keep {code(other.key)}{text}, as {why}. {moves}"
 
@@ -4007,7 +4215,20 @@ def duplicate_pairs(store: Store) -> list[tuple[Memory, Memory, str]]:
             )
             evidence = "The key is repeated." if one.key.lower() == other.key.lower() else f"They are {alike}."
             found[pair] = retired, kept, f"{evidence} {advice}"
-    return list(found.values())
+    return one_keeper(store, list(found.values())) if store.contents.format == "mem0" else list(found.values())
+
+
+def one_keeper(store: Store, pairs: list[tuple[Memory, Memory, str]]) -> list[tuple[Memory, Memory, str]]:
+    """A plan that deletes by id must keep one record of each cluster, and never name that one for deletion."""
+    plan = []
+    for cluster in connected(pairs, lambda pair: (pair[0].key, pair[1].key)):
+        members = dict.fromkeys(memory for pair in cluster for memory in pair[:2])
+        keeper = max(members, key=lambda memory: (len(memory.body), memory.moment))
+        for memory in (memory for memory in members if memory is not keeper):
+            alike = "word for word the same" if memory.body.split() == keeper.body.split() else "alike"
+            why = "it is the fullest" if len(keeper.body) > len(memory.body) else "it is the newest"
+            plan.append((memory, keeper, f"They are {alike}. {merge_advice(store, memory, keeper, why)[2]}"))
+    return plan
 
 
 @rule("duplicates", WARNING, MERGE, "Merge them, or dismiss this if the split is deliberate.")
@@ -4036,18 +4257,21 @@ def duplicate(store: Store) -> Iterator[Finding]:
         yield Finding(file, None, file, message, others, proposal=PROMOTE, step=step, identity=(file, "elsewhere"))
 
 
-def verdict(one: Memory, other: Memory, offset: int, is_instruction: bool) -> str:
-    if is_instruction:
+def verdict(store: Store, one: Memory, other: Memory, offset: int) -> str:
+    if other in store.instructions:
         titles = [title.lower() for start, level, title in other.markdown.headings if start <= offset and level < 3]
         if titles[-1:] == ["project learnings"]:
             return f"Project Learnings in {code(other.key)} is right: correct the memory."
         return f"{code(other.key)} always loads: correct whichever is wrong."
     for winner, loser in ((one, other), (other, one)):
-        newer = winner.recorded and loser.recorded and winner.recorded > loser.recorded
-        if newer and winner.section and (winner.confidence or 0) > (loser.confidence or 0):
-            return f"{code(winner.key)} is surer and newer: give it {code(f'supersedes: {loser.key}')}."
-        if newer and not winner.section:
-            return f"{code(winner.key)} is newer, so it probably wins over {code(loser.key)}; check, then correct that."
+        name = code(winner.key) if winner.key != loser.key else f"The one on line {winner.line}"
+        if (loser, winner) in replacements(store):
+            return f"{name} says that it replaces the other: retire {code(loser.key)}."
+        if winner.recorded and loser.recorded and (winner.recorded, winner.moment) > (loser.recorded, loser.moment):
+            if not winner.section:
+                return f"{name} is newer, so it probably wins: check, then correct or drop {code(loser.key)}."
+            if (winner.confidence or 0) > (loser.confidence or 0):
+                return f"{name} is surer and newer: give it {code(f'supersedes: {loser.key}')}, and drop the other."
     return "Which is right is unclear: check, then correct the other."
 
 
@@ -4062,7 +4286,7 @@ def conflict(store: Store) -> Iterator[Finding]:
             ours, theirs = (code(statement.text.replace("**", ""), 140) for statement in clash)
             line = other.line_at(clash[1].offset)
             where = code(f"{other.key}:{line}" if other.key == other.file else other.key)
-            step = verdict(one, other, clash[1].offset, other in store.instructions)
+            step = verdict(store, one, other, clash[1].offset)
             finding = about(one, f"It says {ours}, but {where} says {theirs}.", related=[other.key], step=step)
             yield finding._replace(line=one.line_at(clash[0].offset), identity=sorted((one.key, other.key)))
 
@@ -4114,7 +4338,30 @@ def topic_cluster(store: Store) -> Iterator[Finding]:
 
 def repeats(statement: Statement, source: Statement) -> bool:
     covered = len(statement.frame & source.frame) >= 0.85 * len(statement.frame)
-    return covered and statement.negated == source.negated and statement.values <= source.values
+    agrees = statement.negated == source.negated and statement.rejected <= source.rejected
+    return covered and agrees and statement.values <= source.values
+
+
+@once
+def instruction_statements(store: Store) -> dict[str, list[tuple[Memory, Statement]]]:
+    """The statements of the instructions and the README, under each of their words."""
+    by_word = defaultdict(list)
+    for source in [*store.instructions, *store.readme]:
+        for statement in parse_statements(source.markdown.visible):
+            for word in statement.frame:
+                by_word[word].append((source, statement))
+    return by_word
+
+
+def source_of(store: Store, memory: Memory) -> tuple[Memory, Statement] | None:
+    """Where the first statement of a memory comes from, if every one of them comes from the instructions."""
+    by_word, origins = instruction_statements(store), []
+    for ours in parse_statements(re.sub(r"(?m)^#.*", "", memory.body)):
+        holders = sorted((by_word[word] for word in sorted(ours.frame) if word in by_word), key=len)
+        origins.append(next((held for held in islice(chain(*holders[:2]), 200) if repeats(ours, held[1])), None))
+        if not origins[-1]:
+            return None
+    return origins[0] if origins else None
 
 
 @rule("duplicates", WARNING, PRUNE, "Delete it: the agent has that text anyway.")
@@ -4123,31 +4370,16 @@ def restated(store: Store) -> Iterator[Finding]:
 
     Every sentence of it must stand there, nearly word for word. A memory that adds a reason or a detail is kept.
     """
-    sources = [*store.instructions, *store.readme]
-    known = frozenset().union(*(content_words(source.text) for source in sources))
-    by_word: dict[str, list[tuple[Memory, Statement]]] = defaultdict(list)
+    known = content_words("\n".join(source.text for source in [*store.instructions, *store.readme]))
+    clashing = {pair.one for pair in compared(store) if pair.clash}
     for memory in store.current if known else ():
-        opening = content_words(memory.body[:CONTEXT])
-        if len(opening) < 3 or len(opening & known) < 0.8 * len(opening):
+        opening = content_words(memory.text[memory.body_start : memory.body_start + 100])
+        if len(opening) < 2 or len(opening & known) < 0.7 * len(opening) or memory in clashing:
             continue
-        for source in sources if not by_word else ():
-            for statement in parse_statements(source.markdown.visible):
-                for word in statement.frame:
-                    by_word[word].append((source, statement))
-        origins = []
-        for ours in parse_statements(re.sub(r"(?m)^#.*", "", memory.body)):
-            holders = sorted((by_word[word] for word in sorted(ours.frame) if word in by_word), key=len)
-            origins.append(next((held for held in islice(chain(*holders[:2]), 200) if repeats(ours, held[1])), None))
-            if not origins[-1]:
-                break
-        if (
-            origins
-            and (origin := origins[0])
-            and origins[-1]
-            and not any(p.clash and memory in p[:2] for p in compared(store))
-        ):
-            message = f"It only repeats {code(f'{origin[0].key}:{origin[0].line_at(origin[1].offset)}')}."
-            yield about(memory, message, related=[origin[0].key], fix=removal(memory))
+        if len(content_words(memory.description) - known) <= 3 and (origin := source_of(store, memory)):
+            source, statement = origin
+            message = f"It only repeats {code(f'{source.key}:{source.line_at(statement.offset)}')}."
+            yield about(memory, message, related=[source.key], fix=removal(memory))
 
 
 PROMOTED_UNDER = {"Pitfalls": "Recurring Issues", "Patterns": "Fix Patterns"}  # The rest: "Config Conventions".
@@ -4167,7 +4399,7 @@ def promotable(store: Store) -> Iterator[Finding]:
         if (
             fits
             and (entry.repeated or store.ages[entry] >= 30)
-            and not any(is_dead(store, path) for path, _ in entry.cited)
+            and not any(path in dead_files(store) for path, _ in entry.cited)
         ):
             bullet = code(f"- **{entry.key}:** {entry.body} ({entry.confidence}/10)", 400)
             heading = PROMOTED_UNDER.get(entry.section, "Config Conventions")
@@ -4178,40 +4410,60 @@ def promotable(store: Store) -> Iterator[Finding]:
 
 # --- dates ------------------------------------------------------------------------------------------------------------
 
-GAP = r"[\s*_:：,(（\[|—–-]{0,8}"  # What may stand between a date and the word next to it.
-FILLER = r"(?:(?i:on|at|in|of|the|is|am|vom|zum|per|le|du|de|del|el|al|em|a|à|au|は|为|為)\s?)?"
-AS_OF = cues("as_of as_at stand au à_date_du a_fecha a_día al_día até_o_momento", "截至 截止到 截止至")
+GAP = r"[\s*_:：,(（\[|—–-]{0,8}"
+SMALL_WORDS = cues(
+    "on at in of the is am vom zum per le du de del el es al em a à é au today heute early mid late end anfang mitte "
+    "ende spätestens commit_\\w+ (?:mon|tues|wednes|thurs|fri|satur|sun)day",
+    "は 为 為 是 于 到 至 은 는 更新于",
+)
+LEAD = rf"{GAP}(?:{SMALL_WORDS}{GAP}){{0,3}}\Z"  # What may stand between a cue and the date after it,
+TAIL = r"(?:\([^()]{1,4}\))?[)）\s]{0,2}(?:[말초末初底]\s?)?"  # and between a date and the cue after it.
+AS_OF = cues(
+    "as_of as_at (?-i:Stand|(?:Projekt|Zwischen|Sach|Daten)stand) "
+    "(?<!porté.)(?<!portée.)(?<!prévu.)(?<!prévue.)(?<!fixé.)(?<!')au "
+    "en_date a_fecha a_día al_día",
+    "截至 截止(?![日时時]) 기준일",
+)
 STATE = cues(
     "status state progress currently current so_far snapshot last_(?:updated|verified|checked|confirmed) re_?verified "
-    "zustand aktuell(?:e[rs]?)? fortschritt état statut avancement actuel(?:le)?(?:ment)? "
-    "(?<!mise.)(?<!mises.)à_jour(?:_depuis)? "
-    "en_production in_production estado progreso actual(?:mente)?(?!.[a-z]) situação progresso atual(?:mente)?",
-    "状态 狀態 状態 状況 现状 現状 現況 进度 進度 進捗 当前 當前 目前 현재 현황 상태",
+    "zustand derzeit aktuell(?:e[rs]?)? fortschritt état statut avancement actuel(?:le)?(?:ment)? en_production "
+    "(?<!mise.)(?<!mises.)à_jour(?:_depuis)? in_production estado progreso actual(?:mente)?(?!.[a-z]) situação "
+    "progresso atual(?:mente)?",
+    "状态 狀態 状態 状況 现状 現状 現況 进度 進度 进展 進捗 ステータス 当前 當前 目前 현재 현황 상태 상황",
 )
-STATE_BEFORE = pattern(rf"(?:{AS_OF}|{STATE}|\((?i:updated)){GAP}{FILLER}{GAP}\Z")
-STATE_AFTER = pattern(rf"[)）\s]{{0,2}}(?:的|の)?\s?(?:기준|시점|時点|时点|現在|为止|為止|{STATE}(?<![A-Za-zé]))")
+AS_OF_BEFORE = pattern(AS_OF + LEAD)
+STATE_BEFORE = pattern(rf"(?:{STATE}|\((?i:updated)){LEAD}")
+STATE_AFTER = pattern(rf"{TAIL}(?:기준|시점|현재|時点|时点|現在|为止|為止|(?:的|の){STATE}|{STATE}(?<![A-Za-zé])[:：])")
 STATE_WORD = pattern(STATE)
 LABEL_LINE = pattern(r"#+ .{0,120}|\W{0,4}\*\*[^*]{0,100}(?::\*\*|\*\* ?:)")
 EVENT = cues("added created submitted published decided updated? changed since until from before after on and")
-HAPPENED = pattern(rf"(?:{DONE}|{EVENT}){GAP}{FILLER}{GAP}\Z")
+HAPPENED = pattern(rf"(?:{DONE}|{EVENT}){LEAD}")
 EXPIRY = cues(
-    "expires? expiry expiration expiring until till valid_(?:through|thru|to) (?:gültig_)?bis läuft_ab "
-    "jusqu'(?:au|à|en) hasta caduca vence até expira",
-    "有效期[至到]? 有効期限 만료일?",
+    "expires? expiry expiration expiring ends valid_(?:until|till|through|thru|to) gültig_bis läuft(?:_ab)? "
+    "ablaufdatum valable_jusqu'au válid[oa]_(?:hasta|até) caduca vence expira",
+    "有效期 到期(?:时间|日期?) 有効期限 만료일? 유효.?기간",
 )
+UNTIL = cues("(?<!up.)until till bis jusqu'(?:au|à|en) hasta até")
 DEADLINE = cues(
-    "deadline due(?:_date|_by)? frist fällig échéance date_limite fecha_límite plazo prazo",
-    "截止(?:日期|时间)? 期限 締め?切り? 마감일? 기한",
+    "deadline(?:_for(?:_\\w+){1,3})? due(?:_date|_by)? must(?:_\\w+){1,3}_by (?:abgabe)?frist fällig échéance "
+    "date_limite fecha_límite plazo prazo",
+    "截止(?:日期|时间|時間) 必须在 期限 締め?切り? 마감일? 기한",
 )
-DUE_BEFORE = pattern(rf"(?:(?P<expiry>{EXPIRY})|{DEADLINE}){GAP}{FILLER}{GAP}\Z")
+DUE_BEFORE = pattern(rf"(?:(?P<expiry>{EXPIRY})|(?P<until>{UNTIL})|{DEADLINE}){LEAD}")
 DUE_AFTER = pattern(
-    r"\s?(?:(?P<expiry>到期|过期|失效|まで有効|까지 유효|에? ?만료)|截止|之?前完成|までに|まで(?!の)|까지(?!의)|마감)"
+    TAIL + r"(?:(?P<expiry>到期|过期|失效|まで有効|까지 유효|에? ?만료)"
+    r"|截止|之?前完成|までに|마감(?!.\w)|(?P<until>まで(?!の)|까지(?!의)))"
 )
-PAST_TENSE = pattern(
+SETTLED = pattern(
+    f"{DONE}|" + cues(r"was were had met missed eingehalten war était era", "已 ~~ 았 었 했 였") + r"|\[[xX]\]"
+)
+# "Until" tells of a limit in the present tense, and of history in the past tense or after "from".
+HISTORY = pattern(
     cues(
-        "was were had did used ran war waren wurde était étaient avait era fue estaba foi from von "
-        "until_,(?:_(?!is|are|be)\\w+){1,2}_\\w+ed",
-        "았 었 했 였 부터 から でした だった ていた",
+        r"from was were had did went ran took kept covers "
+        r"(?<!is.)(?<!are.)(?<!be.)(?<!ys.)(?<!ns.)(?<!^)[a-z]{2,}[^e\W]ed von waren "
+        r"wurden? lief haben hatten? reich(?:t|en) étaient avait fue foi \w+(?:aba|ava|ábamos|ávamos)",
+        "부터 이후 から でした だった ていた ました",
     )
 )
 EXPIRY_KEYS = ("expires", "expires_at", "expiry", "valid_until", "expiration_date")
@@ -4253,27 +4505,29 @@ def past_dates(store: Store) -> list[Dated]:
 def is_claim(dated: Dated) -> bool:
     """Whether a date says when something was so, rather than when something happened."""
     before, after, near = dated.before, dated.after, dated.before[-40:]
-    in_passing = re.search(r"[a-z] [a-z]+ on \Z", near)  # "We compared the code's state on ..." tells of an event.
-    if (STATE_BEFORE.search(near) and not in_passing) or STATE_AFTER.match(after):
+    clause = re.split(r"[.;。|] ", before)[-1][-80:]
+    if AS_OF_BEFORE.search(near) or STATE_AFTER.match(after):
         is_period = re.search(r"(?i)\bdu [^,;]{1,24} au\W*\Z", near)
-        return not is_period and not FINISHED.match(after.lstrip(" —–-:*)"))
+        return not is_period and not re.match(f" [—–-] {DONE}", after)
+    if STATE_BEFORE.search(near):  # But "Moved the state ..." and "... with the real state on ..." tell of events.
+        is_story = re.search(r"\A[- ]*(?:We |I )?[A-Za-z]{3,}ed [^:]*\Z|[a-z] [a-z]+ on \Z", clause)
+        return not is_story and not FINISHED.match(after.lstrip(" —–-:*)"))
     label = LABEL_LINE.match(before + " " * (dated.end - dated.start) + after)
     if label and label.end() > len(before) and STATE_WORD.search(FILENAME.sub("", label[0])):
         return not FINISHED.search(label[0])
-    sentence = re.split(r"[.;。|] ", before)[-1][-80:] + " " + ". ".join(after[:100].split(". ")[:2])
-    return bool(UNFINISHED.search(sentence)) and not HAPPENED.search(near) and not FINISHED.search(sentence)
+    sentence = clause + " " + ". ".join(after[:100].split(". ")[:2])
+    return bool(UNFINISHED.search(sentence)) and not HAPPENED.search(near) and not SETTLED.search(sentence)
 
 
 def due_cue(dated: Dated) -> re.Match[str] | None:
-    """The word that makes a date a deadline or an expiry, unless the sentence is about the past."""
-    cue = DUE_BEFORE.search(dated.before[-40:]) or DUE_AFTER.match(dated.after)
+    """The word that makes a date a deadline or an expiry, unless that was met, moved, or is told as history."""
+    cue = DUE_BEFORE.search(dated.before[-60:].replace("’", "'")) or DUE_AFTER.match(dated.after)
     if not cue or STATE_AFTER.match(dated.after):
         return None
-    opening = re.split(r"[.;:。] ", dated.before)[-1]
-    sentence = opening + re.split(r"[.;。] ", dated.after)[0]
-    return (
-        None if PAST_TENSE.search(sentence) or FINISHED.search(dated.after[:30]) or YEAR.search(opening[-30:]) else cue
-    )
+    opening, rest = re.split(r"[.;。] ", dated.before)[-1][-60:], re.split(r"[.;。] ", dated.after)[0]
+    is_moved = any(day > dated.day for day, _, _ in find_dates(rest[:40]))
+    is_history = cue["until"] and (HISTORY.search(f"{opening} {rest}".lstrip("-* ")) or YEAR.search(opening[-30:]))
+    return None if is_moved or is_history or SETTLED.search(f"{opening} {rest[:30]}") else cue
 
 
 def first_on_each_line(findings: Iterable[Finding]) -> Iterator[Finding]:
@@ -4304,7 +4558,7 @@ def expired(store: Store) -> Iterator[Finding]:
     """A stated deadline or expiry has passed.
 
     The whole memory has expired if its frontmatter says `expires` or `valid_until`, or if the expiry is in its only
-    sentence. Then the proposal is to delete it.
+    clause. Then the proposal is to delete it.
     """
     whole = {"proposal": PRUNE, "step": "Delete it, or give the new date."}
     findings = []
@@ -4322,19 +4576,23 @@ def expired(store: Store) -> Iterator[Finding]:
     for dated in past_dates(store):
         if cue := due_cue(dated):
             memory = dated.memory
-            is_whole = cue["expiry"] and len(memory.body) < 2 * CONTEXT and len(parse_statements(memory.body)) == 1
+            rest = memory.body.replace(memory.text[dated.start : dated.end], "")
+            is_whole = (
+                (cue["expiry"] or cue["until"]) and len(rest) < CONTEXT and not re.search(r"[.,;，。]\s*\w|\n", rest)
+            )
             details = {**whole, "fix": removal(memory)} if is_whole and dated.start >= memory.body_start else {}
             findings.append(dated.finding("This date has passed", **details))
     return first_on_each_line(findings)
 
 
+UNDER_WAY = cues(
+    "in_progress wip unfinished underway in_arbeit in_bearbeitung en_cours en_curso en_progreso em_andamento",
+    "进行中 進行中 作業中 진행.?중 작업.?중",
+)
+# At the end of a clause the words describe this work; within one, or after "while", they are a rule about such work.
 IN_PROGRESS = pattern(
-    cues(
-        "in_progress wip unfinished underway currently_(?:working|debugging|investigating|migrating) in_arbeit "
-        "en_cours en_curso en_progreso em_andamento",
-        "进行中 進行中 作業中 진행.?중 작업.?중",
-    )
-    + r"(?![ -](?:commits?|limits?|branch|PRs?|d'|de ))|(?i:\Atodo\b)"
+    rf"\A(?!.*\b(?i:while|when|if|whether|unless)\b).*?{UNDER_WAY}[*\s]*(?:[:.,;(\[\])—–：，。-]|\Z)"
+    r"|\A\W*(?:TODO\b|WIP\b|(?i:currently) [a-z]+ing\b(?<!using)(?<!running)|正在)"
 )
 STATUS_LINE = pattern(r"(?im)^[ \t>*#-]{0,9}(?:status|statut|état|estado|stand|状态|状態|상태)\b[^\n]{0,80}")
 
@@ -4343,10 +4601,15 @@ def says_in_progress(memory: Memory) -> str:
     """The words in which a memory calls itself work in progress. Its status, if it gives one, has the last word."""
     line = STATUS_LINE.search(memory.text[:2000])
     status = memory.meta.get("status", "").replace("_", " ") or (line[0] if line else "")
-    opening = memory.body[:100].partition("\n")[0].partition(". ")[0]
-    said = (status, memory.description[:CONTEXT], opening, "" if memory.is_note else memory.key)
-    text = next(filter(IN_PROGRESS.search, said), "")
-    return "" if FINISHED.search(status or text) else text.replace("**", "")
+    if FINISHED.search(status) and not IN_PROGRESS.search(status):
+        return ""
+    lines = [line for line in memory.body[:CONTEXT].split("\n") if line][: 2 if memory.body.startswith("#") else 1]
+    said = [
+        memory.description[:CONTEXT],
+        *(line.partition(". ")[0] for line in lines),
+        "" if memory.is_note else memory.key,
+    ]
+    return next(filter(IN_PROGRESS.search, [status, *filterfalse(FINISHED.search, said)]), "").replace("**", "")
 
 
 @rule("dates", WARNING, PRUNE, "Say how it ended, or delete it.")
@@ -4815,16 +5078,7 @@ def comparison_lines(store: Store, since: Comparison, budget: Budget) -> list[st
 
 def clusters(findings: list[Finding]) -> list[Finding]:
     """Duplicate pairs, with those that share a memory next to each other."""
-    leader: dict[str, str] = {}
-
-    def find(key: str) -> str:
-        while leader.setdefault(key, key) != key:
-            leader[key] = key = leader[leader[key]]
-        return key
-
-    for finding in findings:
-        leader[find(finding.subject)] = find(finding.related[0])
-    groups = grouped(findings, lambda finding: find(finding.subject)).values()
+    groups = connected(findings, lambda finding: (finding.subject, finding.related[0]))
     return [
         finding._replace(message=f"(Cluster {nth}, {len(group)} pairs.) {finding.message}") if group[1:] else finding
         for nth, group in enumerate(sorted(groups, key=lambda group: len(group) == 1), 1)
@@ -5249,7 +5503,7 @@ def settle(place: Place) -> None:
 def add_safely(place: Place, settings: Settings) -> Iterator[Action]:
     """Plan and add until nothing is left, which takes more than one round only if another program interferes."""
     store, killed = Store(place, settings), read_undo_record(undo_path(place, pending=True))
-    sweep(store, killed.get("copies", ()))
+    sweep(store, [*killed.get("copies", ()), *profile_notes(store)])
     copies, was_indexed = effects(place, killed)  # A run that got only half way is finished, and undone, with this one.
     if was_indexed:
         settle(place)
@@ -5299,7 +5553,7 @@ def undo_index(place: Place, record: dict[str, Any], kept: Collection[str], writ
     lines = {file: line for file, line in record["lines"].items() if file not in kept}
     for _ in range(RETRIES):
         now = read_bytes(path)
-        if now is None or now == original:
+        if now is None or now == original or not record["lines"]:
             return []
         index, untouched = decode(now), digest(now) == record.get("after")
         if index.problem:
