@@ -973,7 +973,8 @@ def quantity(number: str, unit: str) -> str:
 def parse_statement(offset: int, sentence: str, forbidden: bool) -> Statement:
     words = wording(sentence).split()
     numbers = () if "".join(words).isalpha() else NUMBER.findall(sentence)
-    values = SWITCHES.intersection(words).union(quantity(*number) for number in numbers)
+    amounts = Counter(quantity(*number) for number in numbers)
+    values = SWITCHES.intersection(words).union(f"{amount} x{times}" for amount, times in amounts.items())
     claim, *rest = CONTRAST.split(sentence, 1)
     negations = NEGATIONS.intersection(wording(claim).split() if rest else words)
     negated = forbidden or bool(negations - {"no"} if negations and PORTUGUESE.search(claim) else negations)
@@ -1346,37 +1347,38 @@ def lower_keys(value: Any) -> dict[str, Any]:
     return {key.lower(): item for key, item in value.items()} if isinstance(value, dict) else {}
 
 
-def parse_listing(file: str, text: str) -> Contents:
+def parse_json(file: str, text: str) -> Any:
     import json
 
-    try:
-        whole = json.loads(re.sub(r"\A\s*```(?:json)?|```\s*\Z", "", text) if "```" in text[:20] else text)
+    try:  # An agent may save a reply with its code fence.
+        return json.loads(re.sub(r"\A\s*```(?:json)?|```\s*\Z", "", text) if "```" in text[:20] else text)
     except RecursionError:
         raise Refusal(f"{file} is nested too deeply to be a mem0 listing; export it again") from None
     except ValueError as error:
         raise Refusal(f"{file} is not complete JSON ({error}); export the mem0 listing again") from None
+
+
+def parse_listing(file: str, text: str) -> Contents:
+    whole = parse_json(file, text)
     top = {"results": whole} if isinstance(whole, list) else lower_keys(whole)
     if not isinstance(top.get("results"), list):
         raise Refusal(f'{file} is not a mem0 listing: it has no "results" list; save the whole reply of the list call')
     parsed = [parse_record(file, nth, lower_keys(record)) for nth, record in enumerate(top["results"], 1)]
-    records = [record for record in parsed if isinstance(record, Memory)]
     flaws = [record for record in parsed if isinstance(record, Flaw)]
     # Pages that overlap repeat a record. Read twice, it would hide a gap and be its own duplicate.
-    records = list({record.key: record for record in records}.values())
-    found, total = (
-        len(records) + len(flaws),
-        str(top.get("count") if top.get("total_matching") is None else top["total_matching"]).removesuffix(".0"),
-    )
-    if not re.fullmatch("[0-9]{1,15}", total):
-        partial_view = f"It holds {plural(found, 'record')} but gives no total, so there may be more."
-    elif found != int(total):
-        partial_view = f"It holds {found:,} of {plural(int(total), 'record')}."
+    records = {record.key: record for record in parsed if isinstance(record, Memory)}
+    stated = top.get("count") if top.get("total_matching") is None else top["total_matching"]
+    found, total = len(records) + len(flaws), re.fullmatch(r"(\d{1,15})(?:\.0)?", str(stated))
+    if not total:
+        doubt = f"It holds {plural(found, 'record')} but gives no total, so there may be more."
+    elif found != int(total[1]):
+        doubt = f"It holds {found:,} of {plural(int(total[1]), 'record')}."
     else:
-        partial_view = "It has a `next` page." if top.get("next") else ""
-    kept = [record for record in records if not record.retired]
-    summary = f"{found} of {total if total.isdigit() else 'an unknown number'} scanned"
+        doubt = "It has a `next` page." if top.get("next") else ""
+    kept = [record for record in records.values() if not record.retired]
+    scanned = f"{found} of {total[1] if total else 'an unknown number'} scanned"
     return Contents(
-        "mem0", kept, f"{summary}, {plural(len(records) - len(kept), 'raw capture')} left out", flaws, partial_view
+        "mem0", kept, f"{scanned}, {plural(len(records) - len(kept), 'raw capture')} left out", flaws, doubt
     )
 
 
@@ -1882,11 +1884,7 @@ def repo_path(token: str, tree: Tree) -> str:
     parts = nfc(posixpath.normpath(path)).split("/")
     if parts[1:] and parts[0] == os.path.basename(tree.root) and not tree.on_disk(tree.prefix + parts[0]):
         del parts[0]
-    return (
-        ""
-        if parts[0] in (".", "..") or not GENERATED.isdisjoint(parts[: len(parts) - ("." in parts[-1][1:])])
-        else "/".join(parts)
-    )
+    return "/".join(parts) if parts[0] not in (".", "..") and GENERATED.isdisjoint(parts) else ""
 
 
 def holds(text: str, fact: str) -> bool:
@@ -2321,6 +2319,11 @@ class Store:
         found = (os.path.exists(os.path.join(base, path)) for base in (self.place.folder, self.place.root) if base)
         return any(found) or (path.startswith("../") and not self.place.root)
 
+    def means_a_note(self, origin: str, link: Link) -> bool:
+        """Whether a link is to a note, be it there or not."""
+        is_dead = link.kind == "link" and is_note_path(link.target) and not self.may_exist(origin, link)
+        return is_dead or bool(self.resolve(origin, link))
+
     @cached_property
     def sub_indexes(self) -> dict[str, list[Entry]]:
         """The notes that mostly list other notes, with their entries."""
@@ -2329,11 +2332,7 @@ class Store:
             if items := link_items(note):
                 entries = parse_entries(self.markdown_of(file))
                 listed = [e.link for e in entries if e.listed and not link_path(file, e.link.target).startswith("../")]
-                to_notes = (
-                    link.kind == "link" and is_note_path(link.target) and not self.may_exist(file, link)
-                    for link in listed
-                )
-                if 2 * len(listed) >= items and (any(self.resolve(file, link) for link in listed) or any(to_notes)):
+                if 2 * len(listed) >= items and any(self.means_a_note(file, link) for link in listed):
                     found[file] = entries
         return found
 
@@ -3097,9 +3096,8 @@ def differing(store: Store) -> list[tuple[str, str]]:
 def gist(document: Document) -> str:
     """What makes two files the same note. A short body, such as "See the wiki.", is not enough."""
     body, *fields = essence(document)
-    return (
-        body if len(body) > 40 or not body else "\n".join([body, *(f for f in fields if f.startswith("description"))])
-    )
+    description = "".join(field for field in fields if field.startswith("description"))
+    return body + description if 0 < len(body) <= 40 else body
 
 
 @once
@@ -3154,12 +3152,7 @@ def why_index_is_closed(store: Store) -> str:
         return "the index has conflict markers"
     if store.index.symlink and leaves_project(store.place, store.index_file):
         return f"the index {OUTSIDE}"
-    hidden = store.index_markdown.hidden
-    if (
-        hidden
-        and hidden[-1][0] == "block"
-        and not re.search(r"\n[ \t>]*(?:```|~~~)|\A\n", store.index.text[hidden[-1][1] :])
-    ):
+    if not Markdown(f"{store.index.text}\n\nend").prose.endswith("end"):
         return "the index ends inside a code fence that is never closed"
     return ""
 
@@ -3205,10 +3198,8 @@ def why_spoilt(index: Document, grown: Document) -> str:
         return f"the index is saved as {index.encoding}, which cannot hold the line"
     if measure_load(grown).first_lost:
         return NO_ROOM
-    if (
-        decode(grown.data()).text != grown.text
-        or len(Markdown(grown.text).links) != len(Markdown(index.text).links) + 1
-    ):
+    new_links = len(Markdown(grown.text).links) - len(Markdown(index.text).links)
+    if new_links != 1 or decode(grown.data()).text != grown.text:
         return "the index would not read back right: look for an unclosed code fence, comment or backtick"
     return ""
 
@@ -3425,13 +3416,14 @@ def duplicate_entry(store: Store) -> Iterator[Finding]:
                 yield Finding(file, store.line_of(file, same[1]), same[1].link.target, message, [key], fix=fix)
 
 
-OPEN_WORK = cues(
-    "in_progress pending wip unfinished still_waiting not_started not_yet deferred postponed blocked underway ongoing "
-    "still_open in_arbeit ausstehend noch_offen noch_nicht en_cours en_attente pas_encore à_faire en_curso en_progreso pendiente "
-    "em_andamento pendente",
-    "进行中 進行中 未完成 待办 待辦 尚未 未完了 作業中 未対応 진행.?중 미완료 작업.?중 미해결",
+UNFINISHED = pattern(
+    cues(
+        "in_progress pending wip unfinished still_waiting still_open not_started not_yet deferred postponed blocked "
+        "underway ongoing in_arbeit ausstehend noch_offen noch_nicht en_cours en_attente pas_encore à_faire en_curso "
+        "en_progreso pendiente em_andamento pendente",
+        "进行中 進行中 未完成 待办 待辦 尚未 未完了 作業中 未対応 진행.?중 미완료 작업.?중 미해결",
+    )
 )
-UNFINISHED = pattern(OPEN_WORK)
 DIGIT = pattern("[0-9]")
 COUNTED = pattern(r"(?:\b([A-Za-z]{1,20}) v?)?(?<![\w.#-])(\d[\d.,]{0,12})(?<=\d)(?![\d-])(?= ?([A-Za-z%]{0,20}))")
 
@@ -3550,13 +3542,8 @@ def frontmatter(store: Store) -> Iterator[Finding]:
         for line, subject, message, severity in memory.flaws:
             if severity == INFO and (memory.key in store.sub_indexes or why_unlisted(memory)):
                 continue
-            step = (
-                "Add `name`, `description` and `type`."
-                if severity == INFO
-                else ""
-                if memory.is_note
-                else "Mend the field."
-            )
+            step = "" if memory.is_note else "Mend the field."
+            step = "Add `name`, `description` and `type`." if severity == INFO else step
             yield Finding(
                 memory.file, line, subject, message, severity=severity, step=step, identity=(memory.key, message)
             )
@@ -3636,9 +3623,7 @@ def untidy(store: Store) -> Iterator[Finding]:
         draft, file = Draft(store), store.index_file
         tidy_entries(draft)
         if draft.document(file).text != store.index.text:
-            message = (
-                "The entries have gaps, repeats, dead paths, missing sections or an order that the tidy form lacks."
-            )
+            message = "Tidying would fill gaps, merge repeated keys, drop dead paths or rank the entries."
             yield Finding(file, None, file, message, fix=Fix(tidy_entries))
 
 
@@ -3701,9 +3686,8 @@ def judge_link(store: Store, memory: Memory, link: Link) -> Finding:
         evidence = f"its target was {fate}"
     else:
         return found(f"{shown} leads nowhere.", severity=INFO, step="Write that note, or unlink it.")
-    fix = (
-        Fix(partial(repoint, memory.file, link.target, now)) if memory.is_note and (not near or near.is_note) else None
-    )
+    among_notes = memory.is_note and (not near or near.is_note)
+    fix = Fix(partial(repoint, memory.file, link.target, now)) if among_notes else None
     step = "Point it there." if now else "Unlink it, or restore the note."
     return found(f"{shown} leads nowhere; {evidence}.", related=[now] if now else [], fix=fix, step=step)
 
@@ -3767,13 +3751,14 @@ NOT_THERE = pattern(
 
 
 def says_gone(markdown: Markdown, start: int, end: int) -> bool:
-    """Whether the words around a path say that it is not there: on its line, or in the heading or lead-in above."""
+    """Whether the words around a path say that it is not there: beside it, or in the heading or lead-in above."""
     before, after = around(markdown.prose, start, end)
     if NOT_THERE.search(before) or re.match(f"[ *]*(?:→|->)[ *]*{HIDDEN}", after):
         return True
     above = markdown.prose[max(0, start - 4 * CONTEXT) : start].split("\n")[::-1]
     lead_in = next((line for line in above if line.strip() and not ITEM.match(line)), "") if ITEM.match(before) else ""
     lead_in = lead_in if lead_in.rstrip("* ").endswith((":", "：")) else ""
+    before, after = before.rpartition(". ")[2], ". ".join(after.split(". ")[:2])  # This sentence and the next.
     return bool(GONE.search(f"{before} {after}\n{lead_in}\n{markdown.heading_above(start)}"))
 
 
@@ -3857,6 +3842,16 @@ def missing_paths(store: Store) -> list[Citation]:
     return [with_evidence(citation, tree) for citation in missing]
 
 
+def dead_file_findings(store: Store, tree: Tree, entry: Memory) -> Iterator[Finding]:
+    dead = [(item, line) for item, line in entry.cited if item in dead_files(store)]
+    prune = (
+        {"proposal": PRUNE, "step": "All its files are gone: drop the entry."} if len(dead) == len(entry.cited) else {}
+    )
+    for item, line in dead:
+        went = with_evidence(Citation(entry, item, listed_path(store, item), 0), tree).went
+        yield within(entry, line, item, f"{code(item)} in its `Files` {went or 'is not there'}.", **prune)
+
+
 @rule("paths", WARNING, STALE_REF, "Correct the path, or drop what the note says about it.")
 def stale_path(store: Store) -> Iterator[Finding]:
     """A backticked path is not there, and evidence says that it went.
@@ -3867,30 +3862,17 @@ def stale_path(store: Store) -> Iterator[Finding]:
     a typed entry's `Files` counts.
     """
     for memory, token, path, offset, went, now in missing_paths(store):
-        if went:
+        finding = within(memory, memory.line_at(offset), token, f"{code(token)} {went}.")
+        if now and memory.is_note:
             new_token = now + token.replace("\\", "/").partition(path)[2]
-            fix = (
-                Fix(partial(replace_path, memory.file, token, new_token))
-                if now and memory.is_note and " " not in now
-                else None
+            yield finding._replace(
+                fix=Fix(partial(replace_path, memory.file, token, new_token)), step="Use the new path."
             )
-            step = "Use the new path." if now else ""
-            yield within(memory, memory.line_at(offset), token, f"{code(token)} {went}.", fix=fix, step=step)
+        elif went:
+            yield finding
     for memory in store.current:
-        dead = [(path, line) for path, line in memory.cited if path in dead_files(store)]
-        for path, line in dead:
-            went = (
-                with_evidence(Citation(memory, path, listed_path(store, path), 0), store.tree).went
-                if store.tree
-                else ""
-            )
-            finding = within(memory, line, path, f"{code(path)} in its `Files` {went or 'is not there'}.")
-            all_gone = len(dead) == len(memory.cited)
-            yield (
-                finding._replace(proposal=PRUNE, step="All its files are gone: drop the entry.")
-                if all_gone
-                else finding
-            )
+        if memory.cited and store.tree:
+            yield from dead_file_findings(store, store.tree, memory)
 
 
 @rule("paths", INFO, STALE_REF, "Check whether it lives somewhere else.")
@@ -3906,7 +3888,7 @@ def unverified_path(store: Store) -> Iterator[Finding]:
             yield within(memory, memory.line_at(offset), token, f"{code(token)} is not in this project.")
 
 
-# --- duplicates -------------------------------------------------------------------------------------------------------
+# --- duplicates: comparing memories -----------------------------------------------------------------------------------
 
 LARGE_STORE = 500  # Above this many memories, thoroughness gives way to speed; see `Corpus`.
 SAMPLE = 100  # In a large store: the fewest memories in which words are counted,
@@ -3982,12 +3964,13 @@ class Corpus:
         return met
 
     def neighbours(self, crowds: list[list[int]]) -> list[int]:
-        """The memories that are in most of the crowds, each crowd being the holders of one word."""
+        """The memories that are in most of the crowds for their length, each crowd being the holders of one word."""
         least = min(len(crowds), max(2, len(crowds) // 3 if self.is_large else 0))
-        members = list(chain.from_iterable(crowds))
-        if len(members) - len(set(members)) < least - 1:
+        hits = Counter(chain.from_iterable(crowds))
+        if not hits or max(hits.values()) < least:
             return []
-        return [member for member, hits in Counter(members).most_common(NEIGHBOURS) if hits >= least]
+        shares = {nth: times / len(self.memories[nth].text) ** 0.5 for nth, times in hits.items() if times >= least}
+        return sorted(shares, key=shares.__getitem__)[-NEIGHBOURS:]
 
 
 def frames(text: str) -> Iterator[tuple[int, int]]:
@@ -4118,14 +4101,10 @@ def set_copies_aside(memories: list[Memory]) -> tuple[list[Memory], list[Pair]]:
 def compared(store: Store) -> list[Pair]:
     """Every pair of memories that is close or that disagrees, closest first."""
     memories, pairs = set_copies_aside(store.current)
-    memories.sort(
-        key=lambda memory: -len(memory.text) // CONTEXT
-    )  # So that each looks among longer ones for its double.
+    memories.sort(key=lambda memory: -len(memory.text) // CONTEXT)  # Each looks among longer ones for its double.
     corpus = Corpus(memories)
     if corpus.is_large:
-        reason = (
-            f"Among over {LARGE_STORE} memories, unlike ones are checked for conflicts only in their opening sentences."
-        )
+        reason = f"Among over {LARGE_STORE} memories, unlike ones are compared only by their opening sentences."
         store.unchecked["duplicates", reason] = None
     met = corpus.candidates(store.instructions)
     repeated = (nth for nth, memory in enumerate(memories) if memory.repeated)
@@ -4139,6 +4118,8 @@ def compared(store: Store) -> list[Pair]:
             pairs += [Pair(one, other, 0.0, clash=clash)] if (clash := find_clash(one, other, 0.0, corpus)) else []
     return sorted(pairs, key=lambda pair: -round(pair.similarity, 6))
 
+
+# --- duplicates: the rules --------------------------------------------------------------------------------------------
 
 # Code replaces things too, so the link must be the verb's object. Only notes are said to be superseded.
 REPLACES = pattern(
@@ -4164,12 +4145,9 @@ def replacements(store: Store) -> list[tuple[Memory, Memory]]:
     for memory in store.current:
         targets = [store.named(target) for kind, target, _ in memory.relations if kind == "supersedes"]
         targets += (store.notes.get(store.resolve(memory.file, link) or "") for link in replaced_links(memory))
-        for old in targets:
-            if (
-                old
-                and old is not memory
-                and (not old.retired or (old.retired != "archived" and old.key in store.indexed))
-            ):
+        for old in filter(None, targets):
+            in_use = not old.retired or (old.retired != "archived" and old.key in store.indexed)
+            if in_use and old is not memory:
                 pairs.append((old, memory))
     return pairs
 
@@ -4194,6 +4172,14 @@ def merge_advice(store: Store, one: Memory, other: Memory, why: str = "") -> tup
     return one, other, f"Keep {code(other.key)}{text}, as {why}. {moves}"
 
 
+def how_alike(one: Memory, other: Memory, similarity: float) -> str:
+    if one.key.lower() == other.key.lower():
+        return "The key is repeated."
+    if one.body.split() == other.body.split():
+        return "They are word for word the same."
+    return f"They are {min(similarity, 0.99):.0%} alike." if similarity else "They are alike."
+
+
 @once
 def duplicate_pairs(store: Store) -> list[tuple[Memory, Memory, str]]:
     """The memory to retire, the one to keep and the evidence, closest first."""
@@ -4205,16 +4191,9 @@ def duplicate_pairs(store: Store) -> list[tuple[Memory, Memory, str]]:
         if clash:
             found.pop(pair, None)
         elif kind and pair not in found:
-            retired, kept, advice = merge_advice(
-                store, one, other, "it covers the other" if kind == "contained" else ""
-            )
-            alike = (
-                "word for word the same"
-                if one.body.split() == other.body.split()
-                else f"{min(similarity, 0.99):.0%} alike"
-            )
-            evidence = "The key is repeated." if one.key.lower() == other.key.lower() else f"They are {alike}."
-            found[pair] = retired, kept, f"{evidence} {advice}"
+            why = "it covers the other" if kind == "contained" else ""
+            retired, kept, advice = merge_advice(store, one, other, why)
+            found[pair] = retired, kept, f"{how_alike(one, other, similarity)} {advice}"
     return one_keeper(store, list(found.values())) if store.contents.format == "mem0" else list(found.values())
 
 
@@ -4225,9 +4204,9 @@ def one_keeper(store: Store, pairs: list[tuple[Memory, Memory, str]]) -> list[tu
         members = dict.fromkeys(memory for pair in cluster for memory in pair[:2])
         keeper = max(members, key=lambda memory: (len(memory.body), memory.moment))
         for memory in (memory for memory in members if memory is not keeper):
-            alike = "word for word the same" if memory.body.split() == keeper.body.split() else "alike"
             why = "it is the fullest" if len(keeper.body) > len(memory.body) else "it is the newest"
-            plan.append((memory, keeper, f"They are {alike}. {merge_advice(store, memory, keeper, why)[2]}"))
+            advice = merge_advice(store, memory, keeper, why)[2]
+            plan.append((memory, keeper, f"{how_alike(memory, keeper, 0.0)} {advice}"))
     return plan
 
 
@@ -4243,17 +4222,11 @@ def duplicate(store: Store) -> Iterator[Finding]:
     for retired, kept, evidence in duplicate_pairs(store):
         heading = "Superseded text, merged from" if (retired, kept) in replaced else "Merged from"
         fix = Fix(partial(merge_notes, retired, kept, heading), True) if retired.is_note and kept.is_note else None
-        finding = about(retired, evidence, related=[kept.key], fix=fix, identity=sorted((retired.key, kept.key)))
-        yield (
-            finding
-            if retired.line
-            else finding._replace(step=f"Save the merged text, then delete {code(retired.key)}.")
-        )
+        step = "" if retired.line else f"Save the merged text, then delete {code(retired.key)}."
+        yield about(retired, evidence, related=[kept.key], fix=fix, step=step, identity=sorted((retired.key, kept.key)))
     for file, others in store.repeats.items():
-        message, step = (
-            f"The same note is in {listing(others)}.",
-            "If it holds everywhere, move it to your own CLAUDE.md.",
-        )
+        message = f"The same note is in {listing(others)}."
+        step = "If it holds everywhere, move it to your own CLAUDE.md."
         yield Finding(file, None, file, message, others, proposal=PROMOTE, step=step, identity=(file, "elsewhere"))
 
 
@@ -4298,12 +4271,8 @@ def topics(store: Store) -> Iterator[tuple[list[Memory], str]]:
         prefix = TYPE_PREFIX.match(stem(note.file)) if note.is_note else None
         if prefix and not SPLIT_SUFFIX.search(stem(note.file)):
             word = nfc(name_words(note)[0])
-            if (
-                word
-                and not word.isdigit()
-                and word not in ("use", "keep")
-                and (len(word) == 1 or word not in NOT_FRAME)
-            ):
+            is_filler = word in ("", "use", "keep") or (word[1:] and word.removesuffix("s") in NOT_FRAME)
+            if not is_filler and not word.isdigit():
                 by_word[prefix[1].lower(), word].append(note)
     for (note_type, word), notes in by_word.items():
         yield notes, f"are all named {code(f'{note_type}_{word}*')}"
@@ -4327,9 +4296,8 @@ def topic_cluster(store: Store) -> Iterator[Finding]:
         if notes[1:] and not any(said.get(note, set()).issuperset(notes) for note in notes[:2]):
             said.update(dict.fromkeys(notes, members := set(notes)))
             near = (closeness[note] for note in notes if note in closeness and closeness[note].other in members)
-            clusters.append(
-                (max(near, key=lambda pair: pair.similarity, default=Pair(notes[1], notes[0], 0.0)), notes, evidence)
-            )
+            closest = max(near, key=lambda pair: pair.similarity, default=Pair(notes[1], notes[0], 0.0))
+            clusters.append((closest, notes, evidence))
     for closest, notes, evidence in sorted(clusters, key=lambda cluster: -round(cluster[0].similarity, 6)):
         others = [note.key for note in notes[1:]]
         message = f"It and {listing(others)} {evidence}. {merge_advice(store, closest.one, closest.other)[2]}"
@@ -4396,11 +4364,8 @@ def promotable(store: Store) -> Iterator[Finding]:
     doubted.update(finding.subject for finding in (restated(store) if sure else ()))
     for entry in {entry.key.lower(): entry for entry in sure if entry.key not in doubted}.values():
         fits = 0 < len(entry.body) <= 200 and "\n" not in entry.body
-        if (
-            fits
-            and (entry.repeated or store.ages[entry] >= 30)
-            and not any(path in dead_files(store) for path, _ in entry.cited)
-        ):
+        is_proven = entry.repeated or store.ages[entry] >= 30
+        if fits and is_proven and dead_files(store).isdisjoint(path for path, _ in entry.cited):
             bullet = code(f"- **{entry.key}:** {entry.body} ({entry.confidence}/10)", 400)
             heading = PROMOTED_UNDER.get(entry.section, "Config Conventions")
             step = f"Move it to `## Project Learnings` in CLAUDE.md, under `{heading}`, as {bullet}."
@@ -4494,10 +4459,9 @@ def past_dates(store: Store) -> list[Dated]:
         text = memory.markdown.prose if YEAR.search(memory.text) else ""
         for day, start, end in find_dates(text):
             before, after = around(text, start, end)
-            in_name = re.search(r"[A-Za-z][_/-]\Z|\[\[[^\]]*\Z|\]\([^)]*\Z", before[-60:]) or re.match(
-                r"[_/-][A-Za-z]|\.md", after
-            )
-            if day < store.settings.today and not in_name:
+            in_link = re.search(r"\[\[[^\]]*\Z|\]\([^)]*\Z", before[-60:])
+            in_name = re.fullmatch("[A-Za-z][_/-]", before[-2:]) or re.match(r"[_/-][A-Za-z]|\.md", after)
+            if day < store.settings.today and not in_link and not in_name:
                 found.append(Dated(memory, day, start, end, before, after))
     return found
 
@@ -4542,15 +4506,21 @@ def stale_claim(store: Store) -> Iterator[Finding]:
     sentence. A dated event never goes stale. A month or a quarter counts from its last day, and where day and month
     could be swapped the later reading is taken. In a memory with no type this is info.
     """
-    today = store.settings.today
-    due = (dated for dated in past_dates(store) if (today - dated.day).days > store.settings.stale_days)
-    claims = (d for d in due if d.memory.type in ("project", "other") and is_claim(d) and not due_cue(d))
-    return first_on_each_line(
-        dated.finding(
-            f"A claim from {(today - dated.day).days:,} days ago", severity=INFO * (dated.memory.type == "other")
-        )
-        for dated in claims
-    )
+    findings = []
+    for dated in past_dates(store):
+        age = (store.settings.today - dated.day).days
+        severity = {"project": WARNING, "other": INFO}.get(dated.memory.type)
+        if severity and age > store.settings.stale_days and is_claim(dated) and not due_cue(dated):
+            findings.append(dated.finding(f"A claim from {age:,} days ago", severity=severity))
+    return first_on_each_line(findings)
+
+
+def is_all_it_says(dated: Dated) -> bool:
+    """Whether a date stands in the only clause of its memory."""
+    memory = dated.memory
+    if dated.start < memory.body_start or len(memory.text) - memory.body_start > CONTEXT:
+        return False
+    return not re.search(r"[.,;，。]\s*\w|\n", memory.body.replace(memory.text[dated.start : dated.end], ""))
 
 
 @rule("dates", WARNING, REVERIFY, "Say how it ended, or give the new date.")
@@ -4560,28 +4530,21 @@ def expired(store: Store) -> Iterator[Finding]:
     The whole memory has expired if its frontmatter says `expires` or `valid_until`, or if the expiry is in its only
     clause. Then the proposal is to delete it.
     """
-    whole = {"proposal": PRUNE, "step": "Delete it, or give the new date."}
+
+    def pruned(finding: Finding, memory: Memory) -> Finding:
+        return finding._replace(proposal=PRUNE, step="Delete it, or give the new date.", fix=removal(memory))
+
     findings = []
     for memory in store.current:
-        for key in EXPIRY_KEYS if not memory.meta.keys().isdisjoint(EXPIRY_KEYS) else ():
-            if (day := parse_date(memory.meta.get(key, ""))) and day < store.settings.today:
-                line = (
-                    parse_frontmatter(store.documents[memory.file].text).lines.get(key)
-                    if memory.is_note
-                    else memory.line
-                )
-                findings.append(
-                    within(memory, line, memory.meta[key], f"It expired on {day}.", fix=removal(memory), **whole)
-                )
+        for key in sorted(memory.meta.keys() & EXPIRY_KEYS):
+            if (day := parse_date(memory.meta[key])) and day < store.settings.today:
+                line = parse_frontmatter(store.documents[memory.file].text).lines.get(key, memory.line)
+                findings.append(pruned(within(memory, line, memory.meta[key], f"It expired on {day}."), memory))
     for dated in past_dates(store):
         if cue := due_cue(dated):
-            memory = dated.memory
-            rest = memory.body.replace(memory.text[dated.start : dated.end], "")
-            is_whole = (
-                (cue["expiry"] or cue["until"]) and len(rest) < CONTEXT and not re.search(r"[.,;，。]\s*\w|\n", rest)
-            )
-            details = {**whole, "fix": removal(memory)} if is_whole and dated.start >= memory.body_start else {}
-            findings.append(dated.finding("This date has passed", **details))
+            finding = dated.finding("This date has passed")
+            is_whole = (cue["expiry"] or cue["until"]) and is_all_it_says(dated)
+            findings.append(pruned(finding, dated.memory) if is_whole else finding)
     return first_on_each_line(findings)
 
 
@@ -4670,29 +4633,26 @@ def repo_only(store: Store) -> Iterator[Finding]:
             yield about(note, "It is only in the repo store.")
 
 
+def last_change(store: Store, file: str) -> tuple[date, str, float]:
+    """The day of a note's last change, then what breaks a tie."""
+    note = store.parsed[file]
+    return store.last_touched(note)[0], note.meta.get("modified", ""), store.documents[file].mtime
+
+
 @rule("drift", WARNING, DRIFT_RESOLVE, "The repo store wins: carry over what is worth keeping, then sync.")
 def differs(store: Store) -> Iterator[Finding]:
     """A note has one name and two contents.
 
     Line ends and the keys that Claude Code adds by itself do not count.
     """
-    for own, file in differing(store) if store.twin else ():
-        sides = [(side, side.parsed[name]) for side, name in ((store, own), (cast("Store", store.twin), file))]
-        days = [side.last_touched(note)[0] for side, note in sides]
-        times = [
-            (day, note.meta.get("modified", ""), 0 if note.recorded else side.documents[note.file].mtime)
-            for day, (side, note) in zip(days, sides)
-        ]
-        newer = (
-            "The repo's copy is newer"
-            if times[0] > times[1]
-            else "The profile's copy is newer"
-            if times[0] < times[1]
-            else "Neither copy is newer"
-        )
-        extra = only_in(sides[1][1].text, sides[0][1].text)
+    if not (twin := store.twin):
+        return
+    for own, file in differing(store):
+        ours, theirs = last_change(store, own), last_change(twin, file)
+        newer = "Neither" if ours == theirs else "The repo's" if ours > theirs else "The profile's"
+        extra = only_in(twin.parsed[file].text, store.parsed[own].text)
         detail = f" Only the profile's says {code(extra[0], 120)}." if extra else ""
-        yield about(sides[0][1], f"{newer} (repo {days[0]}, profile {days[1]}).{detail}")
+        yield about(store.parsed[own], f"{newer} copy is newer (repo {ours[0]}, profile {theirs[0]}).{detail}")
 
 
 @rule("drift", WARNING, DRIFT_RESOLVE, "Move the notes that are worth keeping, then delete that store.")
@@ -4704,11 +4664,7 @@ def stranded(store: Store) -> Iterator[Finding]:
     place = store.place
     if place.stranded_from:
         yield Finding(INDEX, None, place.stranded_from, f"Its project, {code(place.stranded_from)}, is gone.")
-    for folder in (
-        worktree_stores(place.root)
-        if place.root and not place.file and place.kind != "subagent" and store.settings.use_git
-        else ()
-    ):
+    for folder in worktree_stores(place.root) if place.root and store.settings.use_git else ():
         if folder not in (place.folder, place.profile):
             yield Finding(
                 INDEX, None, folder, f"A worktree of this project has a store of its own, {code(folder, 400)}."
@@ -4772,10 +4728,8 @@ def blind_spots(store: Store) -> Iterator[tuple[str, str]]:
         if place.kind == "profile" or place.profile == place.folder:
             yield "drift", "This is the profile store itself, so there is nothing to compare it with."
         elif not place.profile or not has_notes(place.profile):
-            where = (
-                f"There are no notes in {code(place.profile, 400)}" if place.profile else "No profile store is known"
-            )
-            yield "drift", f"{where}; give `--profile-dir` if it is elsewhere."
+            where = f"in {code(place.profile, 400)}" if place.profile else "known"
+            yield "drift", f"There is no profile store {where}; give `--profile-dir` if it is elsewhere."
     if store.tree and not store.tree.git:
         cause = "The project is not in git" if store.settings.use_git else "Git was turned off"
         yield "paths", f"{cause}, so deleted and renamed files are not recognised."
@@ -4928,11 +4882,9 @@ def chosen_findings(result: Result, names: str) -> list[Finding]:
             finding.id for finding in patches if name in RULES and finding.fix and finding.fix.removes_note
         ]:
             raise Refusal(f"a patch for {name} removes a note, so it must be chosen by id: {', '.join(removals[:10])}")
-        if name in by_id and not patches:
-            raise Refusal(f"{name} has no patch. {named[0].message} {named[0].step}")
+        if named and not patches and (name in by_id or "," not in names):
+            raise Refusal(f"{named[0].id} has no patch. {named[0].message} {named[0].step}")
         chosen.update((finding.id, finding) for finding in patches)
-    if not chosen:
-        raise Refusal(f"no finding of {names} has a patch; the report marks those that do")
     return list(chosen.values())
 
 
@@ -5007,10 +4959,8 @@ def health_card(result: Result, budget: Budget) -> list[str]:
         card.append(
             f"- **Since the last report:** {len(new):,} new{f' ({tally(new)})' * bool(new)}, {len(resolved):,} resolved"
         )
-    for title, items in (
-        ("Not checked", [f"{name}: {why}" for name, why in result.skipped]),
-        ("Dismissals", result.remarks),
-    ):
+    skipped = [f"{detector}: {reason}" for detector, reason in result.skipped]
+    for title, items in (("Not checked", skipped), ("Dismissals", result.remarks)):
         card += [f"- **{title}:**", *budget.bullets(items, 3, "  ")] if items else []
     return card
 
@@ -5032,26 +4982,19 @@ def detector_section(result: Result, detector: str, budget: Budget) -> list[str]
     return lines or ["Nothing found in what could be checked." if limited else "Nothing found."]
 
 
+def describe(action: Action) -> str:
+    file, done = code(action.file), action.status == "applied"
+    if action.status == "held":
+        return f"Held back the {'line for' if action.kind == 'index' else 'copy of'} {file}: {action.reason}."
+    if action.kind == "index":
+        return f"{'Indexed' if done else 'Index'} {file} as {code(action.line)}."
+    return f"{'Copied' if done else 'Copy'} {file} from the profile store."
+
+
 def action_lines(actions: list[Action], budget: Budget) -> list[str]:
-    verbs = {
-        "planned": ("Index", "Copy"),
-        "applied": ("Indexed", "Copied"),
-        "held": ("Held back the line for", "Held back the copy of"),
-    }
-    lines = []
-    for status, (index, copy) in verbs.items():
-        items = []
-        for action in (action for action in actions if action.status == status):
-            detail = (
-                f": {action.reason}"
-                if status == "held"
-                else f" as {code(action.line)}"
-                if action.line
-                else " from the profile store"
-            )
-            items.append(f"{index if action.kind == 'index' else copy} {code(action.file)}{detail}.")
-        lines += budget.bullets(items, 1 if status == "held" else 4)
-    return lines or ["Nothing to add."]
+    added = [describe(action) for action in actions if action.status != "held"]
+    held = [describe(action) for action in actions if action.status == "held"]
+    return budget.bullets(added, 4) + budget.bullets(held) or ["Nothing to add."]
 
 
 def comparison_lines(store: Store, since: Comparison, budget: Budget) -> list[str]:
@@ -5108,9 +5051,8 @@ def proposal_lines(result: Result, budget: Budget) -> list[str]:
         for finding in (clusters(findings) if name == "duplicate" else findings)[:limit]:
             lines += proposal(finding, finding.id in new, budget)
         if findings[limit:]:
-            batch = (
-                f"; `--patch {name}` drafts them all" if all(f.fix and not f.fix.removes_note for f in findings) else ""
-            )
+            by_rule = all(finding.fix and not finding.fix.removes_note for finding in findings)
+            batch = f"; `--patch {name}` drafts them all" if by_rule else ""
             lines.append(f"- ... and {len(findings) - limit:,} more {name} left out (`--full`){batch}")
     return lines or ["Nothing to propose."]
 
@@ -5480,13 +5422,12 @@ def carry_out(store: Store, plan: Plan, copies: dict[str, dict[str, Any]]) -> It
 
 
 def effects(place: Place, record: dict[str, Any]) -> tuple[dict[str, dict[str, Any]], bool]:
-    """How far the run of a pending record got: the copies that it made, and whether it added its lines."""
+    """What there is of a record's run: the copies that it made, and whether the index has its lines."""
     if not record:
         return {}, False
-    copies = {
-        file: copy for file, copy in record["copies"].items() if os.path.lexists(os.path.join(place.folder, file))
-    }
-    index = read_document(os.path.join(place.folder, record["index"]))
+    path = partial(os.path.join, place.folder)
+    copies = {file: copy for file, copy in record["copies"].items() if os.path.lexists(path(file))}
+    index = read_document(path(record["index"]))
     return copies, not set(index.text.split("\n")).isdisjoint(record["lines"].values())
 
 
@@ -5547,35 +5488,30 @@ def why_kept(place: Place, file: str, copy: dict[str, Any]) -> str:
     return "its original has changed" if digest(read_bytes(copy["source"])) != copy["digest"] else ""
 
 
-def undo_index(place: Place, record: dict[str, Any], kept: Collection[str], write: bool) -> list[str]:
+def undo_index(place: Place, record: dict[str, Any], kept: Collection[str], write: bool) -> Iterator[str]:
+    """An index that nobody has touched gets its old bytes back. From any other, only the added lines are taken."""
     path = os.path.join(place.folder, record["index"])
     original = None if record["before"] is None else record["before"].encode("latin-1")
     lines = {file: line for file, line in record["lines"].items() if file not in kept}
-    for _ in range(RETRIES):
-        now = read_bytes(path)
-        if now is None or now == original or not record["lines"]:
-            return []
-        index, untouched = decode(now), digest(now) == record.get("after")
-        if index.problem:
-            raise Refusal(f"{path} {index.problem}; mend it, then run --undo again")
-        new = (
-            original
-            if untouched and lines == record["lines"]
-            else without_lines(index, lines.values(), record["headings"]).data()
-        )
-        present = set(index.text.split("\n"))
-        said = [
-            f"{'Removed' if write else 'Would remove'} the line for {code(file)}."
-            if line in present
-            else f"The line for {code(file)} was edited or removed since, and is left as it is."
-            for file, line in lines.items()
-        ]
-        said += [f"{code(record['index'])} was edited since; those edits are kept."] * (not untouched)
-        if write and new is None:
-            os.unlink(path)
-        if not write or new is None or new == now or replace_index(path, now, new):
-            return said
-    raise Refusal(f"another program keeps changing {path}; run --undo again later")
+    now = read_bytes(path)
+    if now is None or now == original or not record["lines"]:
+        return
+    index, edited = decode(now), digest(now) != record["after"]
+    if index.problem:
+        raise Refusal(f"{path} {index.problem}; mend it, then run --undo again")
+    new = without_lines(index, lines.values(), record["headings"]).data() if edited or kept else original
+    if write and new is None:
+        os.unlink(path)
+    elif write and new is not None and new != now and not replace_index(path, now, new):
+        raise Refusal(f"another program is changing {path}; run --undo again")
+    present = set(index.text.split("\n"))
+    for file, line in lines.items():
+        if line in present:
+            yield f"{'Removed' if write else 'Would remove'} the line for {code(file)}."
+        else:
+            yield f"The line for {code(file)} was edited or removed since, and is left as it is."
+    if edited:
+        yield f"{code(record['index'])} was edited since; those edits are kept."
 
 
 def undo(store: Store, write: bool) -> list[str]:
@@ -5587,15 +5523,11 @@ def undo(store: Store, write: bool) -> list[str]:
         sweep(store, [*pending.get("copies", ()), *record.get("copies", ())])
         settle(place)
     if not record:
-        raise Refusal(
-            f"there is nothing to undo in {place.path}: no --apply-safe has added anything since the last --undo"
-        )
+        raise Refusal(f"there is nothing to undo in {place.path}; --undo takes back only the last --apply-safe")
     kept = {file: reason for file, copy in record["copies"].items() if (reason := why_kept(place, file, copy))}
     said = [f"Kept {code(file)} and its line: {reason}." for file, reason in kept.items()]
     said += undo_index(place, record, kept, write)
-    copies = [
-        file for file in record["copies"] if file not in kept and os.path.lexists(os.path.join(place.folder, file))
-    ]
+    copies = [file for file in effects(place, record)[0] if file not in kept]
     said += [f"{'Removed' if write else 'Would remove'} the copy of {code(file)}." for file in copies]
     if write:
         for file in copies:
@@ -5611,7 +5543,7 @@ def undo(store: Store, write: bool) -> list[str]:
 def save_report(path: str, text: str) -> str:
     """A report never overwrites an earlier one: it takes a number instead."""
     data, folder = text.encode("utf-8", "backslashreplace"), os.path.dirname(path)
-    if os.path.basename(folder) == REPORTS and not os.path.isdir(folder):
+    if os.path.basename(folder) == REPORTS and not children(folder):
         create(os.path.join(folder, ".gitignore"), b"*\n")  # So that cron leaves the tree clean.
     if os.path.exists(path) and not os.path.isdir(path) and not os.path.getsize(path):  # From mktemp, or a device.
         with open(path, "ab") as stream:
@@ -5680,7 +5612,7 @@ is printed, has them all. Tell the user of a `secret` at once, and never print i
 
 Leaving them all undone is a failed run. Ask whether to go through them now; if the user declines, stop.
 
-Offer the mechanical ones as one batch, with its diff. If none of these rules has a patch, the command says so:
+Offer the mechanical ones as one batch, with its diff. If there is nothing to patch, go on.
 
     python3 ${CLAUDE_SKILL_DIR}/scripts/memory_dream.py \\
       --patch missing-target,duplicate-entry,broken-link,stale-path,over-budget,untidy
@@ -5763,22 +5695,8 @@ def days_argument(text: str) -> int:
     return int(text)
 
 
-def build_parser() -> Parser:
-    parser = Parser(
-        prog="memory-dream",
-        usage="%(prog)s [PATH] [options]",
-        description=(__doc__ or "").partition("\n")[0],
-        epilog=EXAMPLES,
-        formatter_class=partial(argparse.RawDescriptionHelpFormatter, max_help_position=28, width=100),
-        allow_abbrev=False,
-    )
-    add = parser.add_argument_group("what to read").add_argument
-    add(
-        "path",
-        nargs="?",
-        metavar="PATH",
-        help="a project, a store, a MEMORY.md, a .mneme file, or a mem0 listing (- for stdin)",
-    )
+def add_input_flags(add: Callable[..., Any]) -> None:
+    add("path", nargs="?", metavar="PATH", help="a project, a store, a MEMORY.md, a .mneme file, a mem0 listing, or -")
     add("--all", action="store_true", help="every profile store on this machine, and this project's stores")
     add("--root", metavar="DIR", help="the project's root")
     add("--profile-dir", metavar="DIR", help="the project's profile store")
@@ -5786,26 +5704,20 @@ def build_parser() -> Parser:
     add("--today", type=day_argument, default=date.today(), metavar="DATE", help="the date to count ages from")
     add("--stale-days", type=days_argument, default=180, metavar="N", help="when a dated claim is due (180)")
     add("--age-threshold", type=days_argument, default=60, metavar="N", help="when a note is aged (60)")
-    add = parser.add_argument_group("the report").add_argument
-    add(
-        "--format",
-        choices=("markdown", "json", "concise"),
-        default="markdown",
-        metavar="FORMAT",
-        help="markdown (the default, which is also saved), json or concise",
-    )
+
+
+def add_report_flags(add: Callable[..., Any]) -> None:
+    formats = ("markdown", "json", "concise")
+    add("--format", choices=formats, default="markdown", help="what stdout carries; only markdown is saved unasked")
     add("--full", action="store_true", help="print every finding, not the first few of each rule")
     add("--quiet", action="store_true", help="print only errors and warnings that the last saved report lacked")
     add("--no-file", action="store_true", help="save no report")
     add("--report-file", metavar="FILE", help="save the report there")
-    add(
-        "--fail-on",
-        choices=SEVERITIES,
-        metavar="LEVEL",
-        help="exit 1 on a finding at least this severe: error, warning or info",
-    )
+    add("--fail-on", choices=SEVERITIES, help="exit 1 if a finding is at least this severe")
     add("--since", metavar="REV|snapshot", help="also report what was lost since a git revision or the snapshot")
-    add = parser.add_argument_group("other actions").add_argument
+
+
+def add_action_flags(add: Callable[..., Any]) -> None:
     add("--apply-safe", action="store_true", help="index orphans and copy profile-only notes; it only ever adds")
     add("--undo", action="store_true", help="take back the last --apply-safe")
     add("--patch", metavar="WHAT", help="print a patch for these comma-separated finding ids or rules")
@@ -5815,6 +5727,20 @@ def build_parser() -> Parser:
     add("--install-skill", nargs="?", const="", metavar="DIR", help="write the skill into DIR (.claude/skills)")
     add("--explain", nargs="?", const="", metavar="RULE", help="say what a rule means, or list the rules")
     add("--version", action="version", version=f"%(prog)s {__version__}")
+
+
+def build_parser() -> Parser:
+    parser = Parser(
+        prog="memory-dream",
+        usage="%(prog)s [PATH] [options]",
+        description=(__doc__ or "").partition("\n")[0],
+        epilog=EXAMPLES,
+        formatter_class=partial(argparse.RawDescriptionHelpFormatter, max_help_position=28, width=100),
+        allow_abbrev=False,
+    )
+    add_input_flags(parser.add_argument_group("what to read").add_argument)
+    add_report_flags(parser.add_argument_group("the report").add_argument)
+    add_action_flags(parser.add_argument_group("other actions").add_argument)
     return parser
 
 
@@ -5872,6 +5798,8 @@ def nudge(store: Store) -> None:
 def print_patch(store: Store, options: argparse.Namespace) -> None:
     patch = patch_for(store, chosen_findings(analyse(store, show_progress), options.patch))
     show_progress()
+    if not patch:
+        return tell("There is nothing to patch.")
     if not options.dry_run:
         with locked(store.place):
             take_snapshot(store, "automatic")  # `git apply` is not safe against a crash.
@@ -5898,9 +5826,8 @@ def analyse_all(finder: Finder, settings: Settings) -> list[Result]:
 def analyse_one(place: Place, settings: Settings, options: argparse.Namespace) -> Result:
     show_progress("reading the store")
     store, applied = Store(place, settings), []
-    since = (
-        compare(store, options.since) if options.since is not None else None
-    )  # A bad revision stops it before any write.
+    # First, so that a bad revision stops the run before any write.
+    since = compare(store, options.since) if options.since is not None else None
     if options.apply_safe and not options.dry_run and store.has_index and (applied := apply_safe(place, settings)):
         store = Store(place, settings)
         since = since and compare(store, options.since)
@@ -6036,9 +5963,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except Refusal as refusal:
         problem = str(refusal)
     except OSError as error:
-        problem = (
-            f"{error.filename or 'a file'}: {error.strerror}; check the permissions and the free space, then run again"
-        )
+        problem = f"{error.filename or 'a file'}: {error.strerror}; check the permissions and the free space"
     if "--nudge" in arguments:  # Any other status would show an error at the start of every session.
         return 0
     show_progress()
