@@ -1523,7 +1523,7 @@ def walk(folder: str, skip: Callable[[str], bool]) -> Iterator[tuple[str, os.Dir
 def is_note_path(file: str) -> bool:
     folders = file.split("/")
     name = folders.pop()
-    in_bounds = not folders or not any(folder[0] == "." or folder in NOT_NOTE_FOLDERS for folder in folders)
+    in_bounds = not folders or not any(folder[:1] in "." or folder in NOT_NOTE_FOLDERS for folder in folders)
     return name[-3:].lower() == ".md" and name[0] != "." and in_bounds
 
 
@@ -2647,7 +2647,7 @@ def item_end(text: str, line_end: int) -> int:
 
 
 def unlinked(link: Link) -> Edit:
-    return Edit(link.start, link.end, re.sub(r"(?i)\.md\b", "", link.label))
+    return Edit(link.start, link.end, re.sub(r"(?i)\.md\b(?!\))", "", link.label))
 
 
 def drop_entry(file: str, entry: Entry, draft: Draft) -> None:
@@ -2701,9 +2701,9 @@ def mend_entry(origin: str, target: str, file: str, draft: Draft) -> None:
         draft.edit(origin, {retargeted(origin, e.link, file) for e in draft.entries(origin) if e.link.target == target})
 
 
-def rewrite_hook(origin: str, note: Memory, draft: Draft) -> None:
+def rewrite_hook(origin: str, old_hook: str, note: Memory, draft: Draft) -> None:
     for file, entry in draft.entries_for(note.key):
-        if file == origin and entry.listed and entry.alone:
+        if file == origin and entry.hook == old_hook and entry.listed and entry.alone:
             old = draft.document(file).text[entry.link.end : entry.end].lstrip("*_")  # Those close the link's emphasis.
             start = entry.end - len(old)
             hook = draft_hook(note, max(60, ENTRY_LENGTH - len(" — ") - (start - entry.line[0])))
@@ -3475,7 +3475,7 @@ def hook_mismatch(store: Store) -> Iterator[Finding]:
                 continue
             if message := hook_fault(text, entry, note):
                 plain = entry.alone and "|" not in around(text, entry.start, entry.end)[0] and draft_hook(note, 60)
-                fix = Fix(partial(rewrite_hook, file, note)) if plain else None
+                fix = Fix(partial(rewrite_hook, file, entry.hook, note)) if plain else None
                 yield Finding(file, store.line_of(file, entry), entry.link.target, message, [note.file], fix=fix)
 
 
@@ -3619,12 +3619,18 @@ def untidy(store: Store) -> Iterator[Finding]:
     has a live path has no dead one; and the most confident entry comes first, on a tie the newest. Entries that
     contradict each other are not merged.
     """
-    if store.contents.format == "entries":
-        draft, file = Draft(store), store.index_file
-        tidy_entries(draft)
-        if draft.document(file).text != store.index.text:
-            message = "Tidying would fill gaps, merge repeated keys, drop dead paths or rank the entries."
-            yield Finding(file, None, file, message, fix=Fix(tidy_entries))
+    if store.contents.format != "entries":
+        return
+    draft, file = Draft(store), store.index_file
+    tidy_entries(draft)
+    tidy = draft.document(file).text
+    tidy_entries(draft)
+    if draft.document(file).text != tidy:
+        reason = "The entries would not read back the same once tidied: look for an unclosed code fence or comment."
+        store.unchecked["index", reason] = None
+    elif tidy != store.index.text:
+        message = "Tidying would fill gaps, merge repeated keys, drop dead paths or rank the entries."
+        yield Finding(file, None, file, message, fix=Fix(tidy_entries))
 
 
 @rule("index", ERROR, None, "List every page (follow `next`, or raise the limit) into one `results`, with the total.")
