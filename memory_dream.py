@@ -34,12 +34,13 @@ import time
 import unicodedata
 import zlib
 from bisect import bisect_left, bisect_right
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from datetime import date, datetime, timedelta, timezone
 from functools import cached_property, lru_cache, partial, wraps
 from itertools import chain, combinations, count, filterfalse, islice
+from operator import attrgetter
 from typing import Any, NamedTuple, TypeVar, cast
 
 __all__ = ["__version__", "main"]
@@ -463,8 +464,8 @@ class Markdown:
             defined = {match[1].lower(): match for match in DEFINITION.finditer(self.prose)}
             uses = ((use, defined.get((use[2] or use[1]).lower())) for use in REFERENCE_LINK.finditer(self.prose))
             found += (self.link(use, definition) for use, definition in uses if definition)
-        local = (link for link in found if link.target and (link.kind == "wiki" or not NOT_LOCAL.match(link.target)))
-        return sorted(local, key=lambda link: link.start)
+        local = [link for link in found if link.kind == "wiki" or (link.target and not NOT_LOCAL.match(link.target))]
+        return sorted(local, key=attrgetter("start"))
 
     def link(self, use: re.Match[str], definition: re.Match[str]) -> Link:
         target = cast("re.Match[str]", DESTINATION.match(definition[2][:600]))
@@ -520,7 +521,7 @@ NEXT_LEAD = pattern(r"(?:\s[·•|/]|[·•;、；]|\A\W*,)[\s*_]*\Z")
 
 
 def parse_entries(markdown: Markdown) -> list[Entry]:
-    links = sorted([*markdown.links, *markdown.names()], key=lambda link: link.start)
+    links = sorted([*markdown.links, *markdown.names()], key=attrgetter("start"))
     lines = grouped(links, lambda link: markdown.line_bounds(link.start))
     return [entry for bounds, on_line in lines.items() for entry in split_line(markdown.text, on_line, *bounds)]
 
@@ -937,7 +938,9 @@ def wording(text: str) -> str:
     if not text.isascii():
         text = unicodedata.normalize("NFKC", text.replace("’", "'"))
         text = NOT_ASCII.sub(lambda match: spell_out(match[0]), text)
-    words = f"{text} ".replace("n't", " not").replace("\n", " \n").encode().translate(WORD_BYTES)
+    if "'" in text:
+        text = text.replace("n't", " not")
+    words = f"{text} ".encode().translate(WORD_BYTES).replace(b"\n", b" \n")
     return words.replace(b"s ", b" ").decode()
 
 
@@ -2647,7 +2650,7 @@ def item_end(text: str, line_end: int) -> int:
 
 
 def unlinked(link: Link) -> Edit:
-    return Edit(link.start, link.end, re.sub(r"(?i)\.md\b(?!\))", "", link.label))
+    return Edit(link.start, link.end, re.sub(r"(?i)\.md\b", "", INLINE_LINK.sub(r"\1", link.label)))
 
 
 def drop_entry(file: str, entry: Entry, draft: Draft) -> None:
@@ -3416,14 +3419,13 @@ def duplicate_entry(store: Store) -> Iterator[Finding]:
                 yield Finding(file, store.line_of(file, same[1]), same[1].link.target, message, [key], fix=fix)
 
 
-UNFINISHED = pattern(
-    cues(
-        "in_progress pending wip unfinished still_waiting still_open not_started not_yet deferred postponed blocked "
-        "underway ongoing in_arbeit ausstehend noch_offen noch_nicht en_cours en_attente pas_encore à_faire en_curso "
-        "en_progreso pendiente em_andamento pendente",
-        "进行中 進行中 未完成 待办 待辦 尚未 未完了 作業中 未対応 진행.?중 미완료 작업.?중 미해결",
-    )
+NOT_DONE = cues(
+    "in_progress pending wip unfinished still_waiting still_open not_started not_yet deferred postponed blocked "
+    "underway ongoing in_arbeit ausstehend noch_offen noch_nicht en_cours en_attente pas_encore à_faire en_curso "
+    "en_progreso pendiente em_andamento pendente",
+    "进行中 進行中 未完成 待办 待辦 尚未 未完了 作業中 未対応 진행.?중 미완료 작업.?중 미해결",
 )
+UNFINISHED, HAS_STATUS = pattern(NOT_DONE), pattern(f"{DONE}|{NOT_DONE}")
 DIGIT = pattern("[0-9]")
 COUNTED = pattern(r"(?:\b([A-Za-z]{1,20}) v?)?(?<![\w.#-])(\d[\d.,]{0,12})(?<=\d)(?![\d-])(?= ?([A-Za-z%]{0,20}))")
 
@@ -3451,7 +3453,7 @@ def hook_fault(text: str, entry: Entry, note: Memory) -> str:
         said_elsewhere = re.search(r"[^\W\d]|\|", before) or text.startswith("\n  ", entry.end) or entry.link.label[60:]
         return "" if said_elsewhere or not entry.alone else f"The entry for {code(note.file)} has no hook."
     has_numbers = DIGIT.search(entry.hook) and DIGIT.search(note.description)
-    if not has_numbers and not UNFINISHED.search(f"{entry.hook[:1000]}\n{note.description[:1000]}"):
+    if not has_numbers and not HAS_STATUS.search(entry.hook[:1000]):
         return ""
     ours, theirs = checkable_claims(entry.hook), checkable_claims(note.description)
     for kind, values in ours.items():
@@ -3671,13 +3673,13 @@ def nearly_named(store: Store, target: str) -> Memory | None:
 
 def dangling_links(store: Store) -> Iterator[tuple[Memory, Link]]:
     """The links to notes that lead nowhere, but for entries, which are left to `missing-target`."""
+    dead = ((file, entry) for file, found in store.entries.items() for entry, key in found if not key)
+    entries = {(file, nfc(entry.link.target)) for file, entry in dead if entry.listed or entry.link.kind == "link"}
     for memory in [*store.memories, *store.index_as_note]:
-        dead = (entry for entry, key in store.entries.get(memory.key, ()) if not key)
-        entries = {nfc(entry.link.target) for entry in dead if entry.listed or entry.link.kind == "link"}
         for link in memory.markdown.links if "[" in memory.text else ():
             is_to_note = link.kind == "wiki" or link.target.lower().endswith(".md")
             is_live = not is_to_note or store.resolve(memory.file, link) or store.may_exist(memory.file, link)
-            if not is_live and link.target not in entries:
+            if not is_live and (memory.key, link.target) not in entries:
                 yield memory, link
 
 
@@ -3900,7 +3902,7 @@ LARGE_STORE = 500  # Above this many memories, thoroughness gives way to speed; 
 SAMPLE = 100  # In a large store: the fewest memories in which words are counted,
 RARE_WORDS = 12  # the words of each that are looked for in the others,
 OPENING_SENTENCES = 3  # and the sentences.
-CROWD = 24  # Memories met through one word. A word in more of them says little.
+CROWD = 16  # Memories met through one word: those nearest in length. A word in more of them says little.
 NEIGHBOURS = 5  # The closest memories with which each is compared in full.
 CLOSE, SAME, NEARLY_EQUAL = 0.25, 0.4, 0.8  # The similarity of notes on one topic, of duplicates, and of copies.
 CATCH_ALL = 600  # Notes with this many different words are alike by their sheer length.
@@ -3952,7 +3954,7 @@ class Corpus:
     def candidates(self, instructions: list[Memory]) -> dict[tuple[int, int], bool]:
         """The pairs that meet, by position, and whether they met by a sentence."""
         met: dict[tuple[int, int], bool] = {}
-        holders: dict[str, list[int]] = defaultdict(list)
+        holders: dict[str, deque[int]] = defaultdict(lambda: deque(maxlen=CROWD))
         wordings: dict[int, dict[int, int]] = defaultdict(dict)  # For each frame, who first worded it each way.
         for nth, memory in enumerate([*self.memories, *instructions]):
             text, is_memory = wording(sentence_lines(memory.markdown.visible)), nth < len(self.memories)
@@ -3960,8 +3962,7 @@ class Corpus:
                 crowds = list(map(holders.__getitem__, self.telling_words(text)))
                 met.update(((earlier, nth), False) for earlier in self.neighbours(crowds))
                 for crowd in crowds:
-                    if len(crowd) < CROWD:
-                        crowd.append(nth)
+                    crowd.append(nth)
             for frame, line in islice(frames(text), OPENING_SENTENCES if self.is_large and is_memory else None):
                 wordings[frame].setdefault(line if is_memory else -1, nth)
         for ways in wordings.values():
@@ -3969,7 +3970,7 @@ class Corpus:
                 met.update(dict.fromkeys(combinations(sorted(set(ways.values())), 2), True))
         return met
 
-    def neighbours(self, crowds: list[list[int]]) -> list[int]:
+    def neighbours(self, crowds: list[deque[int]]) -> list[int]:
         """The memories that are in most of the crowds for their length, each crowd being the holders of one word."""
         least = min(len(crowds), max(2, len(crowds) // 3 if self.is_large else 0))
         hits = Counter(chain.from_iterable(crowds))
@@ -4140,7 +4141,8 @@ def replaced_links(memory: Memory) -> Iterator[Link]:
     """The links in sentences such as "This supersedes [[x]]"."""
     text, markdown = memory.text, memory.markdown
     for link in chain(markdown.links if "[" in text else (), markdown.names() if "upersedes" in text else ()):
-        if REPLACES.search(text, max(0, link.start - 50), link.start) or REPLACED.match(text, link.end):
+        clause = max(0, link.start - 50, text.rfind("\n", max(0, link.start - 50), link.start))
+        if REPLACES.search(text, clause, link.start) or REPLACED.match(text, link.end):
             yield link
 
 
