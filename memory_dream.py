@@ -352,7 +352,6 @@ LABEL = r"\[((?:[^\[\]\n]|\[[^\[\]\n]{0,80}\]){0,300})\]"
 INLINE_LINK = pattern(LABEL + r"\([ \t]{0,9}(<[^<>\n]{1,400}>[^()\n]{0,200}|(?:[^()\n]|\([^()\n]{0,99}\)){1,600})\)")
 REFERENCE_LINK = pattern(r"\[([^\[\]\n]{1,300})\](?:\[([^\[\]\n]{0,99})\]|(?![(:\]]))")
 DEFINITION = pattern(r"(?m)^ {0,3}\[([^\[\]\n^]{1,99})\]:[ \t]*(<[^<>\n]+>|\S+)[^\n]*")
-DESTINATION = pattern(r"<([^<>#]*)|(.*?)(?:#|[ \t]+[\"']|[ \t]*$)")
 WIKI_LINK = pattern(r"\[\[(\w[^\[\]\n|#\\\0,\"'$=<>]{0,200})(?:#[^\[\]\n|]{0,200})?(?:\\?\|([^\[\]\n]{1,200}))?\]\]")
 FILENAME = pattern(r"(?i)(?<![\w./\\~<>{}*$@%:\]-])(?:\./)?\w[\w./\\\u0300-\u036f-]{0,200}\.md(?![a-z0-9/-]|\.\w)")
 NOT_LOCAL = pattern(r"(?i)[a-z][a-z0-9+.-]*:|[/~\\]|www\.|.*[<>{}*$]")
@@ -468,10 +467,10 @@ class Markdown:
         return sorted(local, key=attrgetter("start"))
 
     def link(self, use: re.Match[str], definition: re.Match[str]) -> Link:
-        target = cast("re.Match[str]", DESTINATION.match(definition[2][:600]))
-        group = 2 if target[1] is None else 1
-        label = self.text[use.start(1) : use.end(1)]
-        return Link("link", target[group], label, *use.span(), definition.start(2) + target.start(group))
+        written, label = definition[2], self.text[use.start(1) : use.end(1)]
+        angled = written.startswith("<")
+        target = written[1:].partition(">")[0] if angled else written.partition(' "')[0].partition(" '")[0].rstrip()
+        return Link("link", target.partition("#")[0], label, *use.span(), definition.start(2) + angled)
 
     def names(self) -> Iterator[Link]:
         """The bare and backticked filenames of notes, outside links."""
@@ -515,7 +514,7 @@ def link_target(origin: str, file: str) -> str:
 # --- The index --------------------------------------------------------------------------------------------------------
 
 SEPARATORS = " \t·•|;,/、；"
-DECORATION = SEPARATORS + "*_`:：—–-→"
+DECORATION = SEPARATORS + "*_:：—–-→"
 ITEM_LEAD = pattern(r"\W*(?:\d+[.)] |[xX]\] )?\W*(?:\w[^:：|]{0,60}(?:[:：|—→]|\*\*| - )\W*)?")
 NEXT_LEAD = pattern(r"(?:\s[·•|/]|[·•;、；]|\A\W*,)[\s*_]*\Z")
 
@@ -541,7 +540,7 @@ def split_line(text: str, links: list[Link], start: int, end: int) -> Iterator[E
     stops = iter([link.start for link, head in zip(links[1:], heads[1:]) if head])
     for link, head in zip(links, heads):
         stop = next(stops, end) if head else link.end
-        hook = text[link.end : stop].lstrip(DECORATION.replace("`", "")).rstrip(SEPARATORS)
+        hook = text[link.end : stop].lstrip(DECORATION).rstrip(SEPARATORS)
         yield Entry(link, head, len(links) == 1, link.start, stop, hook, (start, end))
 
 
@@ -1102,8 +1101,8 @@ def loose_name(name: str) -> str:
 def parse_relations(meta: dict[str, str], lines: dict[str, int]) -> list[tuple[str, str, int | None]]:
     return [
         (kind, target, lines[key])
-        for kind in OPPOSITE
-        if (key := kind.replace("-", "_")) in meta
+        for kind, key in (("supersedes", "supersedes"), ("superseded-by", "superseded_by"))
+        if key in meta
         for part in meta[key].split(",")
         if (target := part.strip(" []\"'`")) and target.lower() not in ("null", "none", "~", "-")
     ]
@@ -1140,8 +1139,8 @@ def why_retired(note: Memory) -> str:
         return "archived"
     if note.meta.get("status", "").lower().startswith(RETIRED_STATES):
         return "archived" if note.meta["status"].lower().startswith("archived") else "marked superseded"
-    opening = [note.description, *note.body[:CONTEXT].split("\n", 3)[:3]]
-    if any(kind == "superseded-by" for kind, _, _ in note.relations) or any(map(RETIRED_BANNER.match, opening)):
+    opening = [note.description, *filter(None, note.body[:CONTEXT].split("\n", 3)[:3])]
+    if "superseded-by" in [kind for kind, _, _ in note.relations] or any(map(RETIRED_BANNER.match, opening)):
         return "marked superseded"
     return ""
 
@@ -1879,6 +1878,7 @@ def own_words(path: str) -> tuple[str, ...]:
     return tuple(word for word in re.findall(r"[^\W_]+", name) if word not in folder_words)
 
 
+@lru_cache(maxsize=4096)
 def repo_path(token: str, tree: Tree) -> str:
     """The path from the project's root that a token means; empty if it is no relative path to something lasting."""
     path = LOCATION.sub("", token[:300]).replace("\\", "/")
@@ -3901,7 +3901,7 @@ def unverified_path(store: Store) -> Iterator[Finding]:
 LARGE_STORE = 500  # Above this many memories, thoroughness gives way to speed; see `Corpus`.
 SAMPLE = 100  # In a large store: the fewest memories in which words are counted,
 RARE_WORDS = 12  # the words of each that are looked for in the others,
-OPENING_SENTENCES = 3  # and the sentences.
+OPENING_SENTENCES = 2  # and the sentences.
 CROWD = 16  # Memories met through one word: those nearest in length. A word in more of them says little.
 NEIGHBOURS = 5  # The closest memories with which each is compared in full.
 CLOSE, SAME, NEARLY_EQUAL = 0.25, 0.4, 0.8  # The similarity of notes on one topic, of duplicates, and of copies.
@@ -3945,10 +3945,10 @@ class Corpus:
 
     def telling_words(self, text: str) -> list[str]:
         """The words by which a memory is matched. Ties go by the alphabet, so that two copies choose alike."""
-        words = text.split()
-        if self.is_large and len(rare := set(words) - self.common) >= RARE_WORDS:
+        words = set(text.split())
+        if self.is_large and len(rare := words - self.common) >= RARE_WORDS:
             return sorted(rare)[:RARE_WORDS]
-        usable = (set(words) if self.is_large else self.common.intersection(words)) - STOP_WORDS
+        usable = (words if self.is_large else words & self.common) - STOP_WORDS
         return sorted(sorted(usable), key=self.frequency.__getitem__)[: RARE_WORDS if self.is_large else CATCH_ALL]
 
     def candidates(self, instructions: list[Memory]) -> dict[tuple[int, int], bool]:
@@ -3974,7 +3974,7 @@ class Corpus:
         """The memories that are in most of the crowds for their length, each crowd being the holders of one word."""
         least = min(len(crowds), max(2, len(crowds) // 3 if self.is_large else 0))
         hits = Counter(chain.from_iterable(crowds))
-        if not hits or max(hits.values()) < least:
+        if max(hits.values(), default=0) < least:
             return []
         shares = {nth: times / len(self.memories[nth].text) ** 0.5 for nth, times in hits.items() if times >= least}
         return sorted(shares, key=shares.__getitem__)[-NEIGHBOURS:]
