@@ -1864,7 +1864,16 @@ class Tree:
         """The project's files that may hold one of the facts, but for the store and what this tool printed about it."""
         files: Iterable[str] = self.files
         if self.git and self.git.state != "unreadable":
-            search = ("grep", "--no-textconv", "--no-color", "--untracked", "-IFlz", "-f", "-")
+            search = (
+                "grep",
+                "--no-textconv",
+                "--no-color",
+                "--no-recurse-submodules",
+                "--untracked",
+                "-IFlz",
+                "-f",
+                "-",
+            )
             files = self.git.text(*search, stdin="\n".join(facts) + "\n").split("\0")[:-1]
         for path in (os.path.normpath(os.path.join(self.top, file)) for file in files):
             if not inside(path, store) and not OWN_OUTPUT.match(text := read_document(path, 1 << 21).text):
@@ -5095,7 +5104,7 @@ def machine_report(results: list[Result], budget: Budget) -> list[str]:
     loud = [result for result in loud if result.findings]
     shown, proposals = loud[: budget.items * 3], []
     lines = summary_table(results, budget.items * 20)
-    lines += ["", f"Errors and warnings follow for {len(shown):,} of the {plural(len(loud), 'store')} that have any."]
+    lines += ["", f"Stores that need attention: {len(loud):,}. The errors and warnings of {len(shown):,} follow."]
     lines.append("Run on one store's path for its info findings and for all that was not checked.")
     for result in shown:
         title = code(result.store.place.path, 500)
