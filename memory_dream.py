@@ -197,6 +197,11 @@ class Memory:
     def body(self) -> str:
         return self.markdown.visible[self.body_start :].strip()
 
+    @property
+    def untitled_body(self) -> str:
+        body = self.body
+        return body.partition("\n")[2].strip() if body.startswith("#") else body
+
     def line_at(self, offset: int) -> int | None:
         return self.line and self.line + self.markdown.line_at(offset) - 1
 
@@ -769,7 +774,7 @@ SECRETS = (
     (
         "a private key",
         ("private key",),
-        pattern(r"PRIVATE KEY[A-Z ]{0,9}-----(?:\s|\\n|[\w-]{1,20}: \S{1,80}){1,12}([\w+/=\n]{20,})"),
+        pattern(r"PRIVATE KEY[A-Z ]{0,9}-----(?:\s|\\n|[\w-]{1,20}: \S{1,80}){1,12}((?=MII|[\w+/]{20})[\w+/=\n]{8,})"),
     ),
     ("a cloud key", ("akia", "asia", "aiza"), pattern(r"(?a)\b(A[KS]IA[0-9A-Z]{16}\b|AIza[\w-]{35})")),
     (
@@ -972,11 +977,18 @@ def quantity(number: str, unit: str) -> str:
     return f"{number} {unit.removesuffix('s')}" if unit in UNITS else number
 
 
+def amounts(sentence: str) -> Iterator[str]:
+    """The numbers of a sentence. Where several clauses have some, each number goes with its clause's first word."""
+    clauses = [(clause, found) for clause in re.split(r"[,;] | and ", sentence) if (found := NUMBER.findall(clause))]
+    for clause, numbers in clauses:
+        subject = next(filterfalse(NOT_FRAME.__contains__, wording(clause).split()), "") if clauses[1:] else ""
+        for amount, times in Counter(quantity(*number) for number in numbers).items():
+            yield f"{subject} {amount} x{times}"
+
+
 def parse_statement(offset: int, sentence: str, forbidden: bool) -> Statement:
     words = wording(sentence).split()
-    numbers = () if "".join(words).isalpha() else NUMBER.findall(sentence)
-    amounts = Counter(quantity(*number) for number in numbers)
-    values = SWITCHES.intersection(words).union(f"{amount} x{times}" for amount, times in amounts.items())
+    values = SWITCHES.intersection(words).union(() if "".join(words).isalpha() else amounts(sentence))
     claim, *rest = CONTRAST.split(sentence, 1)
     negations = NEGATIONS.intersection(wording(claim).split() if rest else words)
     negated = forbidden or bool(negations - {"no"} if negations and PORTUGUESE.search(claim) else negations)
@@ -992,7 +1004,7 @@ def parse_statements(text: str) -> list[Statement]:
         statement = parse_statement(match.start(), sentence, forbidden and bool(item))
         if not item and (sentence.startswith("#") or sentence.rstrip("*").endswith(":")):
             forbidden = statement.negated and len(statement.frame) < 2
-        if statement.frame:
+        if statement.frame and not sentence.startswith(("# ", "##")):
             statements.append(statement)
     return statements
 
@@ -3377,7 +3389,7 @@ def judge_entry(store: Store, file: str, entry: Entry, ignored: bool) -> Finding
     if ignored and not fate:
         return finding._replace(message=f"{code(target)} is not here, but git ignores it.", severity=INFO)
     if entry.link.kind == "name" and not entry.listed and not now:
-        return finding._replace(severity=WARNING, step="Reword the sentence that names it.")
+        return finding._replace(step="Reword the sentence that names it.")
     return finding._replace(fix=Fix(partial(mend_entry, file, target, now)), step="Use the new name." if now else "")
 
 
@@ -3386,7 +3398,7 @@ def missing_target(store: Store) -> Iterator[Finding]:
     """An index entry's file is absent.
 
     The finding says whether git saw the file deleted or renamed. One that git never saw may live on another machine,
-    and one that git ignores is only info. A filename in a sentence is a warning, and the sentence is never dropped.
+    and one that git ignores is only info. A sentence that points to a missing note counts too, and is never dropped.
     """
     absent: dict[tuple[str, str], tuple[Entry, str]] = {}
     for file, entries in store.entries.items():
@@ -3434,9 +3446,19 @@ NOT_DONE = cues(
     "en_progreso pendiente em_andamento pendente",
     "进行中 進行中 未完成 待办 待辦 尚未 未完了 作業中 未対応 진행.?중 미완료 작업.?중 미해결",
 )
-UNFINISHED, HAS_STATUS = pattern(NOT_DONE), pattern(f"{DONE}|{NOT_DONE}")
+UNFINISHED = pattern(NOT_DONE)
+STATUS_CUES = {
+    "unfinished": f"{NOT_DONE}|{cues('open(?!.[a-z])')}",
+    "finished": DONE,
+    "in use": cues("active enabled"),
+    "out of use": cues("inactive disabled deprecated retired"),
+}
+STATUSES = {status: pattern(source) for status, source in STATUS_CUES.items()}
+HAS_STATUS = pattern("|".join(STATUS_CUES.values()))
 DIGIT = pattern("[0-9]")
-COUNTED = pattern(r"(?:\b([A-Za-z]{1,20}) v?)?(?<![\w.#-])(\d[\d.,]{0,12})(?<=\d)(?![\d-])(?= ?([A-Za-z%]{0,20}))")
+COUNTED = pattern(
+    r"(?:\b([a-z]{1,20})(?: is|:)? v?)?(?<![\w.#-])(\d[\d.,]{0,12})(?<=\d)(?![\d-])(?= ?([A-Za-z%]{0,20}))"
+)
 
 
 def checkable_claims(text: str) -> dict[str, set[str]]:
@@ -3448,9 +3470,9 @@ def checkable_claims(text: str) -> dict[str, set[str]]:
         text = text[:start] + " " * (end - start) + text[end:]
     for before, number, after in COUNTED.findall(text.lower()):
         for word in (after, before):
-            if word and (word not in STOP_WORDS or word in ("is", "s")):
+            if word == "s" or (word and word.removesuffix("s") not in STOP_WORDS):
                 claims[f"the number beside {code(word)}"].add(number)
-    for status, form in (("unfinished", UNFINISHED), ("finished", FINISHED)):
+    for status, form in STATUSES.items():
         if form.search(text):
             claims["the status"].add(status)
     return claims
@@ -3729,14 +3751,15 @@ def broken_link(store: Store) -> Iterator[Finding]:
 @rule("backlinks", WARNING, RESOLVE, "Record it on both sides, or on neither.")
 def one_sided_supersede(store: Store) -> Iterator[Finding]:
     """`supersedes` and `superseded-by` disagree."""
-    stated = [(m, kind, store.named(target), line) for m in store.everything for kind, target, line in m.relations]
-    known = {(memory.key, kind, other.key) for memory, kind, other, _ in stated if other}
-    for memory, kind, other, line in stated:
+    stated = [(m, store.named(relation[1]), *relation) for m in store.everything for relation in m.relations]
+    known = {(memory.key, kind, other.key) for memory, other, kind, _, _ in stated if other}
+    for memory, other, kind, target, line in stated:
         # A typed entry records only its own side, and a proposed cell has replaced nothing yet.
         is_due = kind in OPPOSITE and memory.retired != "proposed" and not (memory.section and kind == "supersedes")
         if other and is_due and (other.key, OPPOSITE[kind], memory.key) not in known:
             message = f"It says `{kind}` {code(other.key)}, which has no `{OPPOSITE[kind]}` back to it."
-            yield about(memory, message, related=[other.key], identity=(memory.key, other.key))._replace(line=line)
+            finding = about(memory, message, related=[other.key], identity=(memory.key, other.key))
+            yield finding._replace(line=line, subject=target if memory.is_note else memory.key)
 
 
 # --- paths ------------------------------------------------------------------------------------------------------------
@@ -3882,9 +3905,8 @@ def stale_path(store: Store) -> Iterator[Finding]:
         finding = within(memory, memory.line_at(offset), token, f"{code(token)} {went}.")
         if now and memory.is_note:
             new_token = now + token.replace("\\", "/").partition(path)[2]
-            yield finding._replace(
-                fix=Fix(partial(replace_path, memory.file, token, new_token)), step="Use the new path."
-            )
+            fix = Fix(partial(replace_path, memory.file, token, new_token))
+            yield finding._replace(related=[now], fix=fix, step="Use the new path.")
         elif went:
             yield finding
     for memory in store.current:
@@ -3926,6 +3948,10 @@ class Pair(NamedTuple):
     clash: tuple[Statement, Statement] | None = None
 
 
+def series_name(memory: Memory) -> str:
+    return re.sub(r"\d+", "0", stem(memory.file))
+
+
 class Corpus:
     """How rare each word is in a store, and which of its memories are worth comparing.
 
@@ -3942,6 +3968,10 @@ class Corpus:
         self.common = STOP_WORDS | {word for word, holders in self.frequency.items() if holders > 1}
         self.vector = lru_cache(LARGE_STORE)(lambda memory: self.weights(memory.markdown.visible))
         self.statements = lru_cache(LARGE_STORE // 5)(lambda memory: parse_statements(memory.markdown.visible))
+
+    @cached_property
+    def series(self) -> Counter[str]:
+        return Counter(map(series_name, self.memories))
 
     def weights(self, text: str) -> dict[str, float]:
         """TF-IDF."""
@@ -4065,20 +4095,30 @@ def kinship(one: Memory, other: Memory) -> str:
     ours, theirs = (ENVIRONMENTS.intersection(name_words(memory)) for memory in (one, other))
     if ours - theirs and theirs - ours:
         return "split"
-    return "series" if len({re.sub(r"\d+", "0", name) for name in names}) == 1 else ""
+    return "series" if series_name(one) == series_name(other) else ""
+
+
+def are_parallel(one: Memory, other: Memory) -> bool:
+    """Whether two short notes differ only in naming themselves or each other, as two uses of a template do."""
+    if not one.is_note or max(len(one.text), len(other.text)) > 2 * CONTEXT:
+        return False
+    names = set(wording(" ".join([*name_words(one), *name_words(other), stem(one.file), stem(other.file)])).split())
+    ours, theirs = (wording(memory.untitled_body).split() for memory in (one, other))
+    changed = [pair for pair in zip(ours, theirs) if pair[0] != pair[1]]
+    return len(ours) == len(theirs) and bool(changed) and names.issuperset(chain(*changed))
 
 
 def find_clash(one: Memory, other: Memory, similarity: float, corpus: Corpus) -> tuple[Statement, Statement] | None:
-    """Two statements that disagree. The less else the memories share, the more the statements must say."""
+    """Two statements that disagree. The less else the memories share, the more words the statements must."""
     for ours, theirs in disagreements(corpus.statements(one), corpus.statements(other)):
         sides = ((one, ours), (other, theirs))
-        is_gist = any(said.text in memory.description or memory.body.startswith(said.text) for memory, said in sides)
-        is_gist = is_gist or any(2 * len(said.text) > len(memory.body) for memory, said in sides)
+        is_all = any(len(memory.untitled_body) < len(said.text) + 4 for memory, said in sides)
+        is_gist = any(said.text in f"{m.description} {m.untitled_body[: len(said.text) + 4]}" for m, said in sides)
         is_story = any(YEAR.search(said.text) or said.text.startswith(("**Why", "|")) for _, said in sides)
         if similarity >= NEARLY_EQUAL:
             least = 1
         elif is_gist:
-            least = 3 if is_story else 1 if similarity >= CLOSE / 2 else 2
+            least = 3 if is_story else 1 if is_all or similarity >= CLOSE / 2 else 2
         else:
             least = sys.maxsize if is_story else 3 if similarity >= CLOSE else 4
         if len(ours.frame & theirs.frame) >= least:
@@ -4087,28 +4127,37 @@ def find_clash(one: Memory, other: Memory, similarity: float, corpus: Corpus) ->
 
 
 def compare_pair(one: Memory, other: Memory, corpus: Corpus, echoes: bool) -> Pair | None:
-    kin, similarity = kinship(one, other), cosine(corpus.vector(one), corpus.vector(other))
-    if kin == "split" or (kin == "series" and similarity < NEARLY_EQUAL):
-        return None
     one, other = sorted((one, other), key=lambda memory: (memory.file, memory.line or 0, memory.key))
+    kin, similarity = kinship(one, other), cosine(corpus.vector(one), corpus.vector(other))
+    if kin == "split":
+        return None
     if (echoes or similarity >= CLOSE) and (clash := find_clash(one, other, similarity, corpus)):
-        return None if kin == "series" else Pair(one, other, similarity, clash=clash)
+        # The values of a dated or a long series are meant to differ.
+        is_log = kin == "series" and (YEAR.search(one.file.replace("_", " ")) or corpus.series[series_name(one)] > 2)
+        return None if is_log and clash[0].negated == clash[1].negated else Pair(one, other, similarity, clash=clash)
+    if (kin == "series" and similarity < NEARLY_EQUAL) or are_parallel(one, other):
+        return None
     small, large = sorted((one, other), key=lambda memory: len(memory.text))
     kind = likeness(small, large, similarity, corpus)
     return Pair(small, large, similarity, kind) if kind or similarity >= CLOSE else None
 
 
 def set_copies_aside(memories: list[Memory]) -> tuple[list[Memory], list[Pair]]:
-    """Pair each exact copy with its first original alone, so that equal notes cost no more than different ones."""
-    originals, copies = [], []
-    firsts: dict[int, Memory] = {}
-    for memory in memories:
-        body = memory.body
-        said = body if len(body) > 60 else " ".join(memory.text.split())
-        first = firsts.setdefault(hash((said, memory.meta.get("user_id"))), memory)
+    """Pair each exact copy with its first original alone, so that equal notes cost no more than different ones.
+
+    A short body that many memories have is a placeholder, and then their descriptions must be equal too.
+    """
+    originals, copies, bodies = [], [], [memory.untitled_body for memory in memories]
+    short = Counter(body for body in bodies if len(body) <= 60)
+    firsts: dict[tuple[str, str | None], Memory] = {}
+    for memory, body in zip(memories, bodies):
+        telling = body not in short or (short[body] <= 3 and len(content_words(body)) > 2)
+        first = firsts.setdefault(
+            (body if telling else " ".join(memory.text.split()), memory.meta.get("user_id")), memory
+        )
         if first is memory or kinship(memory, first) == "split":
             originals.append(memory)
-        elif len(body) > 60 or len(content_words(memory.text)) > 1:
+        elif telling or len(content_words(memory.text)) > 1:
             copies.append(Pair(memory, first, 1.0, "same"))
     return originals, copies
 
@@ -4341,7 +4390,7 @@ def instruction_statements(store: Store) -> dict[str, list[tuple[Memory, Stateme
 def source_of(store: Store, memory: Memory) -> tuple[Memory, Statement] | None:
     """Where the first statement of a memory comes from, if every one of them comes from the instructions."""
     by_word, origins = instruction_statements(store), []
-    for ours in parse_statements(re.sub(r"(?m)^#.*", "", memory.body)):
+    for ours in parse_statements(memory.body):
         holders = sorted((by_word[word] for word in sorted(ours.frame) if word in by_word), key=len)
         origins.append(next((held for held in islice(chain(*holders[:2]), 200) if repeats(ours, held[1])), None))
         if not origins[-1]:
@@ -4572,7 +4621,7 @@ UNDER_WAY = cues(
 # At the end of a clause the words describe this work; within one, or after "while", they are a rule about such work.
 IN_PROGRESS = pattern(
     rf"\A(?!.*\b(?i:while|when|if|whether|unless)\b).*?{UNDER_WAY}[*\s]*(?:[:.,;(\[\])—–：，。-]|\Z)"
-    r"|\A\W*(?:TODO\b|WIP\b|(?i:currently) [a-z]+ing\b(?<!using)(?<!running)|正在)"
+    r"|\A\W*(?:TODO\b|WIP\b|(?i:work in progress) on|(?i:currently) [a-z]+ing\b(?<!using)(?<!running)|正在)"
 )
 STATUS_LINE = pattern(r"(?im)^[ \t>*#-]{0,9}(?:status|statut|état|estado|stand|状态|状態|상태)\b[^\n]{0,80}")
 
