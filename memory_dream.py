@@ -418,13 +418,9 @@ class Markdown:
                 done = end
         return "".join(parts) + self.text[done:]
 
-    @property
-    def visible(self) -> str:
-        return self.uncommented if "<" in self.text and "<!--" in self.text else self.text
-
     @cached_property
-    def uncommented(self) -> str:
-        return self.without("comment")
+    def visible(self) -> str:
+        return self.without("comment") if "<" in self.text and "<!--" in self.text else self.text
 
     @cached_property
     def prose(self) -> str:
