@@ -747,25 +747,12 @@ def parse_date(text: str) -> date | None:
 
 # --- Secrets, and quoting users' text ---------------------------------------------------------------------------------
 
-# What it is, cheap signs in lower case of which one must be present, and a pattern whose last group is the secret.
-SECRET_WORDS = (
-    "pass",
-    "pwd",
-    "secret",
-    "token",
-    "key",
-    "bearer",
-    "basic",
-    "-u ",
-    "密",
-    "비밀번호",
-    "パスワード",
-    "contraseña",
-)
+SECRET_WORDS = word_set("pass pwd secret token key bearer basic 密 비밀번호 パスワード contraseña") | {"-u "}
 SECRET_LABEL = (
     r"(?:pass(?:word|wd|phrase|wort)?|pwd|secret|token|(?:api|access|secret|private|encryption|account)[ _-]?key"
     r"|contraseña|密[码碼钥]|비밀번호|パスワード)[\"'`*]{0,3}(?: {0,3}[:=：|是는]|(?: for \w{1,20})? is )"
 )
+# What it is, cheap signs in lower case of which one must be present, and a pattern whose last group is the secret.
 SECRETS = (
     (
         "a private key",
@@ -1872,17 +1859,8 @@ class Tree:
         """The project's files that may hold one of the facts, but for the store and what this tool printed about it."""
         files: Iterable[str] = self.files
         if self.git and self.git.state != "unreadable":
-            search = (
-                "grep",
-                "--no-textconv",
-                "--no-color",
-                "--no-recurse-submodules",
-                "--untracked",
-                "-IFlz",
-                "-f",
-                "-",
-            )
-            files = self.git.text(*search, stdin="\n".join(facts) + "\n").split("\0")[:-1]
+            search = ("grep", "--no-textconv", "--no-color", "--no-recurse-submodules", "--untracked", "-IFlz")
+            files = self.git.text(*search, "-f", "-", stdin="\n".join(facts) + "\n").split("\0")[:-1]
         for path in (os.path.normpath(os.path.join(self.top, file)) for file in files):
             if not inside(path, store) and not OWN_OUTPUT.match(text := read_document(path, 1 << 21).text):
                 yield text
@@ -3670,13 +3648,8 @@ def partial_view(store: Store) -> Iterator[Finding]:
     delete the only copy of a fact, so nothing is proposed.
     """
     if store.contents.partial:
-        yield Finding(
-            store.index_file,
-            None,
-            store.index_file,
-            f"{store.contents.partial} Nothing is proposed.",
-            identity=["listing"],
-        )
+        message = f"{store.contents.partial} Nothing is proposed."
+        yield Finding(store.index_file, None, store.index_file, message, identity=["listing"])
 
 
 # --- backlinks --------------------------------------------------------------------------------------------------------
@@ -4940,9 +4913,8 @@ def chosen_findings(result: Result, names: str) -> list[Finding]:
             raise Refusal(f"no finding or rule is called {name or '(empty)'}; take the id from a fresh report")
         named = [by_id[name]] if name in by_id else [finding for finding in result.findings if finding.rule == name]
         patches = [finding for finding in named if finding.fix]
-        if removals := [
-            finding.id for finding in patches if name in RULES and finding.fix and finding.fix.removes_note
-        ]:
+        removals = [finding.id for finding in named if finding.fix and finding.fix.removes_note]
+        if removals and name in RULES:
             raise Refusal(f"a patch for {name} removes a note, so it must be chosen by id: {', '.join(removals[:10])}")
         if named and not patches and (name in by_id or "," not in names):
             raise Refusal(f"{named[0].id} has no patch. {named[0].message} {named[0].step}")
@@ -5169,13 +5141,8 @@ def render_markdown(results: list[Result], several: bool, full: bool) -> str:
             break
     if not full and len(text) >= OUTPUT_LENGTH:
         cut = text[: OUTPUT_LENGTH - 200].rpartition("\n")[0]
-        text = "\n\n".join(
-            [
-                cut,
-                *[PROPOSED] * (PROPOSED not in cut),
-                f"{len(text) - len(cut):,} more characters left out (`--full`).\n",
-            ]
-        )
+        heading = "" if PROPOSED in cut else f"{PROPOSED}\n\n"
+        text = f"{cut}\n\n{heading}{len(text) - len(cut):,} more characters left out (`--full`).\n"
     return text
 
 
@@ -5876,11 +5843,8 @@ def analyse_all(finder: Finder, settings: Settings) -> list[Result]:
         try:
             stores.append(Store(place, settings))
         except (Refusal, OSError) as error:
-            stores.append(
-                Store(
-                    place, settings, {INDEX: Document(problem=f"is in a store that cannot be read: {code(str(error))}")}
-                )
-            )
+            index = Document(problem=f"is in a store that cannot be read: {code(str(error))}")
+            stores.append(Store(place, settings, {INDEX: index}))
     mark_repeats(stores)
     return [analyse(store, partial(show_progress, f"store {n} of {len(stores)}:")) for n, store in enumerate(stores, 1)]
 
@@ -5954,14 +5918,9 @@ def print_snapshot(store: Store, options: argparse.Namespace) -> None:
     else:
         with locked(store.place):
             line = take_snapshot(store, "manual")
-        left_out = (file for file in store.documents if not os.path.exists(os.path.join(line, file)))
-        tell(
-            *(
-                f"Not in the snapshot: {file} {store.documents[file].problem}"
-                for file in left_out
-                if store.documents[file].problem
-            )
-        )
+        for file, document in store.documents.items():
+            if document.problem and not os.path.exists(os.path.join(line, file)):
+                tell(f"Not in the snapshot: {file} {document.problem}")
     if options.apply_safe:  # Then stdout carries the report.
         tell(line)
     else:
