@@ -1023,6 +1023,12 @@ def disagree(one: Statement, other: Statement) -> bool:
     return one.frame == other.frame and bool(one.values - other.values) and bool(other.values - one.values)
 
 
+def sharing_rarest_words(statement: Statement, by_word: dict[str, list[T]], most: int) -> Iterator[T]:
+    """The first of what is filed under the statement's two rarest words."""
+    holders = sorted((by_word[word] for word in sorted(statement.frame) if word in by_word), key=len)
+    return islice(chain(*holders[:2]), most)
+
+
 def disagreements(ours: list[Statement], theirs: list[Statement]) -> Iterator[tuple[Statement, Statement]]:
     """The pairs that disagree, leaving out whatever both sides say."""
     shared = {statement[2:] for statement in ours} & {statement[2:] for statement in theirs}
@@ -1032,8 +1038,7 @@ def disagreements(ours: list[Statement], theirs: list[Statement]) -> Iterator[tu
             by_word[word].append(statement)
     for statement in ours:
         if statement[2:] not in shared:
-            holders = sorted((by_word[word] for word in sorted(statement.frame) if word in by_word), key=len)
-            for other in dict.fromkeys(islice(chain.from_iterable(holders[:2]), 8)):
+            for other in dict.fromkeys(sharing_rarest_words(statement, by_word, 8)):
                 if disagree(statement, other):
                     yield statement, other
 
@@ -4360,8 +4365,8 @@ def source_of(store: Store, memory: Memory) -> tuple[Memory, Statement] | None:
     """Where the first statement of a memory comes from, if every one of them comes from the instructions."""
     by_word, origins = instruction_statements(store), []
     for ours in parse_statements(memory.body):
-        holders = sorted((by_word[word] for word in sorted(ours.frame) if word in by_word), key=len)
-        origins.append(next((held for held in islice(chain(*holders[:2]), 200) if repeats(ours, held[1])), None))
+        candidates = sharing_rarest_words(ours, by_word, 200)
+        origins.append(next((held for held in candidates if repeats(ours, held[1])), None))
         if not origins[-1]:
             return None
     return origins[0] if origins else None
