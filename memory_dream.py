@@ -3118,7 +3118,7 @@ def why_not_copied(store: Store, file: str, document: Document) -> str:
         above in store.documents or os.path.isfile(os.path.join(store.place.folder, above)) for above in parents(file)
     ):
         return "its folder's name is taken by a file or a symlink"
-    if gist(document) and (twin := files_by_gist(store).get(gist(document))):
+    if (said := gist(document)) and (twin := files_by_gist(store).get(said)):
         return f"the repo store has the same text in {code(twin)}"
     if fate := store.fate(INDEX, Link("link", link_target(INDEX, file), "", 0, 0, 0))[0]:
         return f"git shows that it was {fate}, and a copy would undo that"
@@ -3195,11 +3195,11 @@ def plan_copies(store: Store) -> Iterator[Action]:
         yield Action("copy", own, "held", "it differs between the stores, and a copy never overwrites")
 
 
-def why_spoilt(index: Document, grown: Document) -> str:
+def why_spoilt(index: Document, grown: Document, grown_load: Load) -> str:
     """Read an index back with one more line. It must load whole, and have just one more link."""
     if not grown.is_encodable():
         return f"the index is saved as {index.encoding}, which cannot hold the line"
-    if measure_load(grown).first_lost:
+    if grown_load.first_lost:
         return NO_ROOM
     new_links = len(Markdown(grown.text).links) - len(Markdown(index.text).links)
     if new_links != 1 or decode(grown.data()).text != grown.text:
@@ -3221,8 +3221,9 @@ def safe_plan(store: Store) -> Plan:
             reason = NO_ROOM
         if not reason:
             grown = index.edited([placed(index.text, note.type, line)])
-            if not (reason := why_spoilt(index, grown)):
-                index, load = grown, measure_load(grown)
+            grown_load = measure_load(grown)
+            if not (reason := why_spoilt(index, grown, grown_load)):
+                index, load = grown, grown_load
         actions.append(Action("index", note.file, "held" if reason else "planned", reason or "no entry names it", line))
     return Plan(actions, index)
 
@@ -4304,6 +4305,11 @@ def conflict(store: Store) -> Iterator[Finding]:
             yield finding._replace(line=one.line_at(clash[0].offset), identity=sorted((one.key, other.key)))
 
 
+@once
+def in_conflict(store: Store) -> set[Memory]:
+    return {memory for pair in compared(store) if pair.clash for memory in pair[:2]}
+
+
 def topics(store: Store) -> Iterator[tuple[list[Memory], str]]:
     """Groups of notes of one type: by the word after the type in their names, then by wording."""
     by_word = defaultdict(list)
@@ -4327,12 +4333,11 @@ def topic_cluster(store: Store) -> Iterator[Finding]:
 
     Most clusters are distinct facts about one topic. The closest come first.
     """
-    clashing = {memory for pair in compared(store) if pair.clash for memory in pair[:2]}
     closeness = {pair.one: pair for pair in reversed(compared(store))}
     said = {memory: {one, other} for one, other, _ in duplicate_pairs(store) for memory in (one, other)}
     clusters = []
     for notes, evidence in topics(store):
-        notes = [note for note in notes if note not in clashing]
+        notes = [note for note in notes if note not in in_conflict(store)]
         if notes[1:] and not any(said.get(note, set()).issuperset(notes) for note in notes[:2]):
             said.update(dict.fromkeys(notes, members := set(notes)))
             near = (closeness[note] for note in notes if note in closeness and closeness[note].other in members)
@@ -4372,12 +4377,10 @@ def source_of(store: Store, memory: Memory) -> tuple[Memory, Statement] | None:
     return origins[0] if origins else None
 
 
-@rule("duplicates", WARNING, PRUNE, "Delete it: the agent has that text anyway.")
-def restated(store: Store) -> Iterator[Finding]:
-    """A memory only repeats CLAUDE.md, its rules files or the README.
-
-    Every sentence of it must stand there, nearly word for word. A memory that adds a reason or a detail is kept.
-    """
+@once
+def restatements(store: Store) -> dict[Memory, tuple[Memory, Statement]]:
+    """Each memory that only repeats the instructions or the README, with where it comes from."""
+    found = {}
     known = content_words("\n".join(source.text for source in [*store.instructions, *store.readme]))
     clashing = {pair.one for pair in compared(store) if pair.clash}
     for memory in store.current if known else ():
@@ -4385,9 +4388,19 @@ def restated(store: Store) -> Iterator[Finding]:
         if len(opening) < 2 or len(opening & known) < 0.7 * len(opening) or memory in clashing:
             continue
         if len(content_words(memory.description) - known) <= 3 and (origin := source_of(store, memory)):
-            source, statement = origin
-            message = f"It only repeats {code(f'{source.key}:{source.line_at(statement.offset)}')}."
-            yield about(memory, message, related=[source.key], fix=removal(memory))
+            found[memory] = origin
+    return found
+
+
+@rule("duplicates", WARNING, PRUNE, "Delete it: the agent has that text anyway.")
+def restated(store: Store) -> Iterator[Finding]:
+    """A memory only repeats CLAUDE.md, its rules files or the README.
+
+    Every sentence of it must stand there, nearly word for word. A memory that adds a reason or a detail is kept.
+    """
+    for memory, (source, statement) in restatements(store).items():
+        message = f"It only repeats {code(f'{source.key}:{source.line_at(statement.offset)}')}."
+        yield about(memory, message, related=[source.key], fix=removal(memory))
 
 
 PROMOTED_UNDER = {"Pitfalls": "Recurring Issues", "Patterns": "Fix Patterns"}  # The rest: "Config Conventions".
@@ -4400,8 +4413,7 @@ def promotable(store: Store) -> Iterator[Finding]:
     It has a confidence of 8 or more, is 30 days old or was recorded again, is not about one file, and fits a bullet.
     """
     sure = [entry for entry in store.current if (entry.confidence or 0) >= 8 and len(entry.cited) != 1]
-    doubted = {m.key for pair in compared(store) if pair.clash for m in pair[:2]} if sure else set()
-    doubted.update(finding.subject for finding in (restated(store) if sure else ()))
+    doubted = {memory.key for memory in chain(in_conflict(store), restatements(store))}
     for entry in {entry.key.lower(): entry for entry in sure if entry.key not in doubted}.values():
         fits = 0 < len(entry.body) <= 200 and "\n" not in entry.body
         is_proven = entry.repeated or store.ages[entry] >= 30
