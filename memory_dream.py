@@ -3064,7 +3064,7 @@ def identified(finding: Finding, rule: str) -> Finding:
 
 
 def why_dismissed(store: Store, file: str, rule: str) -> str:
-    dismissed = store.dismissals and store.dismissed_by(identified(Finding(file, None, file, ""), rule))
+    dismissed = store.dismissed_by(identified(Finding(file, None, file, ""), rule))
     return f"it is dismissed in `{IGNORE_FILE}`" if dismissed else ""
 
 
@@ -4818,7 +4818,7 @@ def analyse(store: Store, progress: Callable[[str], None]) -> Result:
         if detector not in skipped:
             progress(detector)
             findings += run_rules(store, (declared for declared in RULES.values() if declared.detector == detector))
-    lines = {finding.id: store.dismissed_by(finding) for finding in findings} if store.dismissals else {}
+    lines = {finding.id: store.dismissed_by(finding) for finding in findings}
     used = set(chain.from_iterable(lines.values()))
     remarks = []
     for number, words in store.dismissals:
@@ -4828,7 +4828,7 @@ def analyse(store: Store, progress: Callable[[str], None]) -> Result:
             remarks.append(f"Line {number} of `{IGNORE_FILE}`, {code(' '.join(words))}, {fault}.")
     actions = safe_plan(store).actions if store.has_index else []
     unseen = [pair for pair in chain(blind_spots(store), store.unchecked) if pair[0] not in skipped]
-    kept = grouped(findings, lambda finding: not lines.get(finding.id))
+    kept = grouped(findings, lambda finding: not lines[finding.id])
     return Result(store, kept.get(True, []), kept.get(False, []), [*skipped.items(), *unseen], remarks, actions)
 
 
@@ -5835,7 +5835,7 @@ def shell_word(text: str) -> str:
 def nudge(store: Store) -> None:
     """The line becomes the model's context, so it holds counts and rule names, and nothing that a note says."""
     findings = run_rules(store, (declared for declared in RULES.values() if declared.severity == ERROR))
-    errors = [f for f in findings if f.severity == ERROR and not (store.dismissals and store.dismissed_by(f))]
+    errors = [finding for finding in findings if finding.severity == ERROR and not store.dismissed_by(finding)]
     if errors:
         rules = ", ".join(dict.fromkeys(finding.rule for finding in errors))
         emit(f'memory-dream: {tally(errors)} in memory ({rules}). Suggest "memory dream" to the user to review them.\n')
