@@ -39,7 +39,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from datetime import date, datetime, timedelta, timezone
 from functools import cached_property, lru_cache, partial, wraps
-from itertools import chain, combinations, count, filterfalse, islice
+from itertools import accumulate, chain, combinations, count, dropwhile, filterfalse, islice
 from operator import attrgetter
 from typing import Any, NamedTuple, TypeVar, cast
 
@@ -111,7 +111,7 @@ class Document:
 
     def __init__(self, source: str = "", encoding: str = "utf-8", bom: bytes = b"", problem: str = "") -> None:
         self.source, self.encoding, self.bom = source, encoding, bom
-        self.text = source.replace("\r\n", "\n").replace("\r", "\n") if "\r" in source else source
+        self.text = source.replace("\r\n", "\n").replace("\r", "\n")
         self.problem = problem  # Why it could not be read as text.
         self.mtime = 0.0
         self.symlink = self.executable = False
@@ -126,15 +126,25 @@ class Document:
             return False
         return True
 
+    @cached_property
+    def crlf_offsets(self) -> list[int]:
+        """The line ends of `text` that are two characters in `source`."""
+        return [match.start() - nth for nth, match in enumerate(re.finditer("\r\n", self.source))]
+
+    @cached_property
+    def newline(self) -> str:
+        """The file's commonest line end."""
+        pairs = len(self.crlf_offsets)
+        ends = {"\n": self.source.count("\n") - pairs, "\r\n": pairs, "\r": self.source.count("\r") - pairs}
+        return max(ends, key=ends.__getitem__)
+
     def edited(self, edits: Iterable[Edit]) -> Document:
-        """Apply edits that do not overlap. New text takes the file's commonest line end; no other byte changes."""
-        crlf = [match.start() - nth for nth, match in enumerate(re.finditer("\r\n", self.source))]
-        ends = {"\n": self.source.count("\n") - len(crlf), "\r\n": len(crlf), "\r": self.source.count("\r") - len(crlf)}
-        newline = max(ends, key=ends.__getitem__)
+        """Apply edits that do not overlap. New text takes the file's line end; no other byte changes."""
         parts, done = [], 0
         for start, end, text in sorted(edits):
-            parts += [self.source[done : start + bisect_left(crlf, start)], text.replace("\n", newline)]
-            done = end + bisect_left(crlf, end)
+            parts.append(self.source[done : start + bisect_left(self.crlf_offsets, start)])
+            parts.append(text.replace("\n", self.newline))
+            done = end + bisect_left(self.crlf_offsets, end)
         return Document("".join(parts) + self.source[done:], self.encoding, self.bom)
 
 
@@ -286,8 +296,10 @@ def pattern(source: str) -> re.Pattern[str]:
 def cues(spaced: str, unspaced: str = "") -> str:
     """A pattern for any cue in two lists: whole words (`_` for a space), and cues in scripts that need no gaps."""
     words = "|".join(spaced.split()).replace("_", "[ -]")
-    others = rf"|(?![ -z])(?:{'|'.join(unspaced.split())})" if unspaced else ""
-    return rf"(?:(?<![A-Za-zÀ-ÿ0-9_])(?i:{words})(?![A-Za-zÀ-ÿ0-9_]){others})"
+    source = rf"(?<![A-Za-zÀ-ÿ0-9_])(?i:{words})(?![A-Za-zÀ-ÿ0-9_])"
+    if unspaced:
+        source += rf"|(?![ -z])(?:{'|'.join(unspaced.split())})"
+    return f"(?:{source})"
 
 
 def word_set(words: str) -> frozenset[str]:
@@ -295,7 +307,7 @@ def word_set(words: str) -> frozenset[str]:
 
 
 def nfc(text: str) -> str:
-    return text if text.isascii() else unicodedata.normalize("NFC", text)
+    return unicodedata.normalize("NFC", text)
 
 
 def checksum(*parts: str) -> str:
@@ -341,13 +353,14 @@ def decode(data: bytes) -> Document:
             return Document(problem="is not UTF-8, UTF-16 or cp1252 text")
         if not bom and data.decode("utf-8", "ignore").isascii():  # Otherwise it is UTF-8 with a damaged byte.
             source, encoding = data.decode("cp1252", "surrogateescape"), "cp1252"
-    return Document(problem="holds binary data") if "\0" in source else Document(source, encoding, bom)
+    if "\0" in source:
+        return Document(problem="holds binary data")
+    return Document(source, encoding, bom)
 
 
 # --- Markdown ---------------------------------------------------------------------------------------------------------
 
 OPENER = pattern(r"``*|~~~+|<!--|\n\n(?:    |\t)")
-BACKTICKS = pattern("``*")
 CODE_SPAN = pattern(r"(`{1,3})(?!`)((?:[^\n]|\n(?![\n#*|-])){1,500}?)(?<!`)\1(?!`)")
 BEFORE_FENCE = pattern(r"(?:\A|\n)[ \t>]*(?:(?:[-*+]|\d+[.)]) +)?\Z")
 INDENTED_CODE = pattern(r"\n(?:\n(?:    |\t)(?![ \t]{0,40}(?:[-*+]|\d{1,9}[.)]) )[^\n]*)+")
@@ -359,21 +372,38 @@ REFERENCE_LINK = pattern(r"\[([^\[\]\n]{1,300})\](?:\[([^\[\]\n]{0,99})\]|(?![(:
 DEFINITION = pattern(r"(?m)^ {0,3}\[([^\[\]\n^]{1,99})\]:[ \t]*(<[^<>\n]+>|\S+)[^\n]*")
 WIKI_LINK = pattern(r"\[\[(\w[^\[\]\n|#\\\0,\"'$=<>]{0,200})(?:#[^\[\]\n|]{0,200})?(?:\\?\|([^\[\]\n]{1,200}))?\]\]")
 FILENAME = pattern(r"(?i)(?<![\w./\\~<>{}*$@%:\]-])(?:\./)?\w[\w./\\\u0300-\u036f-]{0,200}\.md(?![a-z0-9/-]|\.\w)")
+NOTE_SUFFIX = pattern(r"\.[mM][dD]")
+ESCAPED_BRACKET = pattern(r"\\(?=[()])")
 NOT_LOCAL = pattern(r"(?i)[a-z][a-z0-9+.-]*:|[/~\\]|www\.|.*[<>{}*$]")
 HIDDEN = "\0"  # Stands in for code, so that offsets hold. No text file has it.
+FENCE_LENGTH = 3
+
+
+class Span(NamedTuple):
+    kind: str
+    start: int
+    end: int
+
+
+class Heading(NamedTuple):
+    start: int
+    level: int
+    title: str
 
 
 def blank(text: str, filler: str) -> str:
-    return "\n".join(filler * len(line) for line in text.split("\n")) if "\n" in text else filler * len(text)
+    return "\n".join([filler * len(line) for line in text.split("\n")])
 
 
 def block_end(text: str, start: int, opener: str) -> int:
     """Where the fenced or indented code that opens at `start` ends, or 0 if none opens there."""
-    if opener[0] == "\n":
+    if opener.startswith("\n"):
         previous = text[max(0, start - CONTEXT * 4) : start].rpartition("\n")[2]
         block = INDENTED_CODE.match(text, start)
-        return block.end() if block and not previous[:1].isspace() and not ITEM.match(previous) else 0
-    if len(opener) < 3 or not BEFORE_FENCE.search(text, max(0, start - 20), start):
+        if not block or previous[:1].isspace() or ITEM.match(previous):
+            return 0
+        return block.end()
+    if not BEFORE_FENCE.search(text, max(0, start - 20), start):
         return 0
     if "`" in text[start + len(opener) : start + CONTEXT].partition("\n")[0]:
         return 0
@@ -381,23 +411,21 @@ def block_end(text: str, start: int, opener: str) -> int:
     return closer.end() if closer else len(text)
 
 
-def find_hidden(text: str) -> Iterator[tuple[str, int, int]]:
-    """Yield each code "span", code "block" and "comment", with its start and end."""
-    position, last_closer = 0, text.rfind("-->") if "<" in text else -1
-    only_backticks = last_closer < 0 and "~" not in text and "\t" not in text and "\n    " not in text
-    search = (BACKTICKS if only_backticks else OPENER).search  # The commonest case, and much the faster.
-    while match := search(text, position):
+def find_hidden(text: str) -> Iterator[Span]:
+    """Yield each code "span", code "block" and "comment"."""
+    position, last_closer = 0, text.rfind("-->")
+    while match := OPENER.search(text, position):
         opener, start, position = match[0], match.start(), match.end()
         if opener == "<!--":
             if last_closer >= start + 2:
                 position = text.index("-->", start + 2) + 3
-                yield "comment", start, position
-        elif opener != "`" and (end := block_end(text, start, opener)):
+                yield Span("comment", start, position)
+        elif len(opener) >= FENCE_LENGTH and (end := block_end(text, start, opener)):
             position = end
-            yield "block", start, end
+            yield Span("block", start, end)
         elif span := CODE_SPAN.match(text, start):
             position = span.end()
-            yield "span", start, position
+            yield Span("span", start, position)
 
 
 class Markdown:
@@ -407,7 +435,7 @@ class Markdown:
         self.text = text
 
     @cached_property
-    def hidden(self) -> list[tuple[str, int, int]]:
+    def hidden(self) -> list[Span]:
         return list(find_hidden(self.text))
 
     def without(self, *kinds: str) -> str:
@@ -420,7 +448,7 @@ class Markdown:
 
     @cached_property
     def visible(self) -> str:
-        return self.without("comment") if "<" in self.text and "<!--" in self.text else self.text
+        return self.without("comment")
 
     @cached_property
     def prose(self) -> str:
@@ -441,50 +469,70 @@ class Markdown:
         return self.line_starts[line - 1], self.line_starts[line] - 1
 
     @cached_property
-    def headings(self) -> list[tuple[int, int, str]]:
-        """The offset, level and title of each heading."""
-        return [
-            (m.start(), len(m[1] or "##"), (m[2] or m[3] or "").strip("# \t")) for m in HEADING.finditer(self.prose)
-        ]
+    def headings(self) -> list[Heading]:
+        found = []
+        for match in HEADING.finditer(self.prose):
+            marks, title, underlined = match.groups("")
+            found.append(Heading(match.start(), len(marks or "##"), (title or underlined).strip("# \t")))
+        return found
 
     def heading_above(self, offset: int) -> str:
         nth = bisect_left(self.headings, (offset + 1,))
-        return self.headings[nth - 1][2][:CONTEXT] if nth else ""
+        return self.headings[nth - 1].title[:CONTEXT] if nth else ""
+
+    @cached_property
+    def definitions(self) -> dict[str, re.Match[str]]:
+        """What `[text][label]` can refer to, by label."""
+        return {match[1].lower(): match for match in DEFINITION.finditer(self.prose)}
+
+    def references(self, start: int = 0, end: int = sys.maxsize) -> Iterator[tuple[re.Match[str], re.Match[str]]]:
+        """Each `[text][label]` in a part of the text, with its definition."""
+        if self.definitions:
+            for use in REFERENCE_LINK.finditer(self.prose, start, end):
+                if definition := self.definitions.get((use[2] or use[1]).lower()):
+                    yield use, definition
 
     @cached_property
     def links(self) -> list[Link]:
         """The links to local files and to notes, in order."""
-        found: list[Link] = []
-        if "[[" in self.text:
-            for match in WIKI_LINK.finditer(self.prose):
-                found.append(Link("wiki", match[1].rstrip(), match[2] or match[1], *match.span(), match.start(1)))
-        if "](" in self.text:
-            found += (self.link(match, match) for match in INLINE_LINK.finditer(self.prose))
-        if "]:" in self.text:
-            defined = {match[1].lower(): match for match in DEFINITION.finditer(self.prose)}
-            uses = ((use, defined.get((use[2] or use[1]).lower())) for use in REFERENCE_LINK.finditer(self.prose))
-            found += (self.link(use, definition) for use, definition in uses if definition)
-        local = [link for link in found if link.kind == "wiki" or (link.target and not NOT_LOCAL.match(link.target))]
-        return sorted(local, key=attrgetter("start"))
+        inline = [(match, match) for match in INLINE_LINK.finditer(self.prose)]
+        found = [self.link(use, definition) for use, definition in chain(inline, self.references())]
+        found = [link for link in found if link.target and not NOT_LOCAL.match(link.target)]
+        for match in WIKI_LINK.finditer(self.prose):
+            found.append(Link("wiki", match[1].rstrip(), match[2] or match[1], *match.span(), match.start(1)))
+        return sorted(found, key=lambda link: (link.start, link.kind != "wiki"))
 
     def link(self, use: re.Match[str], definition: re.Match[str]) -> Link:
-        written, label = definition[2], self.text[use.start(1) : use.end(1)]
-        angled = written.startswith("<")
-        target = written[1:].partition(">")[0] if angled else written.partition(' "')[0].partition(" '")[0].rstrip()
-        return Link("link", target.partition("#")[0], label, *use.span(), definition.start(2) + angled)
+        written, at = definition[2], definition.start(2)
+        if written.startswith("<"):
+            target, at = written[1:].partition(">")[0], at + 1
+        else:
+            target = written.partition(' "')[0].partition(" '")[0].rstrip()
+        return Link("link", target.partition("#")[0], self.text[use.start(1) : use.end(1)], *use.span(), at)
 
     def names(self) -> Iterator[Link]:
         """The bare and backticked filenames of notes, outside links."""
         text = self.without("comment", "block")
-        if text.lower().count(".md") == sum(link.target.endswith(".md") for link in self.links) and "]:" not in text:
-            return  # As in most indexes, every one of them is a link's target.
         for taken in (INLINE_LINK, WIKI_LINK, DEFINITION):
             text = taken.sub(lambda match: " " * len(match[0]), text)
-        for match in FILENAME.finditer(text):
-            start, end = match.span()
-            ticks = text[start - 1 : start] == text[end : end + 1] == "`"
-            if ticks or self.prose[start] != HIDDEN:
-                yield Link("name", match[0], match[0], start - ticks, end + ticks, start)
+        for line in dict.fromkeys(self.line_bounds(match.start()) for match in NOTE_SUFFIX.finditer(text)):
+            for match in FILENAME.finditer(text, *line):
+                start, end = match.span()
+                if text[start - 1 : start] == text[end : end + 1] == "`":
+                    yield Link("name", match[0], match[0], start - 1, end + 1, start)
+                elif self.prose[start] != HIDDEN:
+                    yield Link("name", match[0], match[0], start, end, start)
+
+    @cached_property
+    def blocks(self) -> list[Block]:
+        return Outline(self).blocks
+
+    def block_at(self, offset: int) -> int:
+        """The position in `blocks` of the last one that starts by an offset; -1 if there is none."""
+        return bisect_left(self.blocks, (offset + 1,)) - 1
+
+    def text_of(self, block: Block) -> str:
+        return self.text[block.start : block.end].rstrip("\n") + "\n"
 
 
 def around(text: str, start: int, end: int) -> tuple[str, str]:
@@ -494,8 +542,7 @@ def around(text: str, start: int, end: int) -> tuple[str, str]:
 
 def link_path(origin: str, target: str) -> str:
     """The path from the store's folder that a link in the file `origin` means."""
-    if "\\" in target:
-        target = re.sub(r"\\([()])", r"\1", target).replace("\\", "/")
+    target = ESCAPED_BRACKET.sub("", target).replace("\\", "/")
     if "%" in target:
         from urllib.parse import unquote
 
@@ -505,11 +552,101 @@ def link_path(origin: str, target: str) -> str:
     return nfc(target)
 
 
+def path_between(folder: str, path: str) -> str:
+    """The way from a folder to a path. Both are given from one place, and may lead out of it."""
+    base = "/_" * MAX_DEPTH
+    return posixpath.relpath(f"{base}/{path}", f"{base}/{folder}")
+
+
 def link_target(origin: str, file: str) -> str:
     """How a link in the file `origin` must spell `file`."""
-    path = posixpath.relpath("/" * 2 + file, posixpath.dirname("/" * 2 + origin)) if "/" in origin else file
+    path = path_between(posixpath.dirname(origin), file) if "/" in origin else file
     unsafe = r"[\x00-\x20\x7f-\x9f%()<>#\[\]`\\\"'|:*${}~]"
     return re.sub(unsafe, lambda match: "".join(f"%{byte:02X}" for byte in match[0].encode()), path)
+
+
+# --- Blocks -----------------------------------------------------------------------------------------------------------
+
+LINE = pattern(r"(?m)^([ \t]*)(\S[^\n]*)\n?")
+DIVIDER = pattern(r"(?:---+|===+|\*\*\*+|___+)[ \t]*$")
+TABLE_RULE = pattern(r"\|[ :|-]+$")
+LEAD_IN = pattern(r"[:：][*_ ]*$|^\W{0,4}\*\*[^*]+\*\*\W{0,3}$")
+SENTENCE_END = pattern(r"[.!?。:：][*_)\"” ]*\n\Z")
+LABEL_RANK, ITEM_RANK = 7, 9  # Headings rank by their level, then come labels, table headers, and items by indent.
+
+
+class Block(NamedTuple):
+    """What is moved or removed whole: an item with its wrapped lines, a row, a sentence or paragraph, a heading."""
+
+    start: int
+    end: int
+    kind: str  # "heading", "label", "header" (of a table), "item", "row", "definition", "divider" or "text".
+    rank: int  # It governs the blocks of a higher rank that follow it.
+    parents: tuple[Block, ...]  # Those that govern it, the outermost first.
+
+
+class Outline:
+    """Reads a text line by line into blocks. Code blocks and comments count as part of the line they start on."""
+
+    def __init__(self, markdown: Markdown) -> None:
+        self.blocks: list[Block] = []
+        self.levels = {heading.start: heading.level for heading in markdown.headings}
+        solid = (Edit(start, end, HIDDEN * (end - start)) for kind, start, end in markdown.hidden if kind != "span")
+        self.text = Document(markdown.text).edited(solid).text
+        for line in LINE.finditer(self.text):
+            if kind := self.continued_as(line):
+                last = self.blocks.pop()
+                rank = {"label": LABEL_RANK, "header": LABEL_RANK + 1}.get(kind, last.rank)
+                self.add(last.start, line.end(), kind, rank)
+            else:
+                self.add(*line.span(), *self.classify(line))
+
+    def continued_as(self, line: re.Match[str]) -> str:
+        """The kind of the last block with this line in it; empty if the line starts a block."""
+        if not self.blocks:
+            return ""
+        last, (indent, words) = self.blocks[-1], line.groups()
+        adjoins = last.end == line.start()
+        if adjoins and last.kind == "row" and TABLE_RULE.match(words):
+            return "header"
+        if adjoins and last.kind == "heading" and DIVIDER.match(words):
+            return "heading"
+        kind = self.classify(line)[0]
+        if kind not in ("text", "label"):
+            return ""
+        if last.kind == "item":
+            is_wrapped = adjoins and words[0].islower() and not FILENAME.match(words)
+            return "item" if indent or is_wrapped else ""
+        is_finished = SENTENCE_END.search(self.text, max(0, last.end - 9), last.end) or words.startswith("**")
+        return kind if adjoins and last.kind == "text" and not is_finished else ""
+
+    def classify(self, line: re.Match[str]) -> tuple[str, int]:
+        """The kind and the rank of a block that starts with this line."""
+        indent, words = line.groups()
+        if line.start() in self.levels:
+            return "heading", self.levels[line.start()]
+        if DIVIDER.match(words):
+            return "divider", LABEL_RANK
+        if words.startswith("|"):
+            return "row", ITEM_RANK
+        if ITEM.match(words):
+            return "item", ITEM_RANK + len(indent)
+        if DEFINITION.match(words):
+            return "definition", ITEM_RANK
+        if LEAD_IN.search(words[-CONTEXT:]):
+            return "label", LABEL_RANK
+        ends_label = words.startswith("**") or (self.blocks and self.blocks[-1].kind in ("item", "row"))
+        return "text", LABEL_RANK if ends_label and not words.startswith(HIDDEN) else ITEM_RANK
+
+    def add(self, start: int, end: int, kind: str, rank: int) -> None:
+        above: tuple[Block, ...] = ()
+        if self.blocks:
+            last = self.blocks[-1]
+            introduces = last.kind == "text" and kind == "item" and self.text.startswith("**", last.start)
+            governs = introduces or last.kind in ("heading", "label", "header", "item")
+            above = (*last.parents, last) if governs else last.parents
+        parents = tuple(block for block in above if block.rank < rank and (block.kind != "header" or kind == "row"))
+        self.blocks.append(Block(start, end, kind, rank, parents[:MAX_DEPTH]))
 
 
 # --- The index --------------------------------------------------------------------------------------------------------
@@ -518,6 +655,7 @@ SEPARATORS = " \t·•|;,/、；"
 DECORATION = SEPARATORS + "*_:：—–-→"
 ITEM_LEAD = pattern(r"\W*(?:\d+[.)] |[xX]\] )?\W*(?:\w[^:：|]{0,60}(?:[:：|—→]|\*\*| - )\W*)?")
 NEXT_LEAD = pattern(r"(?:\s[·•|/]|[·•;、；]|\A\W*,)[\s*_]*\Z")
+LONGEST_LEAD = 100  # More characters than these before a link make a sentence, not a label.
 
 
 def parse_entries(markdown: Markdown) -> list[Entry]:
@@ -533,10 +671,10 @@ def split_line(text: str, links: list[Link], start: int, end: int) -> Iterator[E
     if first.kind == "name":  # A filename heads an item only if nothing is said before it.
         listed = bool(ITEM.match(lead)) and not any(map(str.isalpha, lead))
     else:
-        listed = lead == "- " or (len(lead) < 100 and bool(ITEM_LEAD.fullmatch(lead)))
+        listed = len(lead) < LONGEST_LEAD and bool(ITEM_LEAD.fullmatch(lead))
     heads = [listed]
     for previous, link in zip(links, links[1:]):
-        gap = text[previous.end : link.start][-40:]
+        gap = text[previous.end : link.start][-LONGEST_LEAD:]
         heads.append(listed and link.kind == first.kind and bool(NEXT_LEAD.search(gap)))
     stops = iter([link.start for link, head in zip(links[1:], heads[1:]) if head])
     for link, head in zip(links, heads):
@@ -559,26 +697,32 @@ class Load(NamedTuple):
 
 
 def utf16_length(text: str) -> int:
-    return len(text) if text.isascii() else len(text.encode("utf-16-le", "replace")) // 2
+    return len(text.encode("utf-16-le", "replace")) // 2
+
+
+def unloaded_lines(text: str) -> set[int]:
+    """The lines that Claude Code drops from an index: its frontmatter, and comments that stand alone."""
+    markdown = Markdown(text)
+    lines = set(range(1, markdown.line_at(parse_frontmatter(text).end - 1) + 1))
+    for kind, start, end in markdown.hidden:
+        if kind == "comment" and not "".join(around(markdown.visible, start, end)).strip():
+            lines.update(range(markdown.line_at(start), markdown.line_at(end - 1) + 1))
+    return lines
 
 
 def measure_load(index: Document) -> Load:
-    """Drop the frontmatter and block comments, trim the ends, and apply both caps. A CR counts as a unit."""
-    markdown = Markdown(index.text)
-    front = parse_frontmatter(index.text)
-    dropped = set(range(1, markdown.line_at(front.end - 1) + 1)) if front.end else set()
-    for kind, start, end in markdown.hidden if "<!--" in index.text else ():
-        if kind == "comment" and not "".join(around(markdown.visible, start, end)).strip():
-            dropped.update(range(markdown.line_at(start), markdown.line_at(end - 1) + 1))
-    source = re.sub("\r(?!\n)", "\n", index.source).split("\n")
-    numbers = [number for number in range(1, len(source) + 1) if number not in dropped]
-    whole = "\n".join(source[number - 1] for number in numbers)
-    leading = whole[: len(whole) - len(whole.lstrip())].count("\n")
-    lines = whole.strip().split("\n") if whole.strip() else []
-    loaded, units = 0, -1
-    while loaded < min(len(lines), LOADED_LINES) and (units := units + 1 + utf16_length(lines[loaded])) <= LOADED_UNITS:
-        loaded += 1
-    return Load(len(lines), utf16_length(whole.strip()), loaded, numbers[leading + loaded] if lines[loaded:] else None)
+    """Trim the ends of what is left, and apply both caps. A CR counts as a unit."""
+    dropped = unloaded_lines(index.text)
+    source = enumerate(re.sub("\r(?!\n)", "\n", index.source).split("\n"), 1)
+    kept = {number: line for number, line in source if number not in dropped}
+    whole = "\n".join(kept.values()).strip()
+    if not whole:
+        return Load(0, 0, 0, None)
+    lines = whole.split("\n")
+    ends = accumulate(utf16_length(line) + 1 for line in lines[:LOADED_LINES])
+    loaded = sum(end - 1 <= LOADED_UNITS for end in ends)
+    numbers = list(dropwhile(lambda number: not kept[number].strip(), kept))
+    return Load(len(lines), utf16_length(whole), loaded, numbers[loaded] if loaded < len(lines) else None)
 
 
 # --- Frontmatter ------------------------------------------------------------------------------------------------------
@@ -589,52 +733,64 @@ FRONT_KEY = pattern(r"([ \t]*)[\"']?([\w-]{1,80})[\"']? ?:(?:[ \t]+(.*)|$)")
 QUOTED = pattern(r"""(?:"((?:[^"\\]|\\[0abtnvfre "/\\NLP_xuU])*)"|'((?:[^']|'')*)')(?:\s+#.*)?""")
 BLOCK_SCALAR = pattern(r"[|>][+\d-]{0,2}(?: |$)")
 NOT_PLAIN_STARTS = (*"@`%*,[]{}|>\"'", "- ", "? ")
+INVALID_VALUE = "is not valid YAML, so Claude Code may blank the frontmatter"
+CUT_VALUE = "is cut by YAML at its ` #`"
+PROSE_KEYS = ("name", "description", "title")  # After the value of any other key, ` #` starts a real comment.
+LONGEST_VALUE = 4000  # Characters of a value that are looked at.
+
+
+class Field(NamedTuple):
+    line: int
+    key: str  # Empty for a line that belongs to no key.
+    lines: list[str]  # Of its value.
 
 
 class Frontmatter(NamedTuple):
     meta: dict[str, str]  # Keys from every level, in lower case, with `_` for `-`.
-    lines: dict[str, int]
+    fields: dict[str, Field]
     flaws: list[Flaw]
     end: int = 0
 
 
 def parse_value(raw: str) -> tuple[str, str]:
     """The text that the author of a YAML value meant, and what YAML would hold against it."""
-    if raw[:1].isalnum() and ":" not in raw and "#" not in raw:
-        return raw, ""
-    if raw[:1] in "\"'" and (quoted := QUOTED.fullmatch(raw[:4000])):
+    if quoted := QUOTED.fullmatch(raw[:LONGEST_VALUE]):
         if quoted[1] is None:
             return quoted[2].replace("''", "'"), ""
         return re.sub(r"\\(u[0-9a-fA-F]{4}|.)", unescape, quoted[1]), ""
-    if raw[:1] in "|>" and (block := BLOCK_SCALAR.match(raw)):
+    if block := BLOCK_SCALAR.match(raw):
         return raw[block.end() :], ""
     if raw[:1] + raw[-1:] in ("[]", "{}"):
         return raw, ""
     if raw.startswith(NOT_PLAIN_STARTS) or ": " in raw.partition(" #")[0] + " ":
-        return raw, "is not valid YAML, so Claude Code may blank the frontmatter"
-    return raw, "is cut by YAML at its ` #`" if " #" in raw else ""
+        return raw, INVALID_VALUE
+    return raw, CUT_VALUE if " #" in raw else ""
 
 
 def unescape(match: re.Match[str]) -> str:
-    return chr(int(match[1][1:], 16)) if len(match[1]) > 1 else " " if match[1] in "ntr" else match[1]
+    escape = match[1]
+    if len(escape) > 1:
+        return chr(int(escape[1:], 16))
+    return " " if escape in "ntr" else escape
 
 
-def split_fields(lines: list[str], first_line: int) -> Iterator[tuple[int, str, list[str]]]:
-    """Yield each key's line, the key and the lines of its value. A line that belongs to no key has the key ""."""
-    value: list[str] = []
+def split_fields(lines: list[str], first_line: int) -> Iterator[Field]:
+    field = Field(0, "", [])
     depth = -1
     for number, line in enumerate(lines, first_line):
         match = FRONT_KEY.match(line)
         indent = len(line) - len(line.lstrip())
-        if match and not (value and indent > depth):
-            depth, value = indent, [match[3].rstrip()] if match[3] else []
-            yield number, match[2].lower().replace("-", "_"), value
+        if match and not (field.lines and indent > depth):
+            depth, field = indent, Field(number, match[2].lower().replace("-", "_"), [])
+            if match[3]:
+                field.lines.append(match[3].rstrip())
+            yield field
             if "\t" in match[1]:
-                yield number, "", []
+                yield Field(number, "", [])
         elif depth >= 0 and (indent > depth or line.startswith("- ", indent)):
-            value.append(line.strip())
+            field.lines.append(line.strip())
         elif line.strip() and not line.lstrip().startswith("#"):
-            yield number, "", []
+            yield Field(number, "", [])
 
 
 def parse_frontmatter(text: str) -> Frontmatter:
@@ -642,35 +798,40 @@ def parse_frontmatter(text: str) -> Frontmatter:
     if not opener:
         return Frontmatter({}, {}, [])
     start = opener.end()
-    first_line = text.count("\n", 0, start) + 1
-    closer = FRONT_CLOSE.search(text, start - 1)
-    block = text[start : closer.start()] if closer else text[start:].partition("\n\n")[0]
-    fields = list(split_fields(block.split("\n"), first_line))
-    if (block.strip() or not closer) and not any(key for _, key, _ in fields):
+    opening_line = text.count("\n", 0, start)
+    if closer := FRONT_CLOSE.search(text, start - 1):
+        block, end = text[start : closer.start()], closer.end()
+    else:
+        block = text[start:].partition("\n\n")[0]
+        end = start + len(block)
+    fields = list(split_fields(block.split("\n"), opening_line + 1))
+    if (block.strip() or not closer) and not any(field.key for field in fields):
         return Frontmatter({}, {}, [])  # A horizontal rule.
-    front = Frontmatter({}, {}, [], closer.end() if closer else start + len(block))
-    for number, key, lines in fields:
-        add_field(front, number, key, lines)
+    front = Frontmatter({}, {}, [], end)
+    for field in fields:
+        add_field(front, field)
     if not closer:
-        front.flaws[:] = [Flaw(first_line - 1, "---", "The frontmatter has no closing `---`.")]
-    elif not fields or ("name" in front.meta and not front.meta["name"] and not front.meta.get("description")):
-        front.flaws.append(Flaw(first_line - 1, "---", "The frontmatter is blank, so recall has nothing to go by."))
+        return front._replace(flaws=[Flaw(opening_line, "---", "The frontmatter has no closing `---`.")])
+    if not fields or (front.meta.get("name") == "" and not front.meta.get("description")):
+        front.flaws.append(Flaw(opening_line, "---", "The frontmatter is blank, so recall has nothing to go by."))
     return front
 
 
-def add_field(front: Frontmatter, number: int, key: str, lines: list[str]) -> None:
+def add_field(front: Frontmatter, field: Field) -> None:
+    key, raw = field.key, " ".join(field.lines).strip()
     if not key:
         if not any(flaw.subject == "---" for flaw in front.flaws):
-            front.flaws.append(Flaw(number, "---", "YAML would reject this line of the frontmatter."))
+            front.flaws.append(Flaw(field.line, "---", "YAML would reject this line of the frontmatter."))
         return
-    is_list = bool(lines) and lines[0].startswith("- ") and key != "description"
-    value, fault = (", ".join(line[2:] for line in lines), "") if is_list else parse_value(" ".join(lines).strip())
-    if "#" in fault and key not in ("name", "description", "title"):  # After a short value it is a real comment.
+    value, fault = parse_value(raw)
+    if raw.startswith("- ") and key != "description":
+        value, fault = ", ".join(line[2:] for line in field.lines), ""
+    if fault == CUT_VALUE and key not in PROSE_KEYS:
         value, fault = value.partition(" #")[0], ""
     if fault:
-        front.flaws.append(Flaw(number, key, f"The value of `{key}` {fault}."))
+        front.flaws.append(Flaw(field.line, key, f"The value of `{key}` {fault}."))
     if not front.meta.get(key):
-        front.meta[key], front.lines[key] = value.strip(), number
+        front.meta[key], front.fields[key] = value.strip(), field
 
 
 # --- Dates ------------------------------------------------------------------------------------------------------------
@@ -716,14 +877,18 @@ def last_day(year: int, parts: dict[str, Any], may_swap: bool) -> date | None:
     """The latest day that the parts of a date can mean, so that nothing is due early."""
     if parts.get("quarter"):
         month = 3 * int(unicodedata.numeric(parts["quarter"]))
+    elif parts.get("name"):
+        month = MONTHS.get(parts["name"].lower(), 0)
     else:
-        month = MONTHS.get(parts["name"].lower(), 0) if parts.get("name") else int(parts["month"])
+        month = int(parts["month"])
     if not parts.get("day"):
         return date(year + month // 12, month % 12 + 1, 1) - timedelta(1) if 1 <= month <= 12 else None
     readings = []
-    for month_and_day in [(month, int(parts["day"])), (int(parts["day"]), month)][: 1 + may_swap]:
+    with suppress(ValueError):
+        readings.append(date(year, month, int(parts["day"])))
+    if may_swap:
         with suppress(ValueError):
-            readings.append(date(year, *month_and_day))
+            readings.append(date(year, int(parts["day"]), month))
     return max(readings, default=None)
 
 
@@ -844,7 +1009,9 @@ def listing(texts: Iterable[str]) -> str:
 
 
 def plural(number: int, noun: str) -> str:
-    return f"{number:,} {noun if number == 1 else noun[:-1] + 'ies' if noun.endswith('ry') else noun + 's'}"
+    if number != 1:
+        noun = re.sub("ry$", "rie", noun) + "s"
+    return f"{number:,} {noun}"
 
 
 # --- Wording ----------------------------------------------------------------------------------------------------------
@@ -1109,7 +1276,8 @@ def parse_relations(meta: dict[str, str], lines: dict[str, int]) -> list[tuple[s
 
 
 def parse_note(file: str, text: str) -> Memory:
-    meta, lines, flaws, end = parse_frontmatter(text)
+    meta, fields, flaws, end = parse_frontmatter(text)
+    lines = {key: field.line for key, field in fields.items()}
     description = nfc(meta.get("description", ""))
     head = ("\n" * (lines.get("description", 1) - 1) + description) if description else ""
     head += "\n" * (text.count("\n", 0, end) - head.count("\n"))
@@ -4590,7 +4758,8 @@ def expired(store: Store) -> Iterator[Finding]:
     for memory in store.current:
         for key in sorted(memory.meta.keys() & EXPIRY_KEYS):
             if (day := parse_date(memory.meta[key])) and day < store.settings.today:
-                line = parse_frontmatter(store.documents[memory.file].text).lines.get(key, memory.line)
+                field = parse_frontmatter(store.documents[memory.file].text).fields.get(key)
+                line = field.line if field else memory.line
                 findings.append(pruned(within(memory, line, memory.meta[key], f"It expired on {day}."), memory))
     for dated in past_dates(store):
         if cue := due_cue(dated):
