@@ -21,9 +21,7 @@ Modules that a clean --nudge never needs are imported where they are used, becau
 from __future__ import annotations
 
 import argparse
-import atexit
 import codecs
-import gc
 import math
 import os
 import posixpath
@@ -35,13 +33,14 @@ import unicodedata
 import zlib
 from bisect import bisect_left, bisect_right
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from datetime import date, datetime, timedelta, timezone
-from functools import cached_property, lru_cache, partial, wraps
-from itertools import accumulate, chain, combinations, count, dropwhile, filterfalse, islice
+from fnmatch import fnmatchcase
+from functools import cached_property, lru_cache, partial
+from itertools import accumulate, chain, combinations, count, dropwhile, filterfalse, islice, takewhile
 from operator import attrgetter
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar, Union, cast
 
 __all__ = ["__version__", "main"]
 __version__ = "1.0.0"
@@ -160,67 +159,78 @@ class Link(NamedTuple):
 class Entry(NamedTuple):
     """A link in an index, with the part of its line that belongs to it."""
 
+    start: int
+    end: int
     link: Link
     listed: bool  # It heads an item, and is not a word in a sentence.
     alone: bool  # No other link shares its line.
-    start: int
-    end: int
     hook: str
     line: tuple[int, int]  # Where its line starts and ends.
+    key: str = ""  # Of the note that it names.
 
 
 class Flaw(NamedTuple):
-    """Something malformed that a parser read past."""
+    """Something malformed that a parser read past. Ids hash `message`, so its wording is stored data."""
 
     line: int | None
     subject: str
     message: str
     severity: str = WARNING
+    step: str = ""
 
 
-class Memory:
-    """What every format is read into: a note, a typed entry, a mneme cell or a mem0 record."""
-
-    description = ""
-    body_start = 0  # Where the text goes on after the description.
-    type = "other"
-    section = ""  # Of a typed entry,
-    detail = ""  # and its lines that are not fields, as written.
-    recorded: date | None = None  # The latest date that it gives for itself.
-    moment = ""  # The same as a timestamp, where its format has them.
-    confidence: int | None = None
-    shelf_life: int | None = None  # Days after which its age is a warning, where its format sets that.
-    repeated = False  # It was recorded more than once.
-    retired = ""  # Why it is history rather than advice, such as "archived".
-    is_note = False  # It has a file to itself, so a patch can remove it.
-    flaws: Sequence[Flaw] = ()
-    cited: Sequence[tuple[str, int]] = ()  # The files that it says it is about, each with its line.
-    relations: Sequence[tuple[str, str, int | None]] = ()  # Such as ("supersedes", key, line).
-
-    def __init__(self, file: str, key: str, text: str, meta: dict[str, str], line: int | None = 1) -> None:
-        self.file, self.key, self.meta, self.line = file, key, meta, line
-        # What it says, without its bookkeeping, each line at its own distance from `line`.
-        self.text = text if text.isascii() else nfc(text).replace("\xa0", " ").replace("\u202f", " ")
-        self.markdown = Markdown(self.text)
-
-    @property
-    def body(self) -> str:
-        return self.markdown.visible[self.body_start :].strip()
-
-    @property
-    def untitled_body(self) -> str:
-        body = self.body
-        return body.partition("\n")[2].strip() if body.startswith("#") else body
-
-    def line_at(self, offset: int) -> int | None:
-        return self.line and self.line + self.markdown.line_at(offset) - 1
+class Relation(NamedTuple):
+    kind: str  # Such as "supersedes".
+    target: str
+    line: int | None
+    required: bool = True  # Its target must exist. A note that was superseded is often deleted.
+    mutual: bool = False  # Its target must state the opposite relation.
 
 
-class Fix(NamedTuple):
-    """A change that can be drafted. It finds its place by content, so fixes combine by running in turn."""
+class Replace(NamedTuple):
+    """A fix: put new text in place of old."""
 
-    draft: Callable[[Draft], None]
-    removes_note: bool = False
+    file: str
+    edits: Sequence[Edit]
+
+
+class Relink(NamedTuple):
+    """A fix: aim links at another file. With none, an entry is dropped and any other link becomes plain text."""
+
+    file: str
+    links: Sequence[Link]
+    to: str = ""
+
+
+class Retire(NamedTuple):
+    """A fix: remove a note, after moving what only it says into another, and mend every link to it."""
+
+    file: str
+    into: str = ""
+    heading: str = "Merged from"
+
+
+class AddLine(NamedTuple):
+    """A fix: give a note a line in the index."""
+
+    file: str
+    line: str
+    needs_room: bool
+
+
+class MakeRoom(NamedTuple):
+    """A fix: move items of the index into a sub-index."""
+
+    file: str
+
+
+Fix = Union[Replace, Relink, Retire, AddLine, MakeRoom]
+
+
+class Unchecked(NamedTuple):
+    """Something that could not be checked. Rules yield these beside their findings."""
+
+    reason: str
 
 
 class Finding(NamedTuple):
@@ -260,6 +270,7 @@ class Place(NamedTuple):
     profile: str | None = None
     file: str = ""  # The one file that was asked for; "-" is standard input.
     stranded_from: str = ""  # The folder, now gone, that a profile store belonged to.
+    gaps: Sequence[Unchecked] = ()  # Settings that could not be read.
 
     @property
     def path(self) -> str:
@@ -274,7 +285,7 @@ class Settings(NamedTuple):
 
 
 # ======================================================================================================================
-# 3. Parsing
+# 3. Text
 # ======================================================================================================================
 
 
@@ -680,7 +691,7 @@ def split_line(text: str, links: list[Link], start: int, end: int) -> Iterator[E
     for link, head in zip(links, heads):
         stop = next(stops, end) if head else link.end
         hook = text[link.end : stop].lstrip(DECORATION).rstrip(SEPARATORS)
-        yield Entry(link, head, len(links) == 1, link.start, stop, hook, (start, end))
+        yield Entry(link.start, stop, link, head, len(links) == 1, hook, (start, end))
 
 
 class Load(NamedTuple):
@@ -1231,13 +1242,77 @@ def find_facts(text: str) -> list[tuple[int, str]]:
     return sorted(fact for fact in facts if re.search(r"\w", fact[1]))
 
 
+# ======================================================================================================================
+# 4. Formats
+# ======================================================================================================================
+
+
+class Memory(NamedTuple):
+    """What every format is read into: a note, a typed entry, a mneme cell or a mem0 record."""
+
+    markdown: Markdown  # What it says, without its bookkeeping, each line at its own distance from `line`.
+    file: str
+    key: str
+    meta: Mapping[str, str] = {}
+    line: int | None = 1
+    type: str = "other"
+    description: str = ""
+    body_start: int = 0  # Where the text goes on after the description.
+    recorded: date | None = None  # The latest date that it gives for itself,
+    moment: str = ""  # and the same as a timestamp, where its format has them.
+    retired: str = ""  # Why it is history rather than advice, such as "archived".
+    is_note: bool = False  # It has a file to itself, so a patch can remove it.
+    is_advice: bool = False  # It says how to work, and only talks about work in progress.
+    confidence: int | None = None  # Out of 10.
+    shelf_life: int | None = None  # Days after which its age is a warning.
+    repeated: bool = False  # It was recorded more than once.
+    flaws: Sequence[Flaw] = ()
+    cited: Sequence[tuple[str, int]] = ()  # The files that it says it is about, each with its line.
+    relations: Sequence[Relation] = ()
+    section: str = ""  # Of a typed entry,
+    detail: str = ""  # and its lines that are not fields, as written.
+
+    def __hash__(self) -> int:
+        return id(self.markdown)
+
+    @property
+    def text(self) -> str:
+        return self.markdown.text
+
+    @property
+    def body(self) -> str:
+        return self.markdown.visible[self.body_start :].strip()
+
+    @property
+    def untitled_body(self) -> str:
+        body = self.body
+        return body.partition("\n")[2].strip() if body.startswith("#") else body
+
+    def line_at(self, offset: int) -> int | None:
+        return self.line and self.line + self.markdown.line_at(offset) - 1
+
+
+class Parsed(NamedTuple):
+    """What a store's main file holds, apart from index entries."""
+
+    memories: Sequence[Memory] = ()
+    summary: str = ""
+    flaws: Sequence[Flaw] = ()
+    partial: str = ""  # Why it may not be the whole store.
+
+
+def normalised(text: str) -> Markdown:
+    """A text with its accents composed and its spaces plain, so that it compares equal however it was typed."""
+    return Markdown(nfc(text).replace("\xa0", " ").replace("\u202f", " "))
+
+
 # --- Notes ------------------------------------------------------------------------------------------------------------
 
 TYPE_PREFIX = pattern(r"(?i)(user|feedback|project|reference)[_ -]+")
-HAS_LIST = pattern(r"\n[ \t]*[-*+•|\d]")
 DATE_KEYS = ("last_verified", "updated", "modified", "date")
 OPPOSITE = {"supersedes": "superseded-by", "superseded-by": "supersedes"}
 ARCHIVE_FOLDER = pattern(r"(?i)(?:^|/)_?(?:archives?|archived|attic|old|history|retired|deprecated)/")
+TEMPLATE_PATH = pattern(r"(?i)(?:^|/)(?:_?templates?/|_template|_*template_*\.md$)|\.template\.md$")
 RETIRED_STATES = ("superseded", "archived", "deprecated", "obsolete", "retired")
 RETIRED_WORDS = cues(
     "superseded obsolete deprecated archived retired outdated veraltet überholt obsolète obsolet[oa]",
@@ -1265,52 +1340,76 @@ def loose_name(name: str) -> str:
     return without_type(nfc(stem(name))).casefold().replace("_", "").replace("-", "").replace(" ", "")
 
 
-def parse_relations(meta: dict[str, str], lines: dict[str, int]) -> list[tuple[str, str, int | None]]:
-    return [
-        (kind, target, lines[key])
-        for kind, key in (("supersedes", "supersedes"), ("superseded-by", "superseded_by"))
-        if key in meta
-        for part in meta[key].split(",")
-        if (target := part.strip(" []\"'`")) and target.lower() not in ("null", "none", "~", "-")
-    ]
+def parse_relations(meta: Mapping[str, str], lines: Mapping[str, int]) -> list[Relation]:
+    relations = []
+    for kind in OPPOSITE:
+        key = kind.replace("-", "_")
+        for part in meta.get(key, "").split(","):
+            target = part.strip(" []\"'`")
+            if target.lower() not in ("", "null", "none", "~", "-"):
+                relations.append(Relation(kind, target, lines[key], required=kind != "supersedes", mutual=True))
+    return relations
 
 
 def parse_note(file: str, text: str) -> Memory:
     meta, fields, flaws, end = parse_frontmatter(text)
     lines = {key: field.line for key, field in fields.items()}
     description = nfc(meta.get("description", ""))
-    head = ("\n" * (lines.get("description", 1) - 1) + description) if description else ""
+    head = ("\n" * (lines["description"] - 1) + description) if description else ""
     head += "\n" * (text.count("\n", 0, end) - head.count("\n"))
-    note = Memory(file, file, head + text[end:], meta)
-    note.is_note, note.description, note.body_start = True, description, len(head)
-    note.flaws = flaws if end else [Flaw(1, file, "It has no frontmatter, so recall has only its filename.", INFO)]
+    if not end:
+        message = "It has no frontmatter, so recall has only its filename."
+        flaws = [Flaw(1, file, message, INFO, "Add `name`, `description` and `type`.")]
     prefix = TYPE_PREFIX.match(stem(file) + "_")
-    note.type = meta.get("type", "").lower() or (prefix[1].lower() if prefix else "other")
-    note.recorded = max(filter(None, [parse_date(meta[key]) for key in DATE_KEYS if key in meta]), default=None)
-    note.relations = parse_relations(meta, lines)
-    note.retired = why_retired(note)
-    return note
-
-
-def link_items(note: Memory) -> int:
-    """How many list items of a note hold a link or a filename, if those make up most of it."""
-    if not HAS_LIST.search("\n" + note.text):
-        return 0
-    lines = [line for line in note.body.split("\n") if line.strip(" -|:") and line[0] != "#"]
-    items = [line for line in lines if ("[" in line or ".md" in line.lower()) and ITEM.match(line)]
-    share = sum(map(len, items)) / (sum(map(len, lines)) or 1)
-    return len(items) if share > (0.3 if 2 * len(items) >= len(lines) else 0.45 if items[2:] else 1) else 0
+    note_type = (meta.get("type") or (prefix[1] if prefix else "other")).lower()
+    dates = [parse_date(meta[key]) for key in DATE_KEYS if key in meta]
+    note = Memory(
+        normalised(head + text[end:]),
+        file,
+        file,
+        meta,
+        type=note_type,
+        description=description,
+        body_start=len(head),
+        recorded=max(filter(None, dates), default=None),
+        is_note=True,
+        is_advice=note_type in ("user", "feedback"),
+        flaws=flaws,
+        relations=parse_relations(meta, lines),
+    )
+    return note._replace(retired=why_retired(note))
 
 
 def why_retired(note: Memory) -> str:
-    if ("/" in note.file and ARCHIVE_FOLDER.search(note.file)) or note.meta.get("archived", "").lower() == "true":
+    status = note.meta.get("status", "").lower()
+    if ARCHIVE_FOLDER.search(note.file) or note.meta.get("archived", "").lower() == "true":
         return "archived"
-    if note.meta.get("status", "").lower().startswith(RETIRED_STATES):
-        return "archived" if note.meta["status"].lower().startswith("archived") else "marked superseded"
-    opening = [note.description, *filter(None, note.body[:CONTEXT].split("\n", 3)[:3])]
-    if "superseded-by" in [kind for kind, _, _ in note.relations] or any(map(RETIRED_BANNER.match, opening)):
+    if status.startswith("archived"):
+        return "archived"
+    opening = [note.description, *note.body[:CONTEXT].split("\n")[:3]]
+    is_replaced = any(relation.kind == "superseded-by" for relation in note.relations)
+    if status.startswith(RETIRED_STATES) or is_replaced or any(map(RETIRED_BANNER.match, opening)):
         return "marked superseded"
     return ""
+
+
+def why_unlisted(note: Memory) -> str:
+    """Why a note may be out of the index on purpose."""
+    name = stem(note.file).lower()
+    if name.partition(".")[0] == "readme":
+        return "it is a README"
+    has_blanks = name.endswith("template") and re.search(r"\{\{|<[a-z -]+>|YYYY", note.text)
+    if note.type == "template" or TEMPLATE_PATH.search(note.file) or has_blanks:
+        return "it is a template"
+    return note.retired and f"it is {note.retired}"
+
+
+def essence(document: Document) -> tuple[str, ...]:
+    """What a note says, without its line ends and Claude Code's bookkeeping."""
+    text = nfc(document.text)
+    front = parse_frontmatter(text)
+    fields = (f"{key}: {value}" for key, value in front.meta.items() if value and key not in BOOKKEEPING_KEYS)
+    return (text[front.end :].strip(), *sorted(fields))
 
 
 # --- Typed entries ----------------------------------------------------------------------------------------------------
@@ -1334,6 +1433,8 @@ INDEX_LINE = pattern(
 PROMOTED = pattern(r"(?m)^([-*] )\*\*[^*\n]{1,80}\*\*:? (.{1,999}) \(\d+/10\)$")  # An entry as it stands in CLAUDE.md.
 SCORE = pattern(r"(10|\d)(?:\s?(?:/|out of)\s?10)?(?![\w.%]|\s?(?:/|out of))")
 LOW_CONFIDENCE, LOW_CONFIDENCE_DAYS = 4, 90  # An entry this unsure should be confirmed within this many days.
+ENTRY_LEVEL = 3  # Of an entry's heading.
+TELLING_FIELDS = frozenset(("insight", "confidence"))  # No other kind of file has these.
 
 
 def section_name(title: str) -> str:
@@ -1342,25 +1443,35 @@ def section_name(title: str) -> str:
     return next((section for section in SECTIONS if section.lower().rstrip("s") == name), title)
 
 
-def parse_typed_entries(file: str, markdown: Markdown) -> list[Memory]:
+def parse_typed_entries(file: str, markdown: Markdown) -> Parsed:
+    """A file holds typed entries if any block under a `###` heading has an insight or a confidence."""
     entries, section = [], ""
-    headings = [heading for heading in markdown.headings if heading[1] <= 3]
-    for (start, level, title), (end, _, _) in zip(headings, [*headings[1:], (len(markdown.text), 0, "")]):
-        if level < 3:
+    headings = [heading for heading in markdown.headings if heading.level <= ENTRY_LEVEL]
+    ends = [*(heading.start for heading in headings[1:]), len(markdown.text)]
+    for (start, level, title), end in zip(headings, ends):
+        if level < ENTRY_LEVEL:
             section = section_name(title)
-            continue
-        seen = markdown.prose[start:end].split("\n")
-        fields = {match[1].lower(): nth for nth, match in enumerate(map(ENTRY_FIELD.match, seen)) if match}
-        after_fields = range(max(fields.values(), default=0), len(seen))
-        length = next((nth for nth in after_fields if INDEX_LINE.match(seen[nth])), len(seen))
-        lines = "\n".join(markdown.text[start:end].split("\n")[:length]).rstrip().split("\n")
-        is_bare_entry = section in SECTIONS and (fields or (lines[1:] and length == len(seen)))
-        if is_bare_entry or not fields.keys().isdisjoint(("insight", "confidence")):
+        elif lines := entry_lines(markdown, start, end, section in SECTIONS):
             entries.append(parse_typed_entry(file, section, markdown.line_at(start), lines))
-    for twins in [*grouped(entries, lambda e: e.key.lower()).values(), *grouped(entries, lambda e: e.body).values()]:
-        for entry in twins if len(twins) > 1 else ():
-            entry.repeated, entry.shelf_life = True, None
-    return entries if any({"insight", "confidence"} & entry.meta.keys() for entry in entries) else []
+    if not any(TELLING_FIELDS.intersection(entry.meta) for entry in entries):
+        return Parsed()
+    keys, bodies = Counter(entry.key.lower() for entry in entries), Counter(entry.body for entry in entries)
+    for nth, entry in enumerate(entries):
+        if keys[entry.key.lower()] > 1 or bodies[entry.body] > 1:
+            entries[nth] = entry._replace(repeated=True, shelf_life=None)
+    sections = Counter(entry.section for entry in entries)
+    return Parsed(entries, ", ".join(f"{section} {sections[section]}" for section in SECTIONS))
+
+
+def entry_lines(markdown: Markdown, start: int, end: int, in_section: bool) -> list[str]:
+    """The lines of the entry under a heading, up to any index lines that follow it; none if it is no entry."""
+    seen = markdown.prose[start:end].split("\n")
+    fields = {match[1].lower(): nth for nth, match in enumerate(map(ENTRY_FIELD.match, seen)) if match}
+    after_fields = range(max(fields.values(), default=0), len(seen))
+    length = next((nth for nth in after_fields if INDEX_LINE.match(seen[nth])), len(seen))
+    lines = "\n".join(markdown.text[start:end].split("\n")[:length]).rstrip().split("\n")
+    is_prose = len(lines) > 1 and length == len(seen)
+    return lines if TELLING_FIELDS.intersection(fields) or (in_section and (fields or is_prose)) else []
 
 
 def entry_fields(lines: list[str]) -> Iterator[tuple[int, str, str]]:
@@ -1385,9 +1496,11 @@ def entry_fields(lines: list[str]) -> Iterator[tuple[int, str, str]]:
 
 def split_files(value: str) -> list[str]:
     """The items of a `Files` list, which may be set apart by spaces alone."""
-    items = [item.strip().removesuffix(".").strip("`") for item in FILE_SEPARATOR.split(value)]
-    words = [item.split() if all("." in word or "/" in word for word in item.split()) else [item] for item in items]
-    return [word.strip("`") for word in chain(*words) if word.lower() not in ("", "-", "—", "none", "n/a")]
+    files: list[str] = []
+    for part in FILE_SEPARATOR.split(value):
+        item = part.strip().removesuffix(".").strip("`")
+        files += item.split() if all("." in word or "/" in word for word in item.split()) else [item]
+    return [file.strip("`") for file in files if file.lower() not in ("", "-", "—", "none", "n/a")]
 
 
 def parse_typed_entry(file: str, section: str, first_line: int, lines: list[str]) -> Memory:
@@ -1398,43 +1511,59 @@ def parse_typed_entry(file: str, section: str, first_line: int, lines: list[str]
     for nth, key, text in entry_fields(lines[1:]):
         if key == "insight" and key in meta:
             key, text = "", f"- **Also:** {text}"
+        if key in ("", "insight"):
+            said[nth + 1] = text
         if key:
-            gap = ", " if meta.get(key) and text[:1] not in ", " else ""
+            gap = "" if text[:1] in ", " else ", "
             meta[key] = f"{meta.get(key, '')}{gap}{text}".lstrip(", ")
             numbers.setdefault(key, first_line + 1 + nth)
         else:
             detail.append(text)
-        said[nth + 1] = text if key in ("", "insight") else said[nth + 1]
-    entry = Memory(file, re.sub(r"^\s*#+\s*|\s#+\s*$", "", lines[0]).strip(), "\n".join(said), meta, first_line)
-    entry.section, entry.type, entry.detail = section, SECTIONS.get(section, "other"), "\n".join(detail).strip("\n")
-    entry.recorded, entry.relations = parse_date(meta.get("date", "")), parse_relations(meta, numbers)
-    entry.cited = [(path, numbers["files"]) for path in split_files(meta.get("files", ""))]
-    if score := SCORE.match(meta.get("confidence", "")):
-        entry.confidence = int(score[1])
-        entry.shelf_life = LOW_CONFIDENCE_DAYS if entry.confidence <= LOW_CONFIDENCE else None
-    entry.flaws = entry_flaws(entry, numbers)
-    return entry
+    score = SCORE.match(meta.get("confidence", ""))
+    entry = Memory(
+        normalised("\n".join(said)),
+        file,
+        re.sub(r"^\s*#+\s*|\s#+\s*$", "", lines[0]).strip(),
+        meta,
+        first_line,
+        type=SECTIONS.get(section, "other"),
+        recorded=parse_date(meta.get("date", "")),
+        confidence=int(score[1]) if score else None,
+        shelf_life=LOW_CONFIDENCE_DAYS if score and int(score[1]) <= LOW_CONFIDENCE else None,
+        cited=[(path, numbers["files"]) for path in split_files(meta.get("files", ""))],
+        # An entry records only its own side of a replacement.
+        relations=[relation._replace(mutual=relation.required) for relation in parse_relations(meta, numbers)],
+        section=section,
+        detail="\n".join(detail).strip("\n"),
+    )
+    return entry._replace(flaws=list(entry_flaws(entry, numbers)))
 
 
-def entry_flaws(entry: Memory, lines: dict[str, int]) -> list[Flaw]:
-    has_insight = "insight" in entry.meta and entry.body  # It may start on the next line.
-    flaws = field_flaws(entry, ("insight", "confidence", "source", "date")[1 if has_insight else 0 :], lines, ["date"])
+def entry_flaws(entry: Memory, lines: Mapping[str, int]) -> Iterator[Flaw]:
+    required = ["insight", "confidence", "source", "date"]
+    if "insight" in entry.meta and entry.body:  # It may start on the next line.
+        required.remove("insight")
+    yield from field_flaws(entry, required, lines, ["date"])
     if entry.meta.get("confidence") and entry.confidence is None:
         message = f"The confidence of {code(entry.key)} is {code(entry.meta['confidence'])}, not a number out of 10."
-        flaws.append(Flaw(lines["confidence"], entry.key, message))
+        yield field_flaw(entry, lines["confidence"], message)
     if entry.section not in SECTIONS:
-        flaws.append(Flaw(entry.line, entry.key, f"{code(entry.key)} is in none of the five sections."))
-    return flaws
+        yield field_flaw(entry, entry.line, f"{code(entry.key)} is in none of the five sections.")
 
 
-def field_flaws(memory: Memory, required: Iterable[str], lines: dict[str, int], dates: Iterable[str]) -> list[Flaw]:
-    missing = [key for key in required if not memory.meta.get(key)]
-    flaws = [Flaw(memory.line, memory.key, f"{code(memory.key)} lacks {listing(missing)}.")] if missing else []
+def field_flaw(memory: Memory, line: int | None, message: str) -> Flaw:
+    return Flaw(line, memory.key, message, step="Mend the field.")
+
+
+def field_flaws(
+    memory: Memory, required: Iterable[str], lines: Mapping[str, int], dates: Iterable[str]
+) -> Iterator[Flaw]:
+    if missing := [key for key in required if not memory.meta.get(key)]:
+        yield field_flaw(memory, memory.line, f"{code(memory.key)} lacks {listing(missing)}.")
     for key in dates:
         if (value := memory.meta.get(key)) and not parse_date(value):
             message = f"The `{key}` of {code(memory.key)} is {code(value)}, which is not a date."
-            flaws.append(Flaw(lines.get(key), memory.key, message))
-    return flaws
+            yield field_flaw(memory, lines.get(key), message)
 
 
 # --- mneme ------------------------------------------------------------------------------------------------------------
@@ -1451,66 +1580,82 @@ ACTIVE_STATES, HISTORY_STATES = ("live", "stale"), ("proposed", "superseded", "r
 CELL_RELATIONS = (*OPPOSITE, "relates", "depends-on", "blocks", "refines")
 CELL_FIELD = pattern(r"(?i)(?<!\S)(state|conf|since|seen):?\s+(?!(?:state|conf|since|seen)\b)(\S+)")
 UNSEEN_DAYS = 45  # A live cell should be seen again within this many days.
+EXPORT_AGAIN = "Mend it, or export it again."
 
 
-def parse_cells(file: str, text: str) -> list[Memory]:
-    lines = [line.strip() for line in text.split("\n")]
+def parse_cells(file: str, markdown: Markdown) -> Parsed:
+    lines = [line.strip() for line in markdown.text.split("\n")]
     starts = [nth for nth, line in enumerate(lines) if line.startswith("@")]
-    return [parse_cell(file, start + 1, lines[start:end]) for start, end in zip(starts, [*starts[1:], len(lines)])]
+    cells = [parse_cell(file, start + 1, lines[start:end]) for start, end in zip(starts, [*starts[1:], len(lines)])]
+    flaws = []
+    if not cells and re.search(r"(?m)^[^#\s]", markdown.text):
+        flaws.append(Flaw(1, "@", "No line starts a cell with `@`.", step=EXPORT_AGAIN))
+    for key, (first, *others) in grouped(cells, attrgetter("key")).items():
+        message = f"The id {code(key)} is already used on line {first.line}."
+        flaws += [Flaw(cell.line, key, message, step="Give it an id of its own.") for cell in others]
+    states = Counter(cell.meta.get("state", "").lower() for cell in cells)
+    summary = ", ".join(f"{states[state]} {state}" for state in ACTIVE_STATES + HISTORY_STATES if states[state])
+    return Parsed(cells, summary, flaws)
 
 
 def cell_links(rest: str) -> list[tuple[str, str]]:
     """The relation and each target of a `link` line. A remark may follow; prose that starts "Link" has none."""
     kind, *words = rest.split() or [""]
     kind = kind.lower().replace("_", "-")
+    if kind not in CELL_RELATIONS and len(words) > 1:
+        return []
     last = next((nth for nth, word in enumerate(words) if not word.endswith(",")), len(words))
-    return [(kind, word.rstrip(",")) for word in words[: last + 1]] if kind in CELL_RELATIONS or not words[1:] else []
+    return [(kind, word.rstrip(",")) for word in words[: last + 1]]
 
 
 def parse_cell(file: str, first_line: int, lines: list[str]) -> Memory:
-    meta = {"id": "".join(lines[0][1:].split()[:1])}
+    lacks_id = re.fullmatch(r"@\s{2,}\S*/\S*", lines[0])  # That is the topic, with a gap where the id should be.
+    meta = {"id": "" if lacks_id else "".join(lines[0][1:].split()[:1])}
     numbers: dict[str, int] = {}
-    said, relations = [""], []
-    for number, line in enumerate(lines[1:], first_line + 1):
+    said, links = [""] * len(lines), []
+    for nth, line in enumerate(lines):
         word, rest = [*line.split(None, 1), "", ""][:2]
         word, fields = word.lower().rstrip(":"), line.partition(" #")[0]
-        said.append(line[1:].lstrip() if line.startswith(">") else rest if word == "gist" else "")
-        if word == "gist":
+        if line.startswith(">"):
+            said[nth] = line[1:].lstrip()
+        elif word == "gist":
+            said[nth] = rest
             meta.setdefault("gist", rest)
         elif word == "link":
-            relations += [(kind, target, number) for kind, target in cell_links(rest)]
+            links += [Relation(kind, target, first_line + nth) for kind, target in cell_links(rest)]
         elif CELL_FIELD.match(line) and (line[0].islower() or not CELL_FIELD.sub("", fields).strip()):
             for key, value in CELL_FIELD.findall(fields):
                 meta.setdefault(key.lower(), value)
-                numbers.setdefault(key.lower(), number)
-    if re.fullmatch(r"@\s{2,}\S*/\S*", lines[0]):  # That is the topic, with a gap where the id should be.
-        meta["id"] = ""
-    cell = Memory(file, meta["id"] or f"line {first_line}", "\n".join(said), meta, first_line)
+                numbers.setdefault(key.lower(), first_line + nth)
     state = meta.get("state", "").lower()
-    cell.type = CELL_TYPES.get(re.split("[^A-Z]", cell.key.upper())[0], "other")
-    cell.recorded, cell.relations = parse_date(meta.get("seen", "")), relations
-    cell.retired = state if state in HISTORY_STATES else ""
-    cell.shelf_life = UNSEEN_DAYS if state == "live" else None
-    cell.flaws = field_flaws(cell, ("id", "gist", "state", "since", "seen"), numbers, ("since", "seen"))
+    cell = Memory(
+        normalised("\n".join(said)),
+        file,
+        meta["id"] or f"line {first_line}",
+        meta,
+        first_line,
+        type=CELL_TYPES.get(re.split("[^A-Z]", meta["id"].upper())[0], "other"),
+        recorded=parse_date(meta.get("seen", "")),
+        retired=state if state in HISTORY_STATES else "",
+        is_advice=meta["id"].upper().startswith("PREF"),
+        shelf_life=UNSEEN_DAYS if state == "live" else None,
+        # A proposed cell has replaced nothing yet.
+        relations=[link._replace(mutual=link.kind in OPPOSITE and state != "proposed") for link in links],
+    )
+    return cell._replace(flaws=list(cell_flaws(cell, numbers)))
+
+
+def cell_flaws(cell: Memory, lines: Mapping[str, int]) -> Iterator[Flaw]:
+    yield from field_flaws(cell, ("id", "gist", "state", "since", "seen"), lines, ("since", "seen"))
+    state = cell.meta.get("state", "").lower()
     if state and state not in ACTIVE_STATES + HISTORY_STATES:
-        cell.flaws.append(Flaw(numbers["state"], cell.key, f"{code(cell.key)} has the unknown state {code(state)}."))
-    for kind, _, at in relations:
-        if kind not in CELL_RELATIONS:
-            cell.flaws.append(Flaw(at, cell.key, f"{code(cell.key)} has the unknown relation {code(kind)}."))
-    return cell
+        yield field_flaw(cell, lines["state"], f"{code(cell.key)} has the unknown state {code(state)}.")
+    for link in cell.relations:
+        if link.kind not in CELL_RELATIONS:
+            yield field_flaw(cell, link.line, f"{code(cell.key)} has the unknown relation {code(link.kind)}.")
 
 
 # --- mem0 -------------------------------------------------------------------------------------------------------------
-
-
-class Contents(NamedTuple):
-    """What a store holds besides notes."""
-
-    format: str
-    memories: list[Memory]
-    summary: str = ""
-    flaws: Sequence[Flaw] = ()
-    partial: str = ""  # Why it may not be the whole store.
 
 
 def lower_keys(value: Any) -> dict[str, Any]:
@@ -1521,15 +1666,15 @@ def parse_json(file: str, text: str) -> Any:
     import json
 
     try:  # An agent may save a reply with its code fence.
-        return json.loads(re.sub(r"\A\s*```(?:json)?|```\s*\Z", "", text) if "```" in text[:20] else text)
+        return json.loads(text.strip().removeprefix("```json").strip("`"))
     except RecursionError:
         raise Refusal(f"{file} is nested too deeply to be a mem0 listing; export it again") from None
     except ValueError as error:
         raise Refusal(f"{file} is not complete JSON ({error}); export the mem0 listing again") from None
 
 
-def parse_listing(file: str, text: str) -> Contents:
-    whole = parse_json(file, text)
+def parse_listing(file: str, markdown: Markdown) -> Parsed:
+    whole = parse_json(file, markdown.text)
     top = {"results": whole} if isinstance(whole, list) else lower_keys(whole)
     if not isinstance(top.get("results"), list):
         raise Refusal(f'{file} is not a mem0 listing: it has no "results" list; save the whole reply of the list call')
@@ -1547,9 +1692,7 @@ def parse_listing(file: str, text: str) -> Contents:
         doubt = "It has a `next` page." if top.get("next") else ""
     kept = [record for record in records.values() if not record.retired]
     scanned = f"{found} of {total[1] if total else 'an unknown number'} scanned"
-    return Contents(
-        "mem0", kept, f"{scanned}, {plural(len(records) - len(kept), 'raw capture')} left out", flaws, doubt
-    )
+    return Parsed(kept, f"{scanned}, {plural(len(records) - len(kept), 'raw capture')} left out", flaws, doubt)
 
 
 def timestamp(value: Any) -> str:
@@ -1565,20 +1708,89 @@ def timestamp(value: Any) -> str:
 def parse_record(file: str, nth: int, fields: dict[str, Any]) -> Memory | Flaw:
     key, text = fields.get("id"), fields.get("memory")
     if not isinstance(key, (str, int)) or key == "" or not isinstance(text, str):
-        return Flaw(None, f"record {nth}", f"Record {nth} lacks an `id` or a `memory` text, and was not analysed.")
+        message = f"Record {nth} lacks an `id` or a `memory` text, and was not analysed."
+        return Flaw(None, f"record {nth}", message, step=EXPORT_AGAIN)
     extra = lower_keys(fields.get("metadata"))
     meta = {name: value.strip() for name, value in {**extra, **fields}.items() if isinstance(value, str)}
-    record = Memory(file, str(key), text.replace("\r\n", "\n").replace("\0", " "), meta, None)
-    record.type = meta.get("type", "other").lower()
-    record.moment = timestamp(fields.get("updated_at")) or timestamp(fields.get("created_at"))
-    record.recorded = parse_date(record.moment)
-    record.retired = "a raw capture" if meta.get("source", "").lower() in ("session", "archived") else ""
-    record.flaws = field_flaws(record, (), {}, ("created_at", "updated_at"))
-    return record
+    moment = timestamp(fields.get("updated_at")) or timestamp(fields.get("created_at"))
+    record_type = meta.get("type", "other").lower()
+    record = Memory(
+        normalised(text.replace("\r\n", "\n").replace("\0", " ")),
+        file,
+        str(key),
+        meta,
+        line=None,
+        type=record_type,
+        recorded=parse_date(moment),
+        moment=moment,
+        retired="a raw capture" if meta.get("source", "").lower() in ("session", "archived") else "",
+        is_advice=record_type in ("user", "feedback"),
+    )
+    return record._replace(flaws=list(field_flaws(record, (), {}, ("created_at", "updated_at"))))
+
+
+# --- The table of formats ---------------------------------------------------------------------------------------------
+
+
+def is_newer(one: Memory, other: Memory) -> bool:
+    return bool(one.recorded and other.recorded and (one.recorded, one.moment) > (other.recorded, other.moment))
+
+
+def newer_wins(one: Memory, other: Memory) -> str:
+    if is_newer(one, other):
+        return f"is newer, so it probably wins: check, then correct or drop {code(other.key)}."
+    return ""
+
+
+def surer_and_newer_wins(one: Memory, other: Memory) -> str:
+    if is_newer(one, other) and (one.confidence or 0) > (other.confidence or 0):
+        return f"is surer and newer: give it {code(f'supersedes: {other.key}')}, and drop the other."
+    return ""
+
+
+class Format(NamedTuple):
+    """All that the rules need to know of a way to keep memories."""
+
+    name: str
+    parse: Callable[[str, Markdown], Parsed]
+    wins: Callable[[Memory, Memory], str] = newer_wins  # Why one memory is right in a conflict, and what to do.
+    rules: Collection[str] = ()  # The rules that apply to this format alone.
+    has_index: bool = False  # Its main file is Markdown, and may list notes.
+    has_links: bool = True
+    is_export: bool = False  # Its file is only a view: memories are read, named and deleted by id.
+    closed: str = ""  # Why --apply-safe adds nothing to it.
+
+
+NOTES = Format("notes", lambda file, markdown: Parsed(), has_index=True)
+ENTRIES = Format(
+    "entries",
+    parse_typed_entries,
+    surer_and_newer_wins,
+    ("untidy", "promotable"),
+    has_index=True,
+    closed="nothing is added to a file of typed entries",
+)
+MNEME = Format("mneme", parse_cells)
+MEM0 = Format("mem0", parse_listing, rules=("partial-view",), has_links=False, is_export=True)
+FORMATS = (NOTES, ENTRIES, MNEME, MEM0)
+
+
+def without_frontmatter(text: str) -> Markdown:
+    end = parse_frontmatter(text).end
+    return Markdown(blank(text[:end], " ") + text[end:])
+
+
+def parse_main_file(file: str, markdown: Markdown) -> tuple[Format, Parsed]:
+    """Tell a store's format by its main file, and read that."""
+    if file.lower().endswith(".md"):
+        parsed = ENTRIES.parse(file, markdown)
+        return ENTRIES if parsed.memories else NOTES, parsed
+    found = MNEME if file.lower().endswith(MNEME_SUFFIXES) else MEM0
+    return found, found.parse(file, markdown)
 
 
 # ======================================================================================================================
-# 4. Readers
+# 5. The world
 # ======================================================================================================================
 
 # --- Files ------------------------------------------------------------------------------------------------------------
@@ -1592,20 +1804,14 @@ OUTSIDE = "is a symlink that leaves the project"
 
 
 def read_file(path: str, limit: int = MAX_FILE_BYTES) -> tuple[bytes, os.stat_result]:
-    """Read a regular file. Opening without blocking keeps a FIFO from hanging the run."""
-    descriptor = os.open(path, os.O_RDONLY | BINARY | getattr(os, "O_NONBLOCK", 0))
-    try:
-        status = os.fstat(descriptor)
-        if not stat.S_ISREG(status.st_mode):
-            raise OSError(0, "not a regular file", path)
-        if status.st_size > limit:
-            raise OSError(0, f"over the limit of {limit >> 20} MiB", path)
-        data = os.read(descriptor, status.st_size + 1)
-        while len(data) != status.st_size and len(data) <= limit and (more := os.read(descriptor, 1 << 20)):
-            data += more  # The read was cut short, or the file is growing.
-        return data, status
-    finally:
-        os.close(descriptor)
+    """Read a regular file. A FIFO or a device could hang the run."""
+    status = os.stat(path)
+    if not stat.S_ISREG(status.st_mode):
+        raise OSError(0, "not a regular file", path)
+    if status.st_size > limit:
+        raise OSError(0, f"over the limit of {limit >> 20} MiB", path)
+    with open(path, "rb", buffering=0) as stream:
+        return stream.read(), status
 
 
 def read_bytes(path: str) -> bytes | None:
@@ -1666,35 +1872,33 @@ def numbered(path: str) -> Iterator[str]:
 def parents(path: str) -> Iterator[str]:
     """The path and each folder above it."""
     yield path
-    while path != (path := os.path.dirname(path)):
+    while os.path.dirname(path) != path:
+        path = os.path.dirname(path)
         yield path
 
 
-def walk(folder: str, skip: Callable[[str], bool]) -> Iterator[tuple[str, os.DirEntry[str], str]]:
-    """Yield everything but folders, by relative path; and a folder that cannot be entered, with the reason."""
-    pending: list[tuple[str, os.DirEntry[str] | None]] = [("", None)]
-    while pending:
-        prefix, parent = pending.pop()
-        try:
-            if prefix.count("/") > MAX_DEPTH:
-                raise OSError(0, f"nested over {MAX_DEPTH} folders deep")
-            with os.scandir(os.path.join(folder, prefix)) as entries:
-                for entry in entries:
-                    if not entry.is_dir(follow_symlinks=False):
-                        yield prefix + entry.name, entry, ""
-                    elif not skip(entry.name):
-                        pending.append((f"{prefix}{entry.name}/", entry))
-        except OSError as error:
-            if parent is None:
-                raise
-            yield prefix[:-1], parent, f"is a folder that cannot be read ({error.strerror})"
+def walk(folder: str, skip: Callable[[str], bool]) -> Iterator[tuple[str, str]]:
+    """Yield each file and symlink by its relative path; and each folder that cannot be entered, with the reason."""
+    errors: list[OSError] = []
+    for parent, folders, files in os.walk(folder, onerror=errors.append):
+        prefix = relative(parent, folder)
+        if prefix.count("/") > MAX_DEPTH:
+            errors.append(OSError(0, f"nested over {MAX_DEPTH} folders deep", parent))
+            folders.clear()
+            continue
+        folders[:] = filterfalse(skip, folders)
+        links = [name for name in folders if os.path.islink(os.path.join(parent, name))]
+        yield from ((prefix + name, "") for name in files + links)
+    for error in errors:
+        if error.filename == folder:
+            raise error
+        yield relative(error.filename, folder)[:-1], f"is a folder that cannot be read ({error.strerror})"
 
 
 def is_note_path(file: str) -> bool:
-    folders = file.split("/")
-    name = folders.pop()
-    in_bounds = not folders or not any(folder[:1] in "." or folder in NOT_NOTE_FOLDERS for folder in folders)
-    return name[-3:].lower() == ".md" and name[0] != "." and in_bounds
+    *folders, name = file.split("/")
+    in_bounds = not any(folder[:1] in "." or folder in NOT_NOTE_FOLDERS for folder in folders)
+    return name.lower().endswith(".md") and not name.startswith(".") and in_bounds
 
 
 def is_shared(folder: str) -> bool:
@@ -1714,20 +1918,18 @@ def read_folder(place: Place) -> dict[str, Document]:
     shared, flat = is_shared(place.folder), bool(place.file) and not is_dedicated(place.folder)
 
     def skip(name: str) -> bool:
-        return flat or name[0] == "." or name in NOT_NOTE_FOLDERS or (shared and name in GENERATED)
+        return flat or name.startswith(".") or name in NOT_NOTE_FOLDERS or (shared and name in GENERATED)
 
     found = list(islice(walk(place.folder, skip), MAX_FILES + 1))
     if len(found) > MAX_FILES:
         raise Refusal(f"{place.folder} holds over {MAX_FILES:,} files; name the folder of the memory store itself")
     documents = {}
-    for file, entry, problem in sorted(found, key=lambda item: item[0]):
+    for file, problem in sorted(found):
+        path = os.path.join(place.folder, file)
         if problem:
             documents[file] = Document(problem=problem)
-        elif entry.is_symlink():
-            if is_note_path(file) or (os.path.isdir(entry.path) and not skip(entry.name)):
-                documents[file] = read_guarded(place, file)
-        elif is_note_path(file):
-            documents[file] = read_document(entry.path)
+        elif is_note_path(file) or os.path.isdir(path):
+            documents[file] = read_guarded(place, file) if os.path.islink(path) else read_document(path)
     return documents
 
 
@@ -1779,9 +1981,9 @@ def read_documents(place: Place) -> dict[str, Document]:
         return read_folder(place)
     if place.file.lower().endswith(".md"):
         return read_with_links(place)
-    return {
-        place.file: read_document(place.path) if place.file.lower().endswith(MNEME_SUFFIXES) else read_listing(place)
-    }
+    if place.file.lower().endswith(MNEME_SUFFIXES):
+        return {place.file: read_document(place.path)}
+    return {place.file: read_listing(place)}
 
 
 def read_instructions(root: str) -> dict[str, str]:
@@ -1789,7 +1991,7 @@ def read_instructions(root: str) -> dict[str, str]:
     files = [file for file in ("CLAUDE.md", ".claude/CLAUDE.md") if os.path.isfile(os.path.join(root, file))]
     files = [*(files or ["AGENTS.md"]), "CLAUDE.local.md"]
     with suppress(OSError):
-        rules = sorted(file for file, _, _ in walk(os.path.join(root, ".claude", "rules"), lambda name: False))
+        rules = sorted(file for file, _ in walk(os.path.join(root, ".claude", "rules"), lambda name: False))
         files += [f".claude/rules/{file}" for file in rules if file.endswith(".md")]
     texts: dict[str, str] = {}
     for hop in range(IMPORT_HOPS + 1):
@@ -1860,7 +2062,7 @@ class Git:
 
     def __init__(self, top: str) -> None:
         self.top = top
-        self.limits: dict[str, None] = {}  # What could not be read, in order.
+        self.gaps: list[Unchecked] = []
         self.error = ""
 
     def run(self, *arguments: str, stdin: str = "") -> bytes | None:
@@ -1882,7 +2084,7 @@ class Git:
     def text(self, *arguments: str, stdin: str = "") -> str:
         output = self.run(*arguments, stdin=stdin)
         if output is None:
-            self.limits[f"The history could not be read: {self.error}."] = None
+            self.gaps.append(Unchecked(f"The history could not be read: {self.error}."))
         return (output or b"").decode("utf-8", "surrogateescape")
 
     @cached_property
@@ -1890,10 +2092,10 @@ class Git:
         """One of "whole", "shallow", "empty" and "unreadable"."""
         answer = self.text("rev-parse", "--is-shallow-repository", "--verify", "--quiet", "HEAD").split()
         if answer[:1] == ["true"]:
-            self.limits["The clone is shallow, so older deletions and ages are unknown."] = None
+            self.gaps.append(Unchecked("The clone is shallow, so older deletions and ages are unknown."))
             return "shallow"
         if len(answer) == 1:
-            self.limits["The repo has no commit yet, so there is no history."] = None
+            self.gaps.append(Unchecked("The repo has no commit yet, so there is no history."))
         return ("unreadable", "empty", "whole")[len(answer)]
 
     def commits(self, *paths: str) -> str:
@@ -1901,7 +2103,7 @@ class Git:
             return ""
         commits = self.text("rev-list", f"--max-count={MAX_COMMITS}", "HEAD", "--", *paths)
         if commits.count("\n") == MAX_COMMITS:
-            self.limits[f"Only the last {MAX_COMMITS:,} commits were read."] = None
+            self.gaps.append(Unchecked(f"Only the last {MAX_COMMITS:,} commits were read."))
         return commits
 
     def changes(self, commits: str, *arguments: str) -> dict[str, Change]:
@@ -1962,15 +2164,6 @@ class Git:
         return documents
 
 
-def latest_name(path: str, changes: dict[str, Change], exists: Callable[[str], bool]) -> str:
-    """Follow a path through its renames to a file that exists; empty if it was deleted on the way."""
-    for _ in range(20):
-        path = changes[path].new_path if path in changes else ""
-        if not path or exists(path):
-            return path
-    return ""
-
-
 LOCATION = pattern(r"(?:::|#|:(?=L?\d)|(?<=\.[a-z])[:]|(?<=\.[a-z]{2})[:]|(?<=\.[a-z]{3}):).*")  # As in `a.py:12`.
 OWN_OUTPUT = pattern(r'diff --git |# Memory dream, |\{\s*"version": \d+,\s*"stores"')
 RELATIVE_PATH = pattern(r"[\w.](?:[\w.+%/\u0300-\u036f-]|(?<=/)[\[(][\w-]+[\])](?=[/.])){1,250}")
@@ -1979,8 +2172,8 @@ NOT_A_FILE = pattern(
 )
 
 
-class Tree:
-    """The files of a project: those that git sees, or else those outside generated folders."""
+class Repo:
+    """A repo as seen from one of its folders: its files, and with git their past."""
 
     def __init__(self, root: str, git: Git | None) -> None:
         self.root, self.git = root, git
@@ -1994,7 +2187,7 @@ class Tree:
         if self.git and self.git.state != "unreadable":
             output = self.git.text("ls-files", "-z", "-t", "--cached", "--others", "--exclude-standard")
             return {row[2:].rstrip("/"): row[0] == "S" for row in nfc(output).split("\0") if row}
-        files = {nfc(file): False for file, _, _ in islice(walk(self.top, GENERATED.__contains__), MAX_FILES)}
+        files = {nfc(file): False for file, _ in islice(walk(self.top, GENERATED.__contains__), MAX_FILES)}
         self.complete = len(files) < MAX_FILES
         return files
 
@@ -2025,8 +2218,57 @@ class Tree:
         return any(self.files.get(known) or self.on_disk(known) for known in ending_in(path, self.by_name))
 
     def ignored(self, paths: Iterable[str]) -> set[str]:
-        asked = {self.prefix + path + slash: path for path in paths for slash in ("", "/")}
+        """Those that git ignores as a file or, unless they are notes, as a folder."""
+        asked = {posixpath.normpath(self.prefix + path): path for path in paths}
+        asked |= {f"{full}/": path for full, path in asked.items() if not is_note_path(path)}
         return {asked[path] for path in self.git.ignored(asked) if path in asked} if self.git else set()
+
+    @cached_property
+    def commits(self) -> str:
+        return self.git.commits(literal(self.prefix)) if self.git else ""
+
+    @cached_property
+    def history(self) -> dict[str, Change]:
+        """The last change of every file that the folder has ever held, by its path from the top."""
+        return self.git.changes(self.commits, "--", literal(self.prefix)) if self.git else {}
+
+    def last_change(self, file: str) -> Change | None:
+        return self.history.get(self.prefix + nfc(file))
+
+    @property
+    def is_partial(self) -> bool:
+        """Whether git has history of the folder that could not be read."""
+        unread = self.commits.count("\n") == MAX_COMMITS or (bool(self.commits) and not self.history)
+        return self.git is not None and (self.git.state in ("shallow", "unreadable") or unread)
+
+    def follow(self, path: str, changes: dict[str, Change]) -> str:
+        """Follow a path through its renames to a file that exists; empty if it was deleted on the way."""
+        for _ in changes:
+            path = changes[path].new_path if path in changes else ""
+            if not path or self.on_disk(path):
+                return path
+        return ""
+
+    def fate(self, file: str) -> tuple[str, str]:
+        """What git saw happen to an absent file, and its name now. Both may be empty."""
+        path, changes = posixpath.normpath(self.prefix + file), self.history
+        change = changes.get(path)
+        if self.git and (file.startswith("../") or (change and not change.removed)):
+            changes = self.git.removals
+            change = changes.get(path) or (change and UNCOMMITTED_DELETION)
+        if not change:
+            return "", ""
+        moved = self.follow(path, changes)
+        now = moved and path_between(self.prefix, moved)
+        return change.describe(now), now
+
+    def versions(self, file: str, most: int) -> list[Document | None]:
+        """A file as each of its commits left it, newest first. None stands for one that was not read."""
+        if not self.git or not self.last_change(file):
+            return []
+        commits = self.git.commits(literal(self.prefix + file)).split()
+        read = self.git.blobs([f"{commit}:{self.prefix}{file}" for commit in commits[:most]])
+        return read + [None] * len(commits[most:])
 
     def texts_with(self, facts: Collection[str], store: str) -> Iterator[str]:
         """The project's files that may hold one of the facts, but for the store and what this tool printed about it."""
@@ -2047,7 +2289,7 @@ def own_words(path: str) -> tuple[str, ...]:
 
 
 @lru_cache(maxsize=4096)
-def repo_path(token: str, tree: Tree) -> str:
+def repo_path(token: str, tree: Repo) -> str:
     """The path from the project's root that a token means; empty if it is no relative path to something lasting."""
     path = LOCATION.sub("", token[:300]).replace("\\", "/")
     if not RELATIVE_PATH.fullmatch(path) or NOT_A_FILE.search(path):
@@ -2119,7 +2361,7 @@ def main_checkout(folder: str) -> str:
 def has_notes(folder: str) -> bool:
     """Claude Code makes an empty `memory` folder at start-up, which proves nothing."""
     try:
-        return any(is_note_path(file) for file, _, _ in islice(walk(folder, lambda name: name[0] == "."), MAX_FILES))
+        return any(is_note_path(file) for file, _ in islice(walk(folder, lambda name: name[0] == "."), MAX_FILES))
     except OSError:
         return os.path.isdir(folder)
 
@@ -2164,13 +2406,13 @@ class Finder:
                 raise Refusal(f"{path} is not a folder; give {flag} one that exists")
         self.root, self.profile = root and real(root), profile and real(profile)
         self.use_git = use_git
-        self.problems: dict[str, None] = {}  # Settings that could not be read, in order.
+        self.gaps: list[Unchecked] = []
 
     def setting(self, path: str, key: str) -> str:
         try:
             value = read_json(path).get(key)
         except Refusal as refusal:
-            self.problems[f"The `{key}` setting is unknown: {code(str(refusal), 400)}."] = None
+            self.gaps.append(Unchecked(f"The `{key}` setting is unknown: {code(str(refusal), 400)}."))
             return ""
         return value if isinstance(value, str) and "\0" not in value else ""
 
@@ -2252,6 +2494,9 @@ class Finder:
         return Place(real(folder), why, "profile", root and real(root))
 
     def find(self, path: str | None) -> Place:
+        return self.at_path(path)._replace(gaps=self.gaps)
+
+    def at_path(self, path: str | None) -> Place:
         if path is None:
             return self.in_project(*self.project())
         if path == "-":
@@ -2273,7 +2518,7 @@ class Finder:
         if looks_like_store(folder):
             return self.at_store(folder, "the folder that was named")
         cells = [os.path.basename(path) for path in children(folder) if path.lower().endswith(MNEME_SUFFIXES)]
-        if cells[1:]:
+        if len(cells) > 1:
             raise Refusal(f"{folder} holds several mneme files; name one, such as {cells[0]}")
         if cells:
             return self.at_store(folder, "the only memory file in the folder that was named", cells[0])
@@ -2294,6 +2539,7 @@ class Finder:
         places += [others.at_profile(folder, "a profile store") for folder in stores if has_notes(folder)]
         if not places:
             raise Refusal(f"no memory store in {config_folder()} or {project}; set CLAUDE_CONFIG_DIR, or give a PATH")
+        places[0] = places[0]._replace(gaps=self.gaps)
         return [same[0] for same in grouped(places, lambda place: place.folder).values()]
 
 
@@ -2358,76 +2604,157 @@ def last_report(folder: str, name: re.Pattern[str]) -> dict[str, dict[str, str]]
     return next(filter(None, map(saved_ids, newest_first)), {})
 
 
-# --- A store ----------------------------------------------------------------------------------------------------------
+# --- Around a store ---------------------------------------------------------------------------------------------------
+
+
+class World:
+    """What surrounds a store. Each fact is read once, on first use."""
+
+    def __init__(self, place: Place, use_git: bool) -> None:
+        self.place, self.use_git = place, use_git
+
+    @cached_property
+    def repo(self) -> Repo:
+        """The repo that holds the store, seen from the store."""
+        top = git_top(self.place.folder) if self.use_git and self.place.file != "-" else None
+        return Repo(self.place.folder, Git(top) if top else None)
+
+    @cached_property
+    def project(self) -> Repo | None:
+        """The repo that the store is about, seen from the project's root."""
+        root, git = self.place.root, self.repo.git
+        if not root:
+            return None
+        top = git_top(root) if self.use_git else None
+        if not top:
+            return Repo(root, None)
+        return Repo(root, git if git and git.top == top else Git(top))
+
+    def git_gaps(self) -> Iterator[Unchecked]:
+        for repo in (self.repo, self.project):
+            if repo and repo.git and repo.git.state:  # Asking for the state finds a shallow or an empty history.
+                yield from repo.git.gaps
+
+    @cached_property
+    def is_shared(self) -> bool:
+        return is_shared(self.place.folder)
+
+    @cached_property
+    def patch_folder(self) -> str:
+        """From anywhere but the top of the enclosing repo, `git apply` can exit 0 and do nothing."""
+        return git_top(self.place.folder) or self.place.folder
+
+    def has(self, file: str) -> bool:
+        """Whether a name in the store's folder is taken."""
+        return os.path.lexists(os.path.join(self.place.folder, file))
+
+    def has_file(self, file: str) -> bool:
+        return os.path.isfile(os.path.join(self.place.folder, file))
+
+    def reaches(self, path: str) -> bool:
+        """Whether a path leads anywhere, from the store's folder or from the project's root."""
+        return any(os.path.exists(os.path.join(base, path)) for base in (self.place.folder, self.place.root) if base)
+
+    def store_path(self, path: str) -> Iterator[str]:
+        """A path that goes out of the store and in again, or starts from the project's root, as the store has it."""
+        for base in filter(None, (self.place.folder, self.place.root)):
+            full = os.path.normpath(os.path.join(base, path))
+            if inside(full, self.place.folder):
+                yield relative(full, self.place.folder)[:-1]
+
+    def leaves_project(self, file: str) -> bool:
+        return leaves_project(self.place, file)
+
+    @cached_property
+    def instructions(self) -> dict[str, str]:
+        return read_instructions(self.place.root) if self.place.root else {}
+
+    @cached_property
+    def readme(self) -> str:
+        if not self.place.root or self.place.root == self.place.folder:
+            return ""
+        return read_document(os.path.join(self.place.root, "README.md")).text
+
+    @cached_property
+    def ignore_file(self) -> Document:
+        return read_document(os.path.join(self.place.folder, IGNORE_FILE)) if self.has(IGNORE_FILE) else Document()
+
+    @cached_property
+    def profile(self) -> dict[str, Document] | Unchecked:
+        """The files of the profile store, or why there are none to compare with."""
+        place = self.place
+        if place.kind == "profile" or place.profile == place.folder:
+            return Unchecked("This is the profile store itself, so there is nothing to compare it with.")
+        if not place.profile or not has_notes(place.profile):
+            where = f"in {code(place.profile, 400)}" if place.profile else "known"
+            return Unchecked(f"There is no profile store {where}; give `--profile-dir` if it is elsewhere.")
+        try:
+            return read_folder(Place(place.profile, "", "profile"))
+        except OSError as error:
+            return Unchecked(f"{code(place.profile, 400)} cannot be read ({error.strerror}).")
+
+    def worktree_stores(self) -> list[str]:
+        return worktree_stores(self.place.root) if self.place.root and self.use_git else []
+
+
+# ======================================================================================================================
+# 6. The store
+# ======================================================================================================================
+
+# For a result that several rules need. A run works on a store and a few variants of it at a time.
+shared = lru_cache(maxsize=8)
 
 
 class Store:
-    """Everything that the rules may ask about a store. Each fact is read on first use."""
+    """A store's documents, and the memories that its format finds in them."""
 
-    def __init__(self, place: Place, settings: Settings, documents: dict[str, Document] | None = None) -> None:
-        self.place, self.settings = place, settings
-        self.documents = read_documents(place) if documents is None else documents
-        self.on_disk = documents is None  # Otherwise it is the store as it was, or as it would be.
-        indexes = (file for file in self.documents if file.lower() == INDEX.lower())
-        self.index_file = place.file or (INDEX if INDEX in self.documents else next(indexes, INDEX))
-        self.index = self.documents.get(self.index_file, Document())
-        self.has_index = self.index_file.lower().endswith(".md")
-        self.unchecked: dict[tuple[str, str], None] = {}  # Detectors and reasons, in order.
+    def __init__(self, world: World, settings: Settings, documents: dict[str, Document]) -> None:
+        self.world, self.place, self.settings, self.documents = world, world.place, settings, documents
+        indexes = (file for file in (INDEX, *documents) if file in documents and file.lower() == INDEX.lower())
+        self.index_file = self.place.file or next(indexes, INDEX)
+        self.index = documents.get(self.index_file, Document())
+        self.index_markdown = without_frontmatter(self.index.text)
+        self.format, self.parsed = parse_main_file(self.index_file, self.index_markdown)
+        self.links = Links(self)
+        self.views = {self.index_file: self.index_markdown}
         self.repeats: dict[str, list[str]] = {}  # With --all: the other stores that hold a note too.
-        self.views: dict[str, Markdown] = {}
-        self.memo: dict[Callable[..., Any], Any] = {}
+
+    def markdown(self, file: str) -> Markdown:
+        """A file at its own offsets, which is how it is edited."""
+        if file not in self.views:
+            self.views[file] = Markdown(self.documents[file].text)
+        return self.views[file]
 
     @cached_property
-    def index_markdown(self) -> Markdown:
-        end = parse_frontmatter(self.index.text).end
-        return Markdown(blank(self.index.text[:end], " ") + self.index.text[end:] if self.has_index else "")
-
-    @cached_property
-    def index_as_note(self) -> list[Memory]:
-        """An index cites paths and notes as a note does. Where it holds the memories, they speak for it."""
-        index = Memory(self.index_file, self.index_file, self.index_markdown.text, {})
-        index.is_note = True
-        if index.text == self.index_markdown.text:
-            index.markdown = self.index_markdown  # It is parsed already.
-        return [] if self.contents.memories else [index]
-
-    @cached_property
-    def contents(self) -> Contents:
-        if self.index_file.lower().endswith(MNEME_SUFFIXES):
-            cells = parse_cells(self.index_file, self.index.text)
-            states = Counter(cell.retired or cell.meta.get("state", "").lower() for cell in cells)
-            summary = ", ".join(f"{states[state]} {state}" for state in ACTIVE_STATES + HISTORY_STATES if states[state])
-            stray = not cells and re.search(r"(?m)^[^#\s]", self.index.text)
-            return Contents("mneme", cells, summary, [Flaw(1, "@", "No line starts a cell with `@`.")] if stray else [])
-        if not self.has_index:
-            return parse_listing(self.index_file, self.index.text)
-        entries = parse_typed_entries(self.index_file, self.index_markdown) if "###" in self.index.text else []
-        sections = Counter(entry.section for entry in entries)
-        summary = ", ".join(f"{section} {sections[section]}" for section in SECTIONS)
-        return Contents("entries", entries, summary) if entries else Contents("notes", [])
-
-    @cached_property
-    def parsed(self) -> dict[str, Memory]:
-        readable = ((file, document) for file, document in self.documents.items() if not document.problem)
-        return {file: parse_note(file, document.text) for file, document in readable if file != self.index_file}
+    def pages(self) -> dict[str, Memory]:
+        """Every readable file but the index, read as a note."""
+        readable = (file for file, document in self.documents.items() if not document.problem)
+        return {file: parse_note(file, self.documents[file].text) for file in readable if file != self.index_file}
 
     @cached_property
     def notes(self) -> dict[str, Memory]:
-        """Beside one named file, or in a folder that is a whole repo, not every Markdown file is a note."""
+        """Beside one named file, or in a folder that is a whole repo, not every page is a note."""
         if self.place.file:
-            return {file: note for file, note in self.parsed.items() if file in self.indexed}
-        if is_shared(self.place.folder):
-            return {file: note for file, note in self.parsed.items() if file in self.indexed or is_memory(note)}
-        return self.parsed
+            return {file: note for file, note in self.pages.items() if file in self.links.indexed}
+        if self.world.is_shared:
+            return {file: note for file, note in self.pages.items() if file in self.links.indexed or is_memory(note)}
+        return self.pages
 
     @property
     def files(self) -> list[str]:
-        """The notes, and the file that lists or holds the memories. A mem0 listing is read by record instead."""
-        return [*self.notes, *([self.index_file] if self.contents.format != "mem0" and self.index.text else [])]
+        """The notes, and the file that lists or holds the memories, unless that is only an export of them."""
+        if self.format.is_export or not self.index.text:
+            return list(self.notes)
+        return [*self.notes, self.index_file]
+
+    @property
+    def exported(self) -> Sequence[Memory]:
+        """The memories that stand in none of `files`."""
+        return self.parsed.memories if self.format.is_export else ()
 
     @cached_property
     def everything(self) -> list[Memory]:
-        return [*self.notes.values(), *self.contents.memories]
+        return [*self.notes.values(), *self.parsed.memories]
 
     @cached_property
     def memories(self) -> list[Memory]:
@@ -2437,22 +2764,97 @@ class Store:
     @cached_property
     def current(self) -> list[Memory]:
         """Those that an agent would act on: neither retired nor mere lists of other notes."""
-        return [memory for memory in self.memories if not memory.retired and memory.key not in self.sub_indexes]
+        return [memory for memory in self.memories if not memory.retired and memory.key not in self.links.sub_indexes]
+
+    @cached_property
+    def index_as_note(self) -> list[Memory]:
+        """An index cites paths and notes as a note does. Where it holds the memories, they speak for it."""
+        if self.parsed.memories or not self.format.has_index:
+            return []
+        markdown = normalised(self.index_markdown.text)
+        if markdown.text == self.index_markdown.text:
+            markdown = self.index_markdown
+        return [Memory(markdown, self.index_file, self.index_file, is_note=True)]
 
     @cached_property
     def load(self) -> Load | None:
-        readable = self.has_index and self.index_file in self.documents and not self.index.problem
+        readable = self.format.has_index and self.index_file in self.documents and not self.index.problem
         return measure_load(self.index) if readable else None
+
+    def last_touched(self, memory: Memory) -> tuple[date, str]:
+        if memory.recorded:
+            return memory.recorded, "its own date"
+        if change := self.world.repo.last_change(memory.file):
+            return parse_date(change.day) or self.settings.today, "its last commit"
+        with suppress(OverflowError, OSError, ValueError):
+            if memory.line and (mtime := self.documents[memory.file].mtime):
+                return date.fromtimestamp(mtime), "its file time"
+        return self.settings.today, "no date"
+
+    def age(self, memory: Memory) -> int:
+        return max(0, (self.settings.today - self.last_touched(memory)[0]).days)
+
+    @cached_property
+    def instructions(self) -> list[Memory]:
+        """CLAUDE.md may import the store's own files, and those do not count."""
+        own = set(self.files)
+        return [
+            Memory(normalised(PROMOTED.sub(r"\1\2", text)), file, file)
+            for file, text in self.world.instructions.items()
+            if own.isdisjoint(islice(self.world.store_path(os.path.join(self.place.root or "", file)), 1))
+        ]
+
+    @cached_property
+    def twin(self) -> Store | None:
+        """The profile store, where there is one to compare with."""
+        if self.place.file or not self.place.profile or isinstance(self.world.profile, Unchecked):
+            return None
+        return Store(World(Place(self.place.profile, "", "profile"), use_git=False), self.settings, self.world.profile)
+
+    @cached_property
+    def dismissals(self) -> Dismissals:
+        return Dismissals(self.world.ignore_file.text)
+
+
+def open_store(place: Place, settings: Settings) -> Store:
+    return Store(World(place, settings.use_git), settings, read_documents(place))
+
+
+# --- Links ------------------------------------------------------------------------------------------------------------
+
+# A note is a sub-index if list items with links are this share of its characters,
+LIST_SHARE, MIXED_LIST_SHARE = 0.3, 0.45  # or this share, where they are under half of its lines,
+MIXED_LIST_ITEMS = 3  # and at least this many.
+HAS_LIST = pattern(r"(?m)^[ \t]*[-*+•|\d][^\n]*(?:\[|\.[mM][dD])")
+
+
+def link_items(note: Memory) -> int:
+    """How many list items of a note hold a link or a filename, if those make up most of it."""
+    if not HAS_LIST.search(note.text):
+        return 0
+    lines = [line for line in note.body.split("\n") if line.strip(" -|:") and not line.startswith("#")]
+    items = [line for line in lines if ("[" in line or ".md" in line.lower()) and ITEM.match(line)]
+    share = sum(map(len, items)) / (sum(map(len, lines)) or 1)
+    is_list = share > LIST_SHARE and 2 * len(items) >= len(lines)
+    return len(items) if is_list or (share > MIXED_LIST_SHARE and len(items) >= MIXED_LIST_ITEMS) else 0
+
+
+class Links:
+    """What the names in a store mean, and what its index reaches."""
+
+    def __init__(self, store: Store) -> None:
+        self.store = store
 
     @cached_property
     def by_path(self) -> dict[str, str]:
         """Each file by its composed name, and also in lower case."""
-        return {**{nfc(f).casefold(): f for f in self.documents}, **{nfc(file): file for file in self.documents}}
+        exact = {nfc(file): file for file in self.store.documents}
+        return {path.casefold(): file for path, file in exact.items()} | exact
 
     @cached_property
     def by_name(self) -> dict[str, Memory]:
         """What `[[x]]` means. The better claim to a name is entered last."""
-        memories = [*self.parsed.values(), *self.contents.memories][::-1]
+        memories = [*self.store.pages.values(), *self.store.parsed.memories][::-1]
         names = {nfc(memory.key): memory for memory in memories}
         names.update((nfc(stem(memory.key)), memory) for memory in memories)
         names.update((nfc(memory.meta["name"]), memory) for memory in memories if memory.meta.get("name"))
@@ -2476,243 +2878,163 @@ class Store:
         if link.kind == "name" and "/" not in link.target:  # A bare name may mean a note in any folder.
             memory = self.by_name.get(stem(path))
             return memory.key if memory and stem(memory.key) == stem(path) else None
-        # The link may go out of the store and in again, or start from the project's root.
-        folder = self.place.folder
-        paths = (os.path.normpath(os.path.join(base, path)) for base in (folder, self.place.root) if base)
-        inner = (relative(full, folder)[:-1] for full in paths if inside(full, folder))
-        return next(filter(None, map(self.by_path.get, inner)), None)
+        return next(filter(None, map(self.by_path.get, self.store.world.store_path(path))), None)
 
     def may_exist(self, origin: str, link: Link) -> bool:
         """Whether a link leads to a file that is no note, or out of a store whose project is unknown."""
-        path = link_path(origin, link.target)
-        if link.kind == "wiki" or "\0" in path or (not self.on_disk and is_note_path(path)):
-            return False
-        found = (os.path.exists(os.path.join(base, path)) for base in (self.place.folder, self.place.root) if base)
-        return any(found) or (path.startswith("../") and not self.place.root)
+        path, world = link_path(origin, link.target), self.store.world
+        if link.kind == "wiki" or "\0" in path or (is_note_path(path) and world.has(path)):
+            return False  # That note is on the disk, but not in this version of the store.
+        return world.reaches(path) or (path.startswith("../") and not world.place.root)
 
     def means_a_note(self, origin: str, link: Link) -> bool:
         """Whether a link is to a note, be it there or not."""
-        is_dead = link.kind == "link" and is_note_path(link.target) and not self.may_exist(origin, link)
-        return is_dead or bool(self.resolve(origin, link))
+        if self.resolve(origin, link):
+            return True
+        return link.kind == "link" and is_note_path(link.target) and not self.may_exist(origin, link)
 
     @cached_property
     def sub_indexes(self) -> dict[str, list[Entry]]:
         """The notes that mostly list other notes, with their entries."""
         found = {}
-        for file, note in self.parsed.items():
+        for file, note in self.store.pages.items():
             if items := link_items(note):
-                entries = parse_entries(self.markdown_of(file))
+                entries = parse_entries(self.store.markdown(file))
                 listed = [e.link for e in entries if e.listed and not link_path(file, e.link.target).startswith("../")]
                 if 2 * len(listed) >= items and any(self.means_a_note(file, link) for link in listed):
                     found[file] = entries
         return found
 
     @cached_property
-    def entries(self) -> dict[str, list[tuple[Entry, str | None]]]:
-        """The entries of the index and of each sub-index, with the note that each one names."""
-        own = parse_entries(self.index_markdown)
-        typed = {e.line + n for e in self.contents.memories if e.line for n in range(e.text.count("\n") + 1)}
-        own = [entry for entry in own if not typed or self.index_markdown.line_at(entry.start) not in typed]
-        lists = {self.index_file: own, **self.sub_indexes}
-        return {file: [(entry, self.resolve(file, entry.link)) for entry in found] for file, found in lists.items()}
+    def entries(self) -> dict[str, list[Entry]]:
+        """The entries of the index and of each sub-index, each with the key of the note that it names."""
+        store, typed = self.store, set[int]()
+        for memory in store.parsed.memories:
+            typed.update(range(memory.line or 0, (memory.line_at(len(memory.text)) or 0) + 1))
+        own = parse_entries(store.index_markdown) if store.format.has_index else []
+        own = [entry for entry in own if store.index_markdown.line_at(entry.start) not in typed]
+        lists = {store.index_file: own, **self.sub_indexes}
+        return {
+            file: [e._replace(key=self.resolve(file, e.link) or "") for e in found] for file, found in lists.items()
+        }
+
+    def all_entries(self) -> Iterator[tuple[str, Entry]]:
+        return ((file, entry) for file, entries in self.entries.items() for entry in entries)
+
+    @cached_property
+    def listed(self) -> dict[tuple[str, str], list[Entry]]:
+        """The entries that head an item, by the file that lists them and the note that they name."""
+        found = defaultdict(list)
+        for file, entry in self.all_entries():
+            if entry.listed and entry.key:
+                found[file, entry.key].append(entry)
+        return dict(found)
 
     def reached_from(self, files: Iterable[str]) -> set[str]:
         reached: set[str] = set()
         pending = list(files)
         while pending:
-            new = {key for _, key in self.entries.get(pending.pop(), ()) if key and key not in reached}
+            new = {entry.key for entry in self.entries.get(pending.pop(), ()) if entry.key} - reached
             reached |= new
             pending += new & self.entries.keys()
         return reached
 
     @cached_property
     def indexed(self) -> set[str]:
-        return self.reached_from([self.index_file])
+        return self.reached_from([self.store.index_file])
 
     @cached_property
     def orphans(self) -> list[Memory]:
         """A sub-index that nothing lists stands for the notes in it. Lists that only list each other are orphans."""
-        listed = {key for file, entries in self.entries.items() for _, key in entries if key != file}
-        covered = self.reached_from(file for file in self.entries if file not in listed or file == self.index_file)
-        covered |= {key for key in listed if key and key not in self.entries}
-        return [] if self.index.problem else [note for file, note in self.notes.items() if file not in covered]
-
-    def line_of(self, file: str, entry: Entry) -> int:
-        return self.markdown_of(file).line_at(entry.start)
-
-    def markdown_of(self, file: str) -> Markdown:
-        if file not in self.views:
-            self.views[file] = Markdown(self.documents[file].text)
-        return self.views[file]
-
-    @cached_property
-    def git(self) -> Git | None:
-        """The repo that holds the store."""
-        top = git_top(self.place.folder) if self.settings.use_git and self.place.file != "-" else None
-        return Git(top) if top else None
-
-    @cached_property
-    def prefix(self) -> str:
-        return relative(self.place.folder, self.git.top) if self.git else ""
-
-    @cached_property
-    def tree(self) -> Tree | None:
-        if not self.place.root:
-            return None
-        top = git_top(self.place.root) if self.settings.use_git else None
-        return Tree(self.place.root, self.git if self.git and self.git.top == top else Git(top) if top else None)
-
-    @cached_property
-    def commits(self) -> str:
-        return self.git.commits(literal(self.prefix)) if self.git else ""
-
-    @cached_property
-    def history(self) -> dict[str, Change]:
-        """The last commit of every file that the store has ever held."""
-        changes = self.git.changes(self.commits, "--", literal(self.prefix)) if self.git else {}
-        cut = len(self.prefix)
-        return {path[cut:]: c._replace(new_path=c.new_path[cut:]) if c.new_path else c for path, c in changes.items()}
-
-    @property
-    def history_is_partial(self) -> bool:
-        if not self.git:
-            return False
-        unread = self.commits.count("\n") == MAX_COMMITS or (bool(self.commits) and not self.history)
-        return self.git.state in ("shallow", "unreadable") or unread
-
-    @cached_property
-    def former_names(self) -> dict[str, str]:
-        return {loose_name(file): file for file in self.history if file not in self.by_path}
-
-    def fate(self, origin: str, link: Link) -> tuple[str, str]:
-        """What git saw happen to the absent target of a link, and its name now. Both may be empty."""
-        wiki = link.kind == "wiki"
-        file = self.former_names.get(loose_name(link.target), "") if wiki else link_path(origin, link.target)
-        change = self.history.get(file)
-        if change and change.removed:
-            now = latest_name(file, self.history, self.by_path.__contains__)
-        elif self.git and (change or file.startswith("../")):  # It is outside the store, or its removal is uncommitted.
-            path, removals = posixpath.normpath(self.prefix + file), self.git.removals
-            change = removals.get(path) or (change and UNCOMMITTED_DELETION)
-            moved = latest_name(path, removals, Tree(self.git.top, self.git).on_disk)
-            now = moved and posixpath.relpath(f"/{moved}", f"/{self.prefix}")
-        return (change.describe(now), now) if change else ("", "")
-
-    @cached_property
-    def former_lines(self) -> dict[str, str]:
-        """The last line that git remembers in the index for each note, if that line is gone."""
-        if not self.git or self.index_file not in self.history:
-            return {}
-        path, most = self.prefix + self.index_file, 1 + MAX_FILE_BYTES // max(LOADED_UNITS, len(self.index.text))
-        commits = self.git.commits(literal(path)).split()
-        versions = self.git.blobs([f"{commit}:{path}" for commit in commits[:most]])
-        if commits[most:] or versions.count(None) > 1:  # One may be the commit that deleted it.
-            self.unchecked["index", "Not every earlier index was read, so a removed line may go unnoticed."] = None
-        present, former = set(self.index.text.split("\n")), {}
-        for line in dict.fromkeys(chain.from_iterable(version.text.split("\n") for version in versions if version)):
-            for entry in parse_entries(Markdown(line)) if line not in present else ():
-                if entry.listed and (key := self.resolve(self.index_file, entry.link)) and key not in former:
-                    whole = entry.alone and ITEM.match(line) and line[0] != "|"
-                    former[key] = line if whole else "- " + line[entry.start : entry.end].rstrip(SEPARATORS)
-        return former
-
-    def last_touched(self, memory: Memory) -> tuple[date, str]:
-        if memory.recorded:
-            return memory.recorded, "its own date"
-        if change := self.history.get(nfc(memory.file)):
-            return parse_date(change.day) or self.settings.today, "its last commit"
-        with suppress(OverflowError, OSError, ValueError):
-            if memory.line and (mtime := self.documents[memory.file].mtime):
-                return date.fromtimestamp(mtime), "its file time"
-        return self.settings.today, "no date"
-
-    @cached_property
-    def ages(self) -> dict[Memory, int]:
-        return {memory: max(0, (self.settings.today - self.last_touched(memory)[0]).days) for memory in self.memories}
-
-    @cached_property
-    def instructions(self) -> list[Memory]:
-        """CLAUDE.md may import the store's own files, and those do not count."""
-        root = self.place.root or ""
-        texts = read_instructions(root) if root else {}
-        own = relative(self.place.folder, root) if inside(self.place.folder, root or None) else "\0"
-        imported = {own + file for file in self.files} if texts else set()
-        return [
-            Memory(file, file, PROMOTED.sub(r"\1\2", text), {}) for file, text in texts.items() if file not in imported
-        ]
-
-    @cached_property
-    def readme(self) -> list[Memory]:
-        if not self.place.root or self.place.root == self.place.folder:
+        if self.store.index.problem:
             return []
-        return [Memory("README.md", "README.md", read_document(os.path.join(self.place.root, "README.md")).text, {})]
+        listed = {entry.key for file, entry in self.all_entries() if entry.key != file}
+        covered = self.indexed | self.reached_from(self.entries.keys() - listed) | (listed - self.entries.keys())
+        return [note for file, note in self.store.notes.items() if file not in covered]
 
     @cached_property
-    def twin(self) -> Store | None:
-        """The profile store, where there is one to compare with."""
-        profile = self.place.profile
-        if not profile or profile == self.place.folder or self.place.file or not has_notes(profile):
-            return None
-        try:
-            twin = Store(Place(profile, "", "profile"), self.settings._replace(use_git=False))
-        except OSError as error:
-            self.unchecked["drift", f"{code(profile, 400)} cannot be read ({error.strerror})."] = None
-            return None
-        for file, document in twin.documents.items():
-            if document.problem:
-                self.unchecked["drift", f"The profile's {code(file)} {document.problem}."] = None
-        return twin
-
-    @cached_property
-    def dismissals(self) -> list[tuple[int, list[str]]]:
-        """The line number and the words of each line in `.dreamignore`: an id, or a rule and a glob."""
-        path = os.path.join(self.place.folder, IGNORE_FILE)
-        document = read_document(path) if os.path.lexists(path) else Document()
-        if document.problem:
-            self.unchecked["index", f"Nothing is dismissed: `{IGNORE_FILE}` {document.problem}."] = None
-        lines = (re.split(r"(?:^|\s)#", line)[0].strip().split(None, 1) for line in document.text.split("\n"))
-        return [(number, [words[0].lower(), *words[1:]]) for number, words in enumerate(lines, 1) if words]
-
-    @cached_property
-    def dismissals_by_word(self) -> dict[str, list[tuple[int, list[str]]]]:
-        return grouped(self.dismissals, lambda line: line[1][0])
-
-    def dismissed_by(self, finding: Finding) -> list[int]:
-        """The lines of `.dreamignore` that dismiss a finding."""
-        from fnmatch import fnmatchcase
-
-        lines = [number for number, _ in self.dismissals_by_word.get(finding.id, ())]
-        for number, words in self.dismissals_by_word.get(finding.rule, ()):
-            names = [finding.file, *(finding.related if finding.rule in ("duplicate", "conflict") else ())]
-            if any(fnmatchcase(nfc(name), nfc(words[-1]) if words[1:] else "*") for name in [*names, finding.subject]):
-                lines.append(number)
-        return lines
+    def referrers(self) -> dict[str, list[tuple[str, Link]]]:
+        """For each note, every link to it and every mention of its filename, with the file that holds that."""
+        found = defaultdict(list)
+        for file in self.store.files:
+            markdown = self.store.markdown(file)
+            for link in chain(markdown.links, markdown.names()):
+                if key := self.resolve(file, link):
+                    found[key].append((file, link))
+        return found
 
 
-def once(function: Callable[[Store], T]) -> Callable[[Store], T]:
-    """Remember, on the store, a result that several rules need."""
+@shared
+def former_names(store: Store) -> dict[str, str]:
+    repo = store.world.repo
+    files = (path.removeprefix(repo.prefix) for path in repo.history)
+    return {loose_name(file): file for file in files if file not in store.links.by_path}
 
-    @wraps(function)
-    def remembered(store: Store) -> T:
-        if function not in store.memo:
-            store.memo[function] = function(store)
-        return cast("T", store.memo[function])
 
-    return remembered
+def link_fate(store: Store, origin: str, link: Link) -> tuple[str, str]:
+    """What git saw happen to the absent target of a link, and its name now. Both may be empty."""
+    if link.kind == "wiki":
+        return store.world.repo.fate(former_names(store).get(loose_name(link.target), ""))
+    return store.world.repo.fate(link_path(origin, link.target))
+
+
+@shared
+def former_indexes(store: Store) -> list[Document | None]:
+    return store.world.repo.versions(store.index_file, 1 + MAX_FILE_BYTES // max(LOADED_UNITS, len(store.index.text)))
+
+
+@shared
+def former_lines(store: Store) -> dict[str, str]:
+    """The last line that git remembers in the index for each note, if that line is gone."""
+    present, former = set(store.index.text.split("\n")), dict[str, str]()
+    lines = chain.from_iterable(version.text.split("\n") for version in former_indexes(store) if version)
+    for line in filterfalse(present.__contains__, dict.fromkeys(lines)):
+        for entry in parse_entries(Markdown(line)):
+            if entry.listed and (key := store.links.resolve(store.index_file, entry.link)):
+                whole = entry.alone and ITEM.match(line) and not line.startswith("|")
+                former.setdefault(key, line if whole else "- " + line[entry.start : entry.end].rstrip(SEPARATORS))
+    return former
+
+
+# --- Dismissals -------------------------------------------------------------------------------------------------------
+
+
+class Dismissal(NamedTuple):
+    line: int
+    name: str  # An id, or a rule,
+    glob: str  # and then the files or subjects that it is dismissed for.
+
+
+class Dismissals:
+    """The lines of `.dreamignore`."""
+
+    def __init__(self, text: str) -> None:
+        self.lines = []
+        for number, line in enumerate(text.split("\n"), 1):
+            if words := re.split(r"(?:^|\s)#", line)[0].strip().split(None, 1):
+                self.lines.append(Dismissal(number, words[0].lower(), nfc("".join(words[1:]))))
+        self.by_name = grouped(self.lines, attrgetter("name"))
+
+    def matching(self, finding: Finding) -> list[Dismissal]:
+        names = [finding.file, finding.subject]
+        if finding.rule in ("duplicate", "conflict"):
+            names += finding.related
+        by_rule = self.by_name.get(finding.rule, ())
+        globbed = [line for line in by_rule if any(fnmatchcase(nfc(name), line.glob or "*") for name in names)]
+        return self.by_name.get(finding.id, []) + globbed
 
 
 # ======================================================================================================================
-# 5. Edits
+# 7. Edits
 # ======================================================================================================================
 
 
 class Draft:
-    """A store's files as they would be after some edits. Nothing here touches the disk."""
+    """A store's files as they would be after some fixes."""
 
     def __init__(self, store: Store) -> None:
         self.store = store
         self.changed: dict[str, Document | None] = {}  # None for a removed file.
-        self.needs_room = False
 
     def document(self, file: str) -> Document:
         document = self.changed.get(file, self.store.documents.get(file, Document()))
@@ -2720,24 +3042,137 @@ class Draft:
             raise Refusal(f"{code(file)} is removed by another of the chosen proposals")
         return document
 
+    def body(self, file: str) -> Markdown:
+        return without_frontmatter(self.document(file).text)
+
     def edit(self, file: str, edits: Iterable[Edit]) -> None:
-        if edits := list(edits):
-            self.changed[file] = self.document(file).edited(edits)
+        """An edit within a part that another one removes is moot. Any other overlap is a clash."""
+        kept: list[Edit] = []
+        for edit in sorted(set(edits), key=lambda edit: (edit.start, edit.start < edit.end, -edit.end, edit.text)):
+            if not kept or edit.start >= kept[-1].end:
+                kept.append(edit)
+            elif kept[-1].text or edit.end > kept[-1].end:
+                raise Refusal(f"two of the chosen proposals change the same text in {code(file)}")
+        if kept:
+            self.changed[file] = self.document(file).edited(kept)
 
-    def entries(self, file: str) -> list[Entry]:
-        if file not in self.changed and file in self.store.entries:
-            return [entry for entry, _ in self.store.entries[file]]
-        return parse_entries(Markdown(self.document(file).text))
 
-    def entries_for(self, key: str) -> list[tuple[str, Entry]]:
-        lists = (file for file in self.store.entries if self.changed.get(file, True) and file != key)
-        return [(file, e) for file in lists for e in self.entries(file) if self.store.resolve(file, e.link) == key]
+# --- Moving and removing blocks ---------------------------------------------------------------------------------------
+
+
+def is_title(block: Block) -> bool:
+    return block.kind == "heading" and block.rank == 1
+
+
+def family(markdown: Markdown, nth: int) -> list[Block]:
+    """A block, and all that it governs."""
+    head, end = markdown.blocks[nth], nth + 1
+    while end < len(markdown.blocks) and head in markdown.blocks[end].parents:
+        end += 1
+    return markdown.blocks[nth:end]
+
+
+def removal_of(markdown: Markdown, blocks: Iterable[Block]) -> Iterator[Edit]:
+    """Remove blocks, and with them each heading, label and table header that has nothing else under it."""
+    going = {block.start: block for block in blocks}
+    above = {parent.start: parent for block in going.values() for parent in block.parents}
+    yield from (Edit(block.start, block.end) for block in going.values())
+    for start, parent in sorted(above.items(), reverse=True):
+        if parent.kind in ("heading", "label", "header") and not is_title(parent):
+            members = family(markdown, markdown.block_at(start))
+            if all(block.start in going or block.kind == "divider" for block in members[1:]):
+                going[start] = parent
+                following = LINE.search(markdown.text, members[-1].end)
+                yield Edit(start, following.start() if following else len(markdown.text))
+
+
+def excerpt_of(markdown: Markdown, blocks: Iterable[Block]) -> str:
+    """Blocks word for word, each under what governs it, and then the link definitions that they use."""
+    parts, definitions = [], dict[str, None]()
+    context: tuple[Block, ...] = ()
+    last = Block(0, 0, "", 0, ())
+    for block in blocks:
+        new = [*(parent for parent in block.parents if parent not in context and not is_title(parent)), block]
+        if new[0].rank > LABEL_RANK and any(b.rank == LABEL_RANK and b not in block.parents for b in context):
+            parts.append("\n---\n")  # The last label no longer holds.
+        for part in new:
+            is_next_item = part.kind in ("item", "row") and last.kind in ("item", "row", "header")
+            parts.append(("" if is_next_item or part.start == last.end else "\n") + markdown.text_of(part))
+            definitions.update({found[0]: None for _, found in markdown.references(part.start, part.end)})
+            last = part
+        context = (*block.parents, block)
+    text = "".join(parts).lstrip("\n")
+    return text + "".join(f"\n{line}\n" for line in definitions if line not in text)
+
+
+# --- Relinking --------------------------------------------------------------------------------------------------------
+
+
+def unlinked(link: Link) -> Edit:
+    return Edit(link.start, link.end, re.sub(r"(?i)\.md\b", "", INLINE_LINK.sub(r"\1", link.label)))
+
+
+def retargeted(origin: str, link: Link, file: str) -> Iterator[Edit]:
+    """Aim a link at a file. A label that spells the old target changes with it."""
+    target = link_target(origin, file)
+    spellings = {"link": target, "wiki": stem(file), "name": link_path("", target)}
+    yield Edit(link.at, link.at + len(link.target), spellings[link.kind])
+    if link.kind == "link":
+        old, new, label = link_path("", link.target), spellings["name"], link.label.strip("`*_ ")
+        labels = {stem(old): stem(new), posixpath.basename(old): posixpath.basename(new), old: new}
+        if "/" in label and old.endswith(f"/{label}"):
+            labels[label] = new.replace("../", "")
+        if label in labels:
+            start = link.start + 1 + link.label.index(label)
+            yield Edit(start, start + len(label), labels[label])
+
+
+def without_entries(markdown: Markdown, entries: list[Entry], dropped: Collection[Link]) -> Iterator[Edit]:
+    """Take entries out of a line that has others which stay."""
+    heads = [entry for entry in entries if entry.listed]
+    staying = [e for e in entries if e.link not in dropped and (e.listed or e.link.kind != "name")]
+    cut = [e for e in heads if e.link in dropped and not any(e.start < other.start < e.end for other in staying)]
+    if len(cut) == len(heads):
+        cut = []
+    yield from (unlinked(entry.link) for entry in heads if entry.link in dropped and entry not in cut)
+    trailing = list(takewhile(cut.__contains__, reversed(heads)))
+    yield from (Edit(entry.start, entry.end) for entry in cut if entry not in trailing)
+    if trailing:
+        start, end = trailing[-1].line[0], trailing[0].end
+        rest = markdown.text[start : trailing[-1].start].rstrip("*_").rstrip(SEPARATORS)
+        yield Edit(start + len(rest), end, " |" if rest.startswith("|") else "")
+
+
+def relinked(store: Store, file: str, targets: dict[Link, str], home: str) -> Iterator[Edit]:
+    """The edits that give links of a file their new targets, as its text will spell them in the file `home`."""
+    markdown, entries = store.markdown(file), store.links.entries.get(file, [])
+    dropped = {link for link, target in targets.items() if not target}
+    for link, target in targets.items():
+        if target:
+            yield from retargeted(home, link, target)
+    blocks = []
+    for nth in sorted({markdown.block_at(link.start) for link in dropped}):
+        block = markdown.blocks[nth]
+        own = entries_in(entries, block)
+        heads = {entry.link for entry in own if entry.listed}
+        links = {entry.link for entry in own if entry.listed or entry.link.kind != "name"}
+        if heads and links <= dropped and len(family(markdown, nth)) == 1:
+            blocks.append(block)
+        else:
+            yield from without_entries(markdown, own, dropped)
+        dropped -= heads
+    yield from map(unlinked, dropped)
+    yield from removal_of(markdown, blocks)
+
+
+def entries_in(entries: list[Entry], block: Block) -> list[Entry]:
+    return entries[bisect_left(entries, (block.start,)) : bisect_left(entries, (block.end,))]
 
 
 # --- Index lines ------------------------------------------------------------------------------------------------------
 
-CONTINUATION = pattern(r"(?:\n[ \t]+(?=\S)(?![^\n]*(?:\[|\.md))[^\n]*)*\n?")
 TYPE_HEADING_FILLER = word_set("note memory memorie profile state status context preference rule and the about")
+SHORTEST_HOOK = 60  # Characters that a hook gets, however long its link is.
 
 
 def defused(prose: str) -> str:
@@ -2805,82 +3240,6 @@ def placed(text: str, note_type: str, line: str) -> Edit:
     return Edit(len(text), len(text), f"{gap}## {name.capitalize()}\n{line}\n")
 
 
-def add_entry(note: Memory, line: str, needs_room: bool, draft: Draft) -> None:
-    draft.needs_room |= needs_room
-    index = draft.store.index_file
-    if link_target(INDEX, note.file) not in draft.document(index).text or not draft.entries_for(note.key):
-        draft.edit(index, [placed(draft.document(index).text, note.type, line)])
-
-
-def item_end(text: str, line_end: int) -> int:
-    """Where a list item ends, with the indented lines that continue it and hold no link."""
-    return cast("re.Match[str]", CONTINUATION.match(text, line_end)).end()
-
-
-def unlinked(link: Link) -> Edit:
-    return Edit(link.start, link.end, re.sub(r"(?i)\.md\b", "", INLINE_LINK.sub(r"\1", link.label)))
-
-
-def drop_entry(file: str, entry: Entry, draft: Draft) -> None:
-    """Take one entry out. Other links on its line stay, and so does a sentence that it was only a word in."""
-    text = draft.document(file).text
-    start, end = entry.line
-    others = [] if entry.alone else [e for e in draft.entries(file) if start <= e.start < end and e != entry]
-    links = [other for other in others if other.link.kind != "name" or other.listed]
-    if not entry.listed or any(entry.start < other.start < entry.end for other in links):
-        edit = unlinked(entry.link)
-    elif not links:
-        edit = Edit(start, item_end(text, end))
-    elif entry.end < end:
-        edit = Edit(entry.start, entry.end)
-    else:
-        rest = text[start : entry.start].rstrip("*_").rstrip(SEPARATORS)
-        edit = Edit(start + len(rest), end, " |" if rest.startswith("|") else "")
-    draft.edit(file, [edit])
-
-
-def drop_entries(file: str, wanted: Callable[[Entry], bool], draft: Draft, keep_one: bool = False) -> None:
-    """Edits move the entries after them, so this works from the end, and reads again where a line is shared."""
-    matches = [entry for entry in draft.entries(file) if wanted(entry)]
-    if keep_one and matches:
-        matches.remove(max(matches, key=lambda entry: len(entry.hook)))
-    for entry in reversed(matches):
-        again = () if entry.alone else (other for other in draft.entries(file) if other.start == entry.start)
-        drop_entry(file, next(iter(again), entry), draft)
-
-
-def retargeted(origin: str, link: Link, file: str) -> Edit:
-    target = {"wiki": stem(file), "name": link_path("", link_target(origin, file))}.get(link.kind)
-    return Edit(link.at, link.at + len(link.target), target or link_target(origin, file))
-
-
-def repoint(origin: str, target: str, file: str, draft: Draft) -> None:
-    """Aim each link to `target` at `file`, or with no file make it plain text."""
-    links = [link for link in Markdown(draft.document(origin).text).links if nfc(link.target) == target]
-    draft.edit(origin, {retargeted(origin, link, file) if file else unlinked(link) for link in links})
-
-
-def mend_entry(origin: str, target: str, file: str, draft: Draft) -> None:
-    """Aim the entries for `target` at `file`; drop them if there is none, or if it has an entry of its own."""
-
-    def is_droppable(entry: Entry) -> bool:
-        return entry.link.target == target and (entry.listed or entry.link.kind != "name")
-
-    if not file or any(entry.listed and entry.link.target != target for _, entry in draft.entries_for(file)):
-        drop_entries(origin, is_droppable, draft)
-    if file:
-        draft.edit(origin, {retargeted(origin, e.link, file) for e in draft.entries(origin) if e.link.target == target})
-
-
-def rewrite_hook(origin: str, old_hook: str, note: Memory, draft: Draft) -> None:
-    for file, entry in draft.entries_for(note.key):
-        if file == origin and entry.hook == old_hook and entry.listed and entry.alone:
-            old = draft.document(file).text[entry.link.end : entry.end].lstrip("*_")  # Those close the link's emphasis.
-            start = entry.end - len(old)
-            hook = draft_hook(note, max(60, ENTRY_LENGTH - len(" — ") - (start - entry.line[0])))
-            return draft.edit(file, [Edit(start, entry.end, f" — {hook}")])
-
-
 # --- Making room ------------------------------------------------------------------------------------------------------
 
 DONE = cues(
@@ -2890,14 +3249,17 @@ DONE = cues(
 )
 FINISHED = pattern(DONE)
 TOO_FULL = "the index is too full of text other than entries"
+OVERFLOW_FRONTMATTER = (
+    "---\ndescription: Index entries moved out of the main index to make room\ntype: reference\n---\n"
+)
 
 
 def value_in_index(store: Store, entry: Entry) -> int:
     """Finished project work leaves the index first; feedback and user notes last."""
-    note = store.notes.get(store.resolve(store.index_file, entry.link) or "")
+    note = store.notes.get(store.links.resolve(store.index_file, entry.link) or "")
     if not note:
         return 2
-    if note.key in store.sub_indexes:
+    if note.key in store.links.sub_indexes:
         return 5
     summary = " ".join([entry.hook, note.description, note.meta.get("status", "")])
     if note.retired or (note.type == "project" and FINISHED.search(summary)):
@@ -2905,133 +3267,102 @@ def value_in_index(store: Store, entry: Entry) -> int:
     return {"project": 1, "reference": 3, "feedback": 4, "user": 4}.get(note.type, 2)
 
 
-def movable_items(draft: Draft) -> dict[tuple[int, int], list[Entry]]:
-    """The start and end of each item of the index, with its entries. One in which a comment opens or ends stays."""
-    text = draft.document(draft.store.index_file).text
-    entries = (entry for entry in draft.entries(draft.store.index_file) if entry.listed)
-    lines = grouped(entries, lambda entry: entry.line)
-    return {
-        (start, item_end(text, end)): on_line
-        for (start, end), on_line in lines.items()
-        if text.count("<!--", start, end) == text.count("-->", start, end)
-    }
+def movable_items(markdown: Markdown) -> Iterator[tuple[list[Block], list[Entry]]]:
+    """Each outermost item of an index that has entries: its blocks, and those entries."""
+    entries = [entry for entry in parse_entries(markdown) if entry.listed]
+    for nth, block in enumerate(markdown.blocks):
+        if block.kind in ("item", "row", "text") and not any(parent.kind == "item" for parent in block.parents):
+            blocks = family(markdown, nth) if block.kind == "item" else [block]
+            if own := entries_in(entries, block._replace(end=blocks[-1].end)):
+                yield blocks, own
 
 
-@once
+@shared
 def can_make_room(store: Store) -> bool:
     """Whether the index would be well within its caps with every entry moved out, and a few lines added."""
-    rest = store.index.edited(Edit(*item) for item in movable_items(Draft(store)))
+    blocks = chain.from_iterable(blocks for blocks, _ in movable_items(store.index_markdown))
+    rest = store.index.edited(Edit(block.start, block.end) for block in blocks)
     return measure_load(Document(rest.source + ("-" * ENTRY_LENGTH + "\n") * 4)).fullness < NEARLY_FULL
 
 
-def overflow_text(markdown: Markdown, items: list[tuple[int, int]]) -> str:
-    """A sub-index of the items, each under its old heading and with its old table header and link definitions."""
-    text, headings = markdown.text, markdown.headings
-    headers = [(match.start(), match[0]) for match in re.finditer(r"(?m)^\|[^\n]*\n\|[ :|-]+\n", text)]
-
-    def context(item: tuple[int, int]) -> tuple[int, int]:
-        return bisect_left(headings, item[:1]), bisect_left(headers, item[:1]) if text[item[0]] == "|" else 0
-
-    moved = "---\ndescription: Index entries moved out of the main index to make room\ntype: reference\n---\n"
-    for (heading, header), group in grouped(items, context).items():
-        title = text[slice(*markdown.line_bounds(headings[heading - 1][0]))].lstrip("# ") if heading else ""
-        moved += (f"\n## {title}\n" if title else "") + (f"\n{headers[header - 1][1]}" if header else "")
-        moved += "".join(text[start:end].rstrip("\n") + "\n" for start, end in group)
-    used = (match[0] for match in DEFINITION.finditer(markdown.prose) if f"[{match[1].lower()}]" in moved.lower())
-    return moved + "".join(f"\n{definition}\n" for definition in used)
-
-
 def make_room(draft: Draft) -> None:
-    """Move whole entries, word for word, into a new sub-index, and link that where the first entry stood."""
-    file = draft.store.index_file
-    index = draft.document(file)
-    name = next(name for name in numbered("more-notes.md") if name not in draft.store.by_path)
+    """Move whole items, word for word, into a new sub-index, and link that above the first entry."""
+    store, file = draft.store, draft.store.index_file
+    index, markdown = draft.document(file), draft.body(file)
+    name = next(name for name in numbered("more-notes.md") if name not in store.links.by_path)
     pointer = f"- [More notes]({name}) — other entries of this index; look there too\n"
-    load, movable, items = measure_load(index), movable_items(draft), []
-    candidates = sorted(movable, key=lambda at: (max(value_in_index(draft.store, e) for e in movable[at]), -at[0]))
-    lines, units = load.lines + 1, load.units + len(pointer) + 1
-    for start, end in candidates:
+    items = list(movable_items(markdown))
+    load, moved = measure_load(index), list[Block]()
+    lines, units = load.lines + 2, load.units + len(pointer) + 2
+    for blocks, _ in sorted(
+        items, key=lambda item: (max(value_in_index(store, e) for e in item[1]), -item[0][0].start)
+    ):
         if lines <= LOADED_LINES * ROOMY and units <= LOADED_UNITS * ROOMY:
             break
-        items.append((start, end))
-        lines, units = lines - index.text.count("\n", start, end), units - utf16_length(index.text[start:end])
-    at = min((start for start, _ in candidates if index.text[start] != "|"), default=len(index.text))
-    pointer = "\n" * (at == len(index.text)) + pointer
-    draft.edit(file, [Edit(at, at, pointer), *(Edit(start, end) for start, end in items)])
+        text = "".join(map(markdown.text_of, blocks))
+        lines, units, moved = lines - text.count("\n"), units - utf16_length(text), moved + blocks
+    if not moved:
+        raise Refusal(TOO_FULL)
+    first = items[0][0][0]
+    top = next(filterfalse(is_title, first.parents), first)
+    pointer += "" if top.kind == "item" else "\n"
+    draft.edit(file, [Edit(top.start, top.start, pointer), *removal_of(markdown, moved)])
     if measure_load(draft.document(file)).fullness >= NEARLY_FULL:
         raise Refusal(TOO_FULL)
-    moved = overflow_text(Markdown(index.text), sorted(items))
-    draft.changed[name] = Document(moved.replace("\n", "\r\n") if "\r\n" in index.source else moved)
+    text = OVERFLOW_FRONTMATTER + excerpt_of(markdown, sorted(moved))
+    draft.changed[name] = Document(text.replace("\n", "\r\n") if "\r\n" in index.source else text)
 
 
-def ask_for_room(draft: Draft) -> None:
-    draft.needs_room = True
+def label_of(markdown: Markdown, block: Block) -> tuple[str, ...]:
+    return tuple(" ".join(markdown.text_of(parent).split()) for parent in block.parents if not is_title(parent))
+
+
+def only_in(markdown: Markdown, other: Markdown) -> list[Block]:
+    """The blocks of a text that another lacks, or has under a different label."""
+    known = {(label_of(other, block), *other.text_of(block).split()) for block in other.blocks}
+    return [b for b in markdown.blocks if (label_of(markdown, b), *markdown.text_of(b).split()) not in known]
 
 
 # --- Notes ------------------------------------------------------------------------------------------------------------
 
 
-def replace_path(file: str, token: str, new_token: str, draft: Draft) -> None:
-    text = draft.document(file).text
-    spans = ((text.index(span, start), span) for start, span in Markdown(text).spans() if nfc(span) == token)
-    draft.edit(file, [Edit(start, start + len(span), new_token) for start, span in spans])
-
-
-def only_in(text: str, kept: str) -> list[str]:
-    """The paragraphs of a text, cut down to the lines that `kept` lacks. Code, comments and tables stay whole."""
-    known, shape, done = {" ".join(line.split()) for line in kept.split("\n")}, [], 0
-    for kind, start, end in find_hidden(text):
-        if kind != "span":
-            shape += [text[done:start], HIDDEN * (end - start)]
-            done = end
-    paragraphs = []
-    for match in re.finditer(r"[^\n]+(?:\n[^\n]+)*", "".join(shape) + text[done:]):
-        lines = text[match.start() : match.end()].split("\n")
-        if new := [line for line in lines if line.strip() and " ".join(line.split()) not in known]:
-            paragraphs.append("\n".join(lines if HIDDEN in match[0] or "|" in match[0] else new))
-    return paragraphs
-
-
-def lists_target(targets: Collection[str], entry: Entry) -> bool:
-    return entry.listed and entry.link.target in targets
-
-
-def remove_note(note: Memory, kept: Memory | None, draft: Draft) -> None:
-    """Remove a note and its entries. Links to it go to the note that is kept, or become plain text."""
-    store = draft.store
-    draft.document(note.file)  # This refuses if it is removed already.
-    if not kept or any(entry.listed for _, entry in draft.entries_for(kept.key)):
-        for file, found in grouped(draft.entries_for(note.key), lambda pair: pair[0]).items():
-            drop_entries(file, partial(lists_target, {entry.link.target for _, entry in found}), draft)
-    draft.changed[note.file] = None
-    for file in [store.index_file, *store.notes]:
-        if draft.changed.get(file, True):
-            markdown = Markdown(draft.document(file).text)
-            links = [*markdown.links, *(markdown.names() if stem(note.file) in markdown.text else ())]
-            links = [link for link in links if store.resolve(file, link) == note.key]
-            new = kept.file if kept and kept.file != file else ""
-            draft.edit(file, {retargeted(file, link, new) if new else unlinked(link) for link in links})
-
-
-def merge_notes(note: Memory, kept: Memory, heading: str, draft: Draft) -> None:
-    """Move what only `note` says into `kept`, word for word, then remove it."""
-    document, known = draft.document(note.file), draft.document(kept.file).text
-    if posixpath.dirname(note.file) != posixpath.dirname(kept.file):
-        links = (link for link in Markdown(document.text).links if link.kind == "link")
-        document = document.edited({retargeted(kept.file, link, link_path(note.file, link.target)) for link in links})
-    front = parse_frontmatter(document.text)
-    paragraphs = only_in(document.text[front.end :], known)
-    # Its summaries go too where they hold a fact, and its description where it has words, that would be lost.
-    for summary in [*front.meta.values(), *(entry.hook for _, entry in draft.entries_for(note.key))]:
-        said = "\n".join([known, *paragraphs])
+def merge_notes(draft: Draft, fix: Retire) -> None:
+    """Append to the kept note, word for word, what only the retired one says: in its summaries, then in its body."""
+    store, known = draft.store, draft.document(fix.into).text
+    body, note = draft.body(fix.file), store.notes[fix.file]
+    moved = excerpt_of(body, only_in(body, draft.body(fix.into)))
+    hooks = [entry.hook for _, entry in store.links.all_entries() if entry.key == fix.file]
+    for summary in [*note.meta.values(), *hooks]:
+        said = f"{known}\n{moved}"
         new_words = summary == note.description and not content_words(summary) <= content_words(said)
         if new_words or any(not holds(said, fact) for _, fact in find_facts(summary)):
-            paragraphs.insert(0, summary)
-    if paragraphs:
+            moved = f"{summary}\n\n{moved}"
+    if moved:
         gap = "\n" if known.endswith("\n") else "\n\n"
-        addition = "\n\n".join([f"## {heading} {plain_text(stem(note.file))}", *paragraphs])
-        draft.edit(kept.file, [Edit(len(known), len(known), f"{gap}{addition}\n")])
-    remove_note(note, kept, draft)
+        addition = f"{gap}## {fix.heading} {plain_text(stem(fix.file))}\n\n{moved.rstrip()}\n"
+        draft.edit(fix.into, [Edit(len(known), len(known), addition)])
+
+
+def new_targets(store: Store, fixes: Sequence[Fix]) -> dict[str, dict[Link, str]]:
+    """For each file, the links that the fixes aim elsewhere, or with "" nowhere."""
+    targets: dict[str, dict[Link, str]] = defaultdict(dict)
+    homes = {fix.file: fix.into for fix in fixes if isinstance(fix, Retire)}
+    for file, home in homes.items():
+        if home and posixpath.dirname(home) != posixpath.dirname(file):
+            links = (link for link in store.markdown(file).links if link.kind == "link")
+            targets[file].update((link, link_path(file, link.target)) for link in links)
+    for fix in fixes:
+        if isinstance(fix, Relink):
+            targets[fix.file].update(dict.fromkeys(fix.links, homes.get(fix.to, fix.to)))
+    listed = set(store.links.listed) if homes else set()
+    for file, home in homes.items():
+        for origin, link in store.links.referrers.get(file, ()):
+            is_entry = any(entry.link == link for entry in store.links.listed.get((origin, file), ()))
+            is_spare = is_entry and not listed.isdisjoint([(origin, home), (store.index_file, home)])
+            targets[origin][link] = "" if is_spare or homes.get(origin, origin) == home else home
+            if is_entry:
+                listed.add((origin, home))
+    return targets
 
 
 # --- Typed entries ----------------------------------------------------------------------------------------------------
@@ -3046,14 +3377,14 @@ def entry_rank(today: date, entry: Memory) -> tuple[int, date]:
 def listed_path(store: Store, item: str) -> str:
     """The path that an item of a `Files` list means; empty for a glob, or where it cannot be checked."""
     path = item.partition(" (")[0].strip("` ").replace(" ", "%20")
-    return repo_path(path, store.tree).replace("%20", " ") if store.tree else ""
+    return repo_path(path, store.world.project).replace("%20", " ") if store.world.project else ""
 
 
-@once
+@shared
 def dead_files(store: Store) -> set[str]:
     """The items of all `Files` lists that are missing, and that git does not ignore."""
     paths = {item: listed_path(store, item) for memory in store.memories for item, _ in memory.cited}
-    if not paths or not (tree := store.tree):
+    if not paths or not (tree := store.world.project):
         return set()
     absent = {path for path in paths.values() if path and not tree.has(path)}
     absent -= tree.ignored(absent)
@@ -3062,18 +3393,28 @@ def dead_files(store: Store) -> set[str]:
 
 def merged_prose(twins: list[Memory], chosen: Collection[str]) -> list[str]:
     """The first entry's insight and detail, then whatever only the others say, remarks in their fields included."""
-    insights = dict.fromkeys(entry.meta["insight"] for entry in twins if "insight" in entry.meta)
-    lines = [f"- **{'Also' if nth else 'Insight'}:** {insight}".rstrip() for nth, insight in enumerate(insights)]
-    lines[1:1] = filter(None, [twins[0].detail])
+    insights = list(dict.fromkeys(entry.meta["insight"] for entry in twins if "insight" in entry.meta))
+    lines = [f"- **Insight:** {insight}".rstrip() for insight in insights[:1]]
+    lines += filter(None, [twins[0].detail])
+    lines += [f"- **Also:** {insight}".rstrip() for insight in insights[1:]]
+    if len(twins) == 1:
+        return lines
     for entry in twins[1:]:
-        lines += only_in(entry.detail, "\n".join(lines))
-    values = (entry.meta.get(key, "") for entry in twins for key in ("confidence", "date")) if twins[1:] else ()
+        detail = Markdown(entry.detail)
+        lines += filter(None, [excerpt_of(detail, only_in(detail, Markdown("\n".join(lines)))).rstrip()])
+    values = (entry.meta.get(key, "") for entry in twins for key in ("confidence", "date"))
     remarks = (value for value in values if value not in chosen and re.search(r"[^\W\d]{3}", SCORE.sub("", value)))
     return lines + [f"- **Also:** {remark}" for remark in dict.fromkeys(remarks)]
 
 
-def tidy_entry(store: Store, twins: list[Memory]) -> tuple[tuple[int, date], int, str]:
-    """The rank, the line and the text of one entry made from all those with a key."""
+class Tidied(NamedTuple):
+    rank: tuple[int, date]
+    line: int
+    text: str
+
+
+def tidy_entry(store: Store, twins: list[Memory]) -> Tidied:
+    """One entry made from all those with a key."""
     twins = sorted(twins, key=lambda entry: entry.recorded or date.min, reverse=True)
     newest, surest, today = twins[0], max(twins, key=lambda entry: entry.confidence or 0), store.settings.today
 
@@ -3086,7 +3427,7 @@ def tidy_entry(store: Store, twins: list[Memory]) -> tuple[tuple[int, date], int
     fields = {
         "Confidence": f"{score[1]}/10{score.string[score.end() :]}" if score else joined("confidence"),
         "Source": joined("source"),
-        "Files": joined("files") if live == paths and not twins[1:] else ", ".join(live),
+        "Files": joined("files") if live == paths and len(twins) == 1 else ", ".join(live),
         "Date": newest.meta["date"] if newest.recorded else joined("date"),
         "Supersedes": joined("supersedes"),
         "Superseded-by": joined("superseded_by"),
@@ -3095,62 +3436,90 @@ def tidy_entry(store: Store, twins: list[Memory]) -> tuple[tuple[int, date], int
     lines = [f"- **{name}:** {value or gaps[name]}" for name, value in fields.items() if value or name in gaps]
     prose = merged_prose(twins, [surest.meta.get("confidence", ""), *filter(None, fields.values())])
     rank = entry_rank(today, surest)[0], entry_rank(today, newest)[1]
-    return rank, newest.line or 1, "\n".join([f"### {newest.key}", *prose, *lines])
+    return Tidied(rank, newest.line or 1, "\n".join([f"### {newest.key}", *prose, *lines]))
 
 
-def mergeable(entries: list[Memory]) -> Iterator[list[Memory]]:
+def mergeable(entries: Sequence[Memory]) -> Iterator[list[Memory]]:
     """The entries by key. Those that contradict each other are for a person to settle, and stay apart."""
     for twins in grouped(entries, lambda entry: entry.key.lower()).values():
-        statements = [parse_statements(entry.text) for entry in twins[:10]] if twins[1:] else []
+        statements = [parse_statements(entry.text) for entry in twins[:10]]
         if any(any(disagreements(*pair)) for pair in combinations(statements, 2)):
             yield from ([entry] for entry in twins)
         else:
             yield twins
 
 
-def tidy_entries(draft: Draft) -> None:
+def tidy_entries(store: Store, markdown: Markdown) -> list[Edit]:
     """Rewrite the entries in their tidy form. Under each heading, they take the places that the old ones had."""
-    file = draft.store.index_file
-    markdown = Markdown(text := draft.document(file).text)
-    entries, edits = parse_typed_entries(file, markdown), []
-    heading_lines = {markdown.line_at(start) for start, level, _ in markdown.headings if level <= 3}
+    text, entries, edits = markdown.text, parse_typed_entries(store.index_file, markdown).memories, []
+    heading_lines = {markdown.line_at(start) for start, level, _ in markdown.headings if level <= ENTRY_LEVEL}
     dividers = sorted(heading_lines - {entry.line for entry in entries})
-    tidied = sorted(
-        (tidy_entry(draft.store, twins) for twins in mergeable(entries)), key=lambda tidy: tidy[0], reverse=True
-    )
-    waiting = grouped(reversed(tidied), lambda tidy: bisect_left(dividers, tidy[1]))
+    tidied = sorted((tidy_entry(store, twins) for twins in mergeable(entries)), key=attrgetter("rank"), reverse=True)
+    waiting = grouped(reversed(tidied), lambda tidy: bisect_left(dividers, tidy.line))
     for entry in entries:
         first = (entry.line or 1) - 1
         start, end = markdown.line_starts[first], markdown.line_starts[first + entry.text.count("\n") + 1] - 1
         if queue := waiting.get(bisect_left(dividers, first + 1)):
-            edits.append(Edit(start, end, queue.pop()[2]))
+            edits.append(Edit(start, end, queue.pop().text))
         else:  # It was merged into another. The blank line above it goes too.
-            edits.append(Edit(max(0, start - (2 if text.endswith("\n\n", 0, start) else 1)), end))
-    present = {section_name(title) for _, level, title in markdown.headings if level < 3}
+            edits.append(Edit(len(text[:start].removesuffix("\n").removesuffix("\n")), end))
+    present = {section_name(title) for _, level, title in markdown.headings if level < ENTRY_LEVEL}
     if absent := "".join(f"\n## {section}\n" for section in SECTIONS if section not in present):
         edits.append(Edit(len(text), len(text), absent if text.endswith("\n") else f"\n{absent}"))
-    draft.edit(file, (edit for edit in edits if edit.text.split() != text[edit.start : edit.end].split()))
+    return [edit for edit in edits if edit.text.split() != text[edit.start : edit.end].split()]
 
 
 # --- Patches ----------------------------------------------------------------------------------------------------------
 
 
-def drafted(store: Store, fixes: Iterable[Fix]) -> Draft:
-    """Run fixes in turn: rewordings, then removals, then making room if asked or if the index grew past a cap."""
-    draft = Draft(store)
-    for fix in sorted(fixes, key=lambda fix: fix.removes_note):
-        fix.draft(draft)
-    load = measure_load(draft.document(store.index_file)) if store.index_file in draft.changed else store.load
-    overflows = load and load.first_lost and not (store.load and store.load.first_lost)
-    if overflows or (draft.needs_room and load and load.fullness >= NEARLY_FULL):
+def drafted(store: Store, fixes: Sequence[Fix]) -> Draft:
+    """Carry fixes out in rounds: edits in place, merges and removals, new index lines, and making room."""
+    draft, retired = Draft(store), [fix for fix in fixes if isinstance(fix, Retire)]
+    homes = {fix.file: fix.into for fix in retired}
+    edits: dict[str, list[Edit]] = defaultdict(list)
+    for file, targets in new_targets(store, fixes).items():
+        edits[file] += relinked(store, file, targets, homes.get(file) or file)
+    for fix in fixes:
+        if isinstance(fix, Replace):
+            edits[fix.file] += fix.edits
+    for file in edits:
+        draft.edit(file, edits[file])
+    for fix in retired:
+        if fix.into in homes or draft.changed.get(fix.file, True) is None:
+            raise Refusal(
+                f"{code(fix.into if fix.into in homes else fix.file)} is removed by another of the chosen proposals"
+            )
+        if fix.into:
+            merge_notes(draft, fix)
+        draft.changed[fix.file] = None
+    added = [fix for fix in fixes if isinstance(fix, AddLine) and fix.file not in homes]
+    for note_type, same in grouped(added, lambda fix: store.notes[fix.file].type).items():
+        lines = "\n".join(fix.line for fix in same)
+        draft.edit(store.index_file, [placed(draft.document(store.index_file).text, note_type, lines)])
+    if needs_room(draft, fixes):
         make_room(draft)
+    check_encodings(draft)
+    return draft
+
+
+def needs_room(draft: Draft, fixes: Sequence[Fix]) -> bool:
+    """Whether a fix asks for room in an index that is nearly full, or the index has grown past a cap."""
+    store, index = draft.store, draft.document(draft.store.index_file)
+    if any(isinstance(fix, MakeRoom) or (isinstance(fix, AddLine) and fix.needs_room) for fix in fixes):
+        return measure_load(index).fullness >= NEARLY_FULL
+    has_grown = len(index.text) > len(store.index.text) and store.load and not store.load.first_lost
+    return bool(has_grown and measure_load(index).first_lost)
+
+
+def check_encodings(draft: Draft) -> None:
     for file, new in draft.changed.items():
-        old = store.documents.get(file, Document())
-        if old.symlink or old.problem or old.encoding.startswith("utf-16"):
-            raise Refusal(f"{code(file)} {old.problem or ('is a symlink' if old.symlink else 'is saved as UTF-16')}")
+        old = draft.store.documents.get(file, Document())
+        if old.problem or old.symlink:
+            raise Refusal(f"{code(file)} {old.problem or 'is a symlink'}")
+        if old.encoding.startswith("utf-16"):
+            raise Refusal(f"{code(file)} is saved as UTF-16")
         if new and not new.is_encodable():
             raise Refusal(f"{code(file)} is saved as {new.encoding}, which cannot hold the new text")
-    return draft
 
 
 def quoted_path(path: str) -> bytes:
@@ -3177,14 +3546,9 @@ def file_diff(path: str, before: bytes | None, after: bytes | None, mode: int) -
     return b"".join(lines)
 
 
-def patch_folder(store: Store) -> str:
-    """From anywhere but the top of the enclosing repo, `git apply` can exit 0 and do nothing."""
-    return git_top(store.place.folder) or store.place.folder
-
-
 def draft_diff(draft: Draft) -> bytes:
     store, parts = draft.store, []
-    prefix = relative(store.place.folder, patch_folder(store))
+    prefix = relative(store.place.folder, store.world.patch_folder)
     for file, new in sorted(draft.changed.items()):
         old = store.documents.get(file)
         before, after = old.data() if old else None, new.data() if new else None
@@ -3205,7 +3569,7 @@ def patch_for(store: Store, findings: list[Finding]) -> bytes:
     try:
         return diff(findings)
     except Refusal as whole:
-        removals = [finding for finding in findings if finding.fix and finding.fix.removes_note]
+        removals = [finding for finding in findings if isinstance(finding.fix, Retire)]
         for chosen in chain(combinations(findings, 1), combinations(removals, 2)):
             try:
                 diff(chosen)
@@ -3232,19 +3596,15 @@ def identified(finding: Finding, rule: str) -> Finding:
 
 
 def why_dismissed(store: Store, file: str, rule: str) -> str:
-    dismissed = store.dismissed_by(identified(Finding(file, None, file, ""), rule))
+    dismissed = store.dismissals.matching(identified(Finding(file, None, file, ""), rule))
     return f"it is dismissed in `{IGNORE_FILE}`" if dismissed else ""
 
 
-def essence(document: Document) -> tuple[str, ...]:
-    """What a note says, without its line ends and Claude Code's bookkeeping."""
-    text = nfc(document.text)
-    front = parse_frontmatter(text)
-    fields = (f"{key}: {value}" for key, value in front.meta.items() if value and key not in BOOKKEEPING_KEYS)
-    return (text[front.end :].strip(), *sorted(fields))
+def twin_documents(store: Store) -> dict[str, Document]:
+    return store.twin.documents if store.twin else {}
 
 
-@once
+@shared
 def profile_notes(store: Store) -> dict[str, str | None]:
     """Each note of the profile store, with the repo store's file of exactly that name."""
     twin, own = store.twin, {nfc(file): file for file in store.documents}
@@ -3252,9 +3612,9 @@ def profile_notes(store: Store) -> dict[str, str | None]:
     return {file: own.get(nfc(file)) for file in files}
 
 
-@once
+@shared
 def differing(store: Store) -> list[tuple[str, str]]:
-    theirs = store.twin.documents if store.twin else {}
+    theirs = twin_documents(store)
     pairs = ((own, file) for file, own in profile_notes(store).items() if own)
     pairs = (pair for pair in pairs if not store.documents[pair[0]].problem and not theirs[pair[1]].problem)
     return [
@@ -3271,79 +3631,61 @@ def gist(document: Document) -> str:
     return body + description if 0 < len(body) <= 40 else body
 
 
-@once
+@shared
 def files_by_gist(store: Store) -> dict[str, str]:
     return {gist(document): file for file, document in store.documents.items() if document.text.strip()}
 
 
 def why_not_copied(store: Store, file: str, document: Document) -> str:
+    world = store.world
     if document.symlink or document.problem:
         return "it is a symlink" if document.symlink else f"it {document.problem}"
-    target = os.path.join(store.place.folder, file)
-    if (taken := store.by_path.get(nfc(file).casefold())) or os.path.lexists(target):
+    if (taken := store.links.by_path.get(nfc(file).casefold())) or world.has(file):
         return f"the name is taken by {code(taken or file)}"
-    if any(
-        above in store.documents or os.path.isfile(os.path.join(store.place.folder, above)) for above in parents(file)
-    ):
+    if any(above in store.documents or world.has_file(above) for above in parents(file)):
         return "its folder's name is taken by a file or a symlink"
     if (said := gist(document)) and (twin := files_by_gist(store).get(said)):
         return f"the repo store has the same text in {code(twin)}"
-    if fate := store.fate(INDEX, Link("link", link_target(INDEX, file), "", 0, 0, 0))[0]:
+    if fate := world.repo.fate(nfc(file))[0]:
         return f"git shows that it was {fate}, and a copy would undo that"
-    if store.history_is_partial:
+    if world.repo.is_partial:
         return "the git history is too shallow to tell whether the repo deleted it"
     if any(find_secrets(document.text)):
         return "it looks like it holds a secret"
-    return why_dismissed(store, file, "profile-only")
+    return why_dismissed(store, file, "profile-only") or store.format.closed
 
 
-def why_unlisted(note: Memory) -> str:
-    """Why a note may be out of the index on purpose."""
-    name = stem(note.file).lower()
-    if name.partition(".")[0] == "readme":
-        return "it is a README"
-    if "template" in (name.strip("_"), note.type) or re.search(
-        r"(?i)(?:^|/)_?templates?/|\.template\.md$|(?:^|/)_template", note.file
-    ):
-        return "it is a template"
-    if name.endswith("template") and re.search(r"\{\{|<[a-z -]+>|YYYY", note.text):
-        return "it is a template"
-    return note.retired and f"it is {note.retired}"
-
-
-@once
+@shared
 def why_index_is_closed(store: Store) -> str:
     if store.index.problem:
         return f"the index {store.index.problem}"
-    if store.index_file not in store.documents and os.path.lexists(os.path.join(store.place.folder, INDEX)):
+    if store.index_file not in store.documents and store.world.has(INDEX):
         return "the index's name is taken by a folder"
-    if store.contents.format != "notes":
-        return "nothing is added to a file of typed entries"
     if CONFLICT_MARKERS.search(store.index_markdown.prose):
         return "the index has conflict markers"
-    if store.index.symlink and leaves_project(store.place, store.index_file):
+    if store.index.symlink and store.world.leaves_project(store.index_file):
         return f"the index {OUTSIDE}"
     if not Markdown(f"{store.index.text}\n\nend").prose.endswith("end"):
         return "the index ends inside a code fence that is never closed"
-    return ""
+    return store.format.closed
 
 
-@once
-def renamed_entries(store: Store) -> dict[str, str]:
-    """Each note that git shows was renamed, with the old name that the index still links."""
-    dead = (entry.link for entry, key in store.entries[store.index_file] if not key and entry.listed)
-    return {store.fate(store.index_file, link)[1]: link.target for link in dead}
+@shared
+def renamed_entries(store: Store) -> dict[str, Link]:
+    """Each note that git shows was renamed, with the index's link to its old name."""
+    dead = (entry.link for entry in store.links.entries[store.index_file] if entry.listed and not entry.key)
+    return {link_fate(store, store.index_file, link)[1]: link for link in dead}
 
 
 def why_not_indexed(store: Store, note: Memory, line: str) -> str:
     if reason := why_unlisted(note) or why_index_is_closed(store) or why_dismissed(store, note.file, "orphan"):
         return reason
-    if note.file in store.former_lines:
+    if note.file in former_lines(store):
         return "git shows that its line was once removed"
-    if note.file in renamed_entries(store):
-        return f"its entry still has its old name, {code(renamed_entries(store)[note.file])}"
+    if old := renamed_entries(store).get(note.file):
+        return f"its entry still has its old name, {code(old.target)}"
     links = Markdown(line).links
-    if not links or store.by_path.get(link_path(INDEX, links[0].target), note.file) != note.file:
+    if not links or store.links.by_path.get(link_path(INDEX, links[0].target), note.file) != note.file:
         return "no link can spell its name"
     return "its name looks like a secret" if any(find_secrets(line)) else ""
 
@@ -3356,8 +3698,8 @@ def plan_copies(store: Store) -> Iterator[Action]:
             claims = [nfc(file).casefold(), "\0" + (gist(document) or file)]
             rival = next((planned[claim] for claim in claims if claim in planned), "")
             reason = why_not_copied(store, file, document) or (rival and f"{code(rival)} has its name or its text")
-            reason = reason or "nothing is added to a store of typed entries" * (store.contents.format != "notes")
-            planned.update({} if reason else dict.fromkeys(claims, file))
+            if not reason:
+                planned.update(dict.fromkeys(claims, file))
             yield Action("copy", file, "held" if reason else "planned", reason or "it is only in the profile store")
     for own, _ in differing(store):
         yield Action("copy", own, "held", "it differs between the stores, and a copy never overwrites")
@@ -3375,14 +3717,14 @@ def why_spoilt(index: Document, grown: Document, grown_load: Load) -> str:
     return ""
 
 
-@once
+@shared
 def safe_plan(store: Store) -> Plan:
     """What --apply-safe would add, and what it would hold back. With little room, feedback notes go first."""
     actions, after = list(plan_copies(store)), store
     if store.twin and (copies := {a.file: store.twin.documents[a.file] for a in actions if a.status == "planned"}):
-        after = Store(store.place, store.settings, dict(sorted({**store.documents, **copies}.items())))
+        after = Store(store.world, store.settings, dict(sorted({**store.documents, **copies}.items())))
     index, load = store.index, store.load or Load(0, 0, 0, None)
-    for note in sorted(after.orphans, key=lambda note: (note.type != "feedback", note.type != "user", note.file)):
+    for note in sorted(after.links.orphans, key=lambda note: (note.type != "feedback", note.type != "user", note.file)):
         line = index_line(note)
         reason = why_not_indexed(store, note, line)
         if not reason and (load.lines >= LOADED_LINES or load.units + len(line) > LOADED_UNITS):
@@ -3408,10 +3750,11 @@ def without_lines(index: Document, lines: Iterable[str], headings: Collection[st
 
 
 # ======================================================================================================================
-# 6. Detectors
+# 8. Rules
 # ======================================================================================================================
 
-Check = Callable[[Store], Iterable[Finding]]
+Check = Callable[[Store], Iterable[Union[Finding, Unchecked]]]
+Need = Callable[[Store], str]  # Why a rule cannot run on a store; empty if it can.
 
 
 class Rule(NamedTuple):
@@ -3421,6 +3764,7 @@ class Rule(NamedTuple):
     proposal: str | None
     step: str  # What to do, where a finding has nothing more exact to say.
     check: Check
+    needs: Need | None
 
     @property
     def manual(self) -> list[str]:
@@ -3431,15 +3775,37 @@ class Rule(NamedTuple):
 RULES: dict[str, Rule] = {}
 
 
-def rule(detector: str, severity: str, proposal: str | None, step: str) -> Callable[[Check], Check]:
+def rule(
+    detector: str, severity: str, proposal: str | None, step: str, needs: Need | None = None
+) -> Callable[[Check], Check]:
     """Declare a rule. Its name is the function's, and its docstring is what --explain prints."""
 
     def declare(check: Check) -> Check:
         name = check.__name__.replace("_", "-")
-        RULES[name] = Rule(detector, name, severity, proposal, step, check)
+        RULES[name] = Rule(detector, name, severity, proposal, step, check, needs)
         return check
 
     return declare
+
+
+def a_project(store: Store) -> str:
+    return "" if store.place.root else "No project is known for this store; give `--root`."
+
+
+def linked_memories(store: Store) -> str:
+    return "" if store.format.has_links else f"{store.format.name} records have no links."
+
+
+def a_folder_of_its_own(store: Store) -> str:
+    if store.place.file:
+        return "A single file has no profile twin."
+    return "A subagent store has no profile twin." if store.place.kind == "subagent" else ""
+
+
+def a_twin(store: Store) -> str:
+    if reason := a_folder_of_its_own(store):
+        return reason
+    return store.world.profile.reason if isinstance(store.world.profile, Unchecked) else ""
 
 
 def about(memory: Memory, message: str, **details: Any) -> Finding:
@@ -3451,12 +3817,19 @@ def about(memory: Memory, message: str, **details: Any) -> Finding:
 
 def within(memory: Memory, line: int | None, subject: str, message: str, **details: Any) -> Finding:
     """A finding about something that a memory says."""
-    finding = about(memory, message, **{"identity": (memory.key, subject), **details})
-    return finding._replace(line=line, subject=subject, related=finding.related or [memory.key] * (not memory.is_note))
+    details.setdefault("identity", (memory.key, subject))
+    if not memory.is_note and not details.get("related"):
+        details["related"] = [memory.key]
+    return about(memory, message, **details)._replace(line=line, subject=subject)
+
+
+def at_entry(store: Store, file: str, entry: Entry, message: str, *related: str, **details: Any) -> Finding:
+    line = store.markdown(file).line_at(entry.start)
+    return Finding(file, line, entry.link.target, message, list(filter(None, related)), **details)
 
 
 def removal(memory: Memory) -> Fix | None:
-    return Fix(partial(remove_note, memory, None), removes_note=True) if memory.is_note else None
+    return Retire(memory.file) if memory.is_note else None
 
 
 def excerpt(text: str, start: int, end: int) -> str:
@@ -3486,59 +3859,82 @@ def orphan_fix(store: Store, note: Memory, action: Action) -> Fix | None:
     cramped = action.reason == NO_ROOM or bool(store.load and store.load.fullness >= NEARLY_FULL)
     if why_index_is_closed(store) or (cramped and not can_make_room(store)):
         return None
-    if old_name := renamed_entries(store).get(note.file):
-        return Fix(partial(mend_entry, store.index_file, old_name, note.file))
-    return Fix(partial(add_entry, note, store.former_lines.get(note.file, action.line), cramped))
+    if old := renamed_entries(store).get(note.file):
+        return Relink(store.index_file, [old], note.file)
+    return AddLine(note.file, former_lines(store).get(note.file, action.line), cramped)
 
 
 @rule("index", WARNING, INDEX_CLEANUP, "Index it, or delete it if it is no longer wanted.")
-def orphan(store: Store) -> Iterator[Finding]:
+def orphan(store: Store) -> Iterator[Finding | Unchecked]:
     """Neither the index nor a sub-index names the note.
 
     A sub-index is a note that mostly lists notes; one that the index does not reach is itself the orphan.
     --apply-safe adds the missing line unless it has a reason to hold back. A README, a template and a retired note
     are usually left out on purpose, and are only info.
     """
-    actions = safe_plan(store).actions if store.orphans else []
-    held = {action.file: action for action in actions if action.kind == "index" and action.status == "held"}
-    for note in store.orphans:
-        if action := held.get(note.file):
-            old = f" The line was {code(line)}." if (line := store.former_lines.get(note.file)) else ""
-            message = f"No index entry names it, and `--apply-safe` holds back: {action.reason}.{old}"
-            on_purpose = {"severity": INFO, "step": "Leave it out, or index it."} if why_unlisted(note) else {}
-            yield about(note, message, fix=orphan_fix(store, note, action), **on_purpose)
-        else:
+    if not store.links.orphans:
+        return
+    held = {a.file: a for a in safe_plan(store).actions if a.kind == "index" and a.status == "held"}
+    for note in store.links.orphans:
+        action = held.get(note.file)
+        if not action:
             yield about(note, "No index entry names it.", proposal=None, step="Run `--apply-safe`.")
+            continue
+        message = f"No index entry names it, and `--apply-safe` holds back: {action.reason}."
+        if line := former_lines(store).get(note.file):
+            message += f" The line was {code(line)}."
+        finding = about(note, message, fix=orphan_fix(store, note, action))
+        yield finding._replace(severity=INFO, step="Leave it out, or index it.") if why_unlisted(note) else finding
+    if former_indexes(store).count(None) > 1:  # One may be the commit that deleted the index.
+        yield Unchecked("Not every earlier index was read, so a removed line may go unnoticed.")
 
 
 POINTER = pattern(cues("see in read under at siehe voir dans ver en em", "见 見 参照 참고 →") + r"[ :*]*\Z")
 
 
 def is_absent(store: Store, file: str, entry: Entry) -> bool:
-    """Whether an entry that names no note names no other file either. A `[[link]]` in a sentence is no entry."""
-    link, path = entry.link, link_path(file, entry.link.target)
+    """Whether an entry names neither a note nor another file. A `[[link]]` in a sentence is no entry."""
+    link, path, project = entry.link, link_path(file, entry.link.target), store.world.project
+    if entry.key or (link.kind == "wiki" and not entry.listed):
+        return False
     if link.kind == "name" and not entry.listed:  # A sentence may name any file: it must send the reader to a note.
-        markdown = store.markdown_of(file)
+        markdown = store.markdown(file)
         sent = POINTER.search(around(markdown.text, link.start, link.end)[0]) or TYPE_PREFIX.match(path)
-        if not (sent or path in store.history) or "/" in path or stem(path).isupper() or NOT_A_FILE.search(path):
+        if "/" in path or stem(path).isupper() or NOT_A_FILE.search(path):
             return False
-        if says_gone(markdown, link.start, link.end):
+        if not (sent or store.world.repo.last_change(path)) or says_gone(markdown, link.start, link.end):
             return False
-    in_project = link.kind == "name" and store.tree and store.tree.has(path)
-    return (link.kind != "wiki" or entry.listed) and not store.may_exist(file, link) and not in_project
+    in_project = link.kind == "name" and project and project.has(path)
+    return not store.links.may_exist(file, link) and not in_project
 
 
-def judge_entry(store: Store, file: str, entry: Entry, ignored: bool) -> Finding:
-    target = entry.link.target
-    fate, now = store.fate(file, entry.link)
-    unseen = "; git never saw it, so it may be on another machine" if store.git and not store.history_is_partial else ""
-    message = f"{code(target)} was {fate}." if fate else f"{code(target)} is not there{unseen}."
-    finding = Finding(file, store.line_of(file, entry), target, message, [now] if now else [])
-    if ignored and not fate:
-        return finding._replace(message=f"{code(target)} is not here, but git ignores it.", severity=INFO)
-    if entry.link.kind == "name" and not entry.listed and not now:
+def judge_entry(store: Store, file: str, same: list[Entry], ignored: bool) -> Finding:
+    """The finding for the entries of a file that have one absent target."""
+    entry, repo = same[0], store.world.repo
+    target, (fate, now) = code(entry.link.target), link_fate(store, file, entry.link)
+    if fate:
+        message = f"{target} was {fate}."
+    elif ignored:
+        return at_entry(store, file, entry, f"{target} is not here, but git ignores it.", severity=INFO)
+    elif repo.git and not repo.is_partial:
+        message = f"{target} is not there; git never saw it, so it may be on another machine."
+    else:
+        message = f"{target} is not there."
+    finding = at_entry(store, file, entry, message, now)
+    if now:
+        is_listed = any((origin, now) in store.links.listed for origin in store.links.entries)
+        fix = Relink(file, [entry.link for entry in same], "" if is_listed and entry.listed else now)
+        return finding._replace(fix=fix, step="Use the new name.")
+    if entry.link.kind == "name" and not entry.listed:
         return finding._replace(step="Reword the sentence that names it.")
-    return finding._replace(fix=Fix(partial(mend_entry, file, target, now)), step="Use the new name." if now else "")
+    return finding._replace(fix=Relink(file, [entry.link for entry in same]))
+
+
+def differs_in_case(origin: str, link: Link, key: str) -> str:
+    path = link_path(origin, link.target)
+    if link.kind == "link" and path != nfc(key) and path.casefold() == nfc(key).casefold():
+        return f"{code(path)} differs in letter case from the file {code(key)}, so Linux cannot open it."
+    return ""
 
 
 @rule("index", ERROR, INDEX_CLEANUP, "Restore the file, or take the entry out.")
@@ -3548,20 +3944,16 @@ def missing_target(store: Store) -> Iterator[Finding]:
     The finding says whether git saw the file deleted or renamed. One that git never saw may live on another machine,
     and one that git ignores is only info. A sentence that points to a missing note counts too, and is never dropped.
     """
-    absent: dict[tuple[str, str], tuple[Entry, str]] = {}
-    for file, entries in store.entries.items():
-        for entry, key in entries:
-            target = entry.link.target
-            path = link_path(file, target)
-            if not key and is_absent(store, file, entry):
-                absent.setdefault((file, target), (entry, posixpath.normpath(store.prefix + path)))
-            elif key and entry.link.kind == "link" and path != nfc(key) and path.casefold() == nfc(key).casefold():
-                message = f"{code(path)} differs in letter case from the file {code(key)}, so Linux cannot open it."
-                fix = Fix(partial(mend_entry, file, target, key))
-                yield Finding(file, store.line_of(file, entry), target, message, [key], fix=fix, step="Match the case.")
-    ignored = store.git.ignored(path for _, path in absent.values()) if store.git else set()
-    for (file, _), (entry, path) in absent.items():
-        yield judge_entry(store, file, entry, path in ignored)
+    absent = defaultdict(list)
+    for file, entry in store.links.all_entries():
+        if is_absent(store, file, entry):
+            absent[file, entry.link.target].append(entry)
+        elif message := differs_in_case(file, entry.link, entry.key):
+            fix = Relink(file, [entry.link], entry.key)
+            yield at_entry(store, file, entry, message, entry.key, fix=fix, step="Match the case.")
+    ignored = store.world.repo.ignored(link_path(file, target) for file, target in absent)
+    for (file, target), same in absent.items():
+        yield judge_entry(store, file, same, link_path(file, target) in ignored)
 
 
 def anchor(text: str, entry: Entry) -> str:
@@ -3575,17 +3967,25 @@ def duplicate_entry(store: Store) -> Iterator[Finding]:
     A mention inside another entry's text does not count, nor do entries for different `#anchors`. The patch keeps the
     one that says most.
     """
-    for file, entries in store.entries.items():
-        text = store.documents[file].text if entries else ""
-        listed = (pair for pair in entries if pair[0].listed and pair[1])
-        for key, pairs in grouped(listed, lambda pair: pair[1]).items():
-            by_anchor = grouped((entry for entry, _ in pairs), partial(anchor, text)) if pairs[1:] else {}
-            same = max(by_anchor.values(), key=len, default=[])
-            if same[1:]:
-                message = f"{code(key)} has {len(same)} entries, the first on line {store.line_of(file, same[0])}."
-                wanted = partial(lists_target, {entry.link.target for entry in same})
-                fix = Fix(partial(drop_entries, file, wanted, keep_one=True)) if len(by_anchor) == 1 else None
-                yield Finding(file, store.line_of(file, same[1]), same[1].link.target, message, [key], fix=fix)
+    for (file, key), entries in store.links.listed.items():
+        markdown = store.markdown(file)
+        by_anchor = grouped(entries, partial(anchor, markdown.text))
+        same = max(by_anchor.values(), key=len)
+        if len(same) > 1:
+            message = f"{code(key)} has {len(same)} entries, the first on line {markdown.line_at(same[0].start)}."
+            fullest = max(same, key=lambda entry: len(entry.hook))
+            fix = Relink(file, [entry.link for entry in same if entry != fullest]) if len(by_anchor) == 1 else None
+            yield at_entry(store, file, same[1], message, key, fix=fix)
+
+
+def new_hook(text: str, file: str, entry: Entry, note: Memory) -> Fix | None:
+    """Put the note's description in place of a hook."""
+    old = text[entry.link.end : entry.end].lstrip("*_")  # Those close the link's emphasis.
+    start = entry.end - len(old)
+    hook = draft_hook(note, max(SHORTEST_HOOK, ENTRY_LENGTH - len(" — ") - (start - entry.line[0])))
+    if not hook or not entry.alone or "|" in text[entry.line[0] : entry.start]:
+        return None
+    return Replace(file, [Edit(start, entry.end, f" — {hook}")])
 
 
 NOT_DONE = cues(
@@ -3648,16 +4048,10 @@ def hook_mismatch(store: Store) -> Iterator[Finding]:
 
     The hook is the text after the link. Other differences in wording are normal. The patch takes the description.
     """
-    for file, entries in store.entries.items():
-        text = store.documents[file].text if entries else ""
-        for entry, key in entries:
-            note = store.notes.get(key or "")
-            if not note or not entry.listed or (entry.hook and entry.hook == note.description):
-                continue
-            if message := hook_fault(text, entry, note):
-                plain = entry.alone and "|" not in around(text, entry.start, entry.end)[0] and draft_hook(note, 60)
-                fix = Fix(partial(rewrite_hook, file, entry.hook, note)) if plain else None
-                yield Finding(file, store.line_of(file, entry), entry.link.target, message, [note.file], fix=fix)
+    for file, entry in store.links.all_entries():
+        note, text = store.notes.get(entry.key), store.documents[file].text
+        if note and entry.listed and (message := hook_fault(text, entry, note)):
+            yield at_entry(store, file, entry, message, note.file, fix=new_hook(text, file, entry, note))
 
 
 @rule("index", INFO, None, "Make `name:` and the filename agree.")
@@ -3669,19 +4063,19 @@ def name_mismatch(store: Store) -> Iterator[Finding]:
     """
     named = (note for note in store.notes.values() if note.meta.get("name"))
     for name, notes in grouped(named, lambda note: nfc(note.meta["name"])).items():
-        file, *others = [note.file for note in notes if not notes[1:] or not why_unlisted(note)] or [notes[0].file]
+        file, *others = [note.file for note in notes if not why_unlisted(note)] or [notes[0].file]
         is_slug = " " not in name and name == name.lower() and (name.isascii() or "-" in name or "_" in name)
         if others:
             message = f"It shares the name {code(name)} with {listing(others)}."
             yield Finding(file, None, name, message, others, WARNING, step="Give each note its own name.")
-        elif is_slug and name != stem(file) and loose_name(name) != loose_name(file):
+        elif is_slug and loose_name(name) != loose_name(file):
             yield Finding(file, None, name, f"Its name is {code(name)}.")
 
 
 def past_the_cap(store: Store, first_lost: int) -> list[str]:
-    file = store.index_file
-    lost = [key or entry.link.target for entry, key in store.entries[file] if store.line_of(file, entry) >= first_lost]
-    lost += [e.key for e in store.contents.memories if (e.line or 0) + e.text.count("\n") >= first_lost]
+    start = store.index_markdown.line_starts[first_lost - 1]
+    lost = [entry.key or entry.link.target for entry in store.links.entries[store.index_file] if entry.start >= start]
+    lost += [memory.key for memory in store.parsed.memories if (memory.line_at(len(memory.text)) or 0) >= first_lost]
     return list(dict.fromkeys(lost))
 
 
@@ -3702,12 +4096,12 @@ def over_budget(store: Store) -> Iterator[Finding]:
         names = listing(lost) or excerpt(store.index.text, start, start)
         message = f"The index has {size}. Claude Code never sees it from this line on: {names}."
         finding = Finding(file, load.first_lost, lost[0] if lost else file, message, lost, identity=[file])
-    if store.contents.memories:
-        weakest = sorted(store.contents.memories, key=partial(entry_rank, store.settings.today))[:5]
+    if store.parsed.memories:
+        weakest = sorted(store.parsed.memories, key=partial(entry_rank, store.settings.today))[:5]
         step = "Keep one line an entry, with the fields in a linked file, or drop the least confident"
         yield finding._replace(step=f"{step}: {listing(entry.key for entry in weakest)}.")
     elif can_make_room(store):
-        yield finding._replace(fix=Fix(ask_for_room))
+        yield finding._replace(fix=MakeRoom(file))
     else:
         yield finding._replace(message=f"{finding.message} No patch: {TOO_FULL}.")
 
@@ -3720,21 +4114,15 @@ def frontmatter(store: Store) -> Iterator[Finding]:
     none is info. Malformed typed entries, mneme cells and mem0 records are reported here too.
     """
     for memory in store.memories:
-        for line, subject, message, severity in memory.flaws:
-            if severity == INFO and (memory.key in store.sub_indexes or why_unlisted(memory)):
-                continue
-            step = "" if memory.is_note else "Mend the field."
-            step = "Add `name`, `description` and `type`." if severity == INFO else step
-            yield Finding(
-                memory.file, line, subject, message, severity=severity, step=step, identity=(memory.key, message)
-            )
-    for line, subject, message, _ in store.contents.flaws:
-        yield Finding(store.index_file, line, subject, message, step="Mend it, or export it again.")
-    if store.contents.format == "mneme":
-        for key, cells in grouped(store.contents.memories, lambda cell: cell.key).items():
-            for cell in cells[1:]:
-                message = f"The id {code(key)} is already used on line {cells[0].line}."
-                yield Finding(cell.file, cell.line, key, message, step="Give it an id of its own.")
+        for flaw in memory.flaws:
+            if flaw.severity != INFO or not (memory.key in store.links.sub_indexes or why_unlisted(memory)):
+                yield flaw_finding(memory.file, flaw)._replace(identity=(memory.key, flaw.message))
+    for flaw in store.parsed.flaws:
+        yield flaw_finding(store.index_file, flaw)
+
+
+def flaw_finding(file: str, flaw: Flaw) -> Finding:
+    return Finding(file, flaw.line, flaw.subject, flaw.message, severity=flaw.severity, step=flaw.step)
 
 
 @rule("index", INFO, None, "Put what matters first, or split the note.")
@@ -3742,7 +4130,7 @@ def oversized(store: Store) -> Iterator[Finding]:
     """A note is past the 4,096 bytes that recall shows."""
     for file in store.notes:
         size = len(store.documents[file].text.encode("utf-8", "replace"))
-        if size > RECALLED_BYTES and file not in store.sub_indexes:
+        if size > RECALLED_BYTES and file not in store.links.sub_indexes:
             yield Finding(file, None, file, f"Recall shows {RECALLED_BYTES:,} of its {size:,} bytes.")
 
 
@@ -3750,27 +4138,26 @@ def oversized(store: Store) -> Iterator[Finding]:
 def merge_marker(store: Store) -> Iterator[Finding]:
     """A file holds git conflict markers, outside code."""
     for file in store.files:
-        if "<<<<<<<" in store.documents[file].text or ">>>>>>> " in store.documents[file].text:
-            markdown = store.markdown_of(file)
-            if marker := CONFLICT_MARKERS.search(markdown.prose):
-                yield Finding(
-                    file, markdown.line_at(marker.start()), marker[0].strip(), "A merge conflict was left in it."
-                )
+        markdown = store.markdown(file)
+        if CONFLICT_MARKERS.search(markdown.text) and (marker := CONFLICT_MARKERS.search(markdown.prose)):
+            yield Finding(file, markdown.line_at(marker.start()), marker[0].strip(), "A merge conflict was left in it.")
 
 
 @rule("index", ERROR, None, "Save it as UTF-8 text, or move it out of the store.")
-def unreadable(store: Store) -> Iterator[Finding]:
+def unreadable(store: Store) -> Iterator[Finding | Unchecked]:
     """A file cannot be read as text.
 
     It may be binary, in an unknown encoding, over 16 MiB, nested too deeply, not a regular file, or closed to this
     user. The rest of the store is still analysed.
     """
     for file, document in store.documents.items():
-        if document.problem and (not store.place.file or file == store.index_file or file in store.indexed):
+        if document.problem and (not store.place.file or file == store.index_file or file in store.links.indexed):
             if document.problem.startswith("is a symlink"):
-                store.unchecked["index", f"{code(file)} {document.problem}, and was not read."] = None
+                yield Unchecked(f"{code(file)} {document.problem}, and was not read.")
             else:
                 yield Finding(file, None, file, f"It {document.problem}.")
+    if problem := store.world.ignore_file.problem:
+        yield Unchecked(f"Nothing is dismissed: `{IGNORE_FILE}` {problem}.")
 
 
 @rule("index", ERROR, None, "Revoke it, then take it out of the store and of git's history.")
@@ -3780,19 +4167,18 @@ def secret(store: Store) -> Iterator[Finding]:
     Known key formats count, and so does a random-looking value after a word such as "password". Placeholders do not.
     """
     for file in store.files:
-        found = {
-            store.markdown_of(file).line_at(start): kind
-            for kind, start, _ in reversed(list(find_secrets(store.documents[file].text)))
-        }
+        markdown, found = store.markdown(file), dict[int, str]()
+        for kind, start, _ in find_secrets(markdown.text):
+            found.setdefault(markdown.line_at(start), kind)
         for line, kind in sorted(found.items()):
             yield Finding(file, line, kind, f"It holds what looks like {kind}.")
-    for record in store.memories if store.contents.format == "mem0" else ():
+    for record in store.exported:
         for kind, _, _ in islice(find_secrets(record.text), 1):
             yield about(record, f"It holds what looks like {kind}.")
 
 
 @rule("index", INFO, INDEX_CLEANUP, "Rewrite them in their tidy form.")
-def untidy(store: Store) -> Iterator[Finding]:
+def untidy(store: Store) -> Iterator[Finding | Unchecked]:
     """Typed entries are not in their tidy form.
 
     In that form all five sections are present; gaps are filled with the source `legacy`, the confidence 5/10 and
@@ -3800,18 +4186,12 @@ def untidy(store: Store) -> Iterator[Finding]:
     has a live path has no dead one; and the most confident entry comes first, on a tie the newest. Entries that
     contradict each other are not merged.
     """
-    if store.contents.format != "entries":
-        return
-    draft, file = Draft(store), store.index_file
-    tidy_entries(draft)
-    tidy = draft.document(file).text
-    tidy_entries(draft)
-    if draft.document(file).text != tidy:
-        reason = "The entries would not read back the same once tidied: look for an unclosed code fence or comment."
-        store.unchecked["index", reason] = None
-    elif tidy != store.index.text:
+    file, edits = store.index_file, tidy_entries(store, store.index_markdown)
+    if tidy_entries(store, without_frontmatter(store.index.edited(edits).text)):
+        yield Unchecked("The entries would not read back the same once tidied: look for an unclosed fence or comment.")
+    elif edits:
         message = "Tidying would fill gaps, merge repeated keys, drop dead paths or rank the entries."
-        yield Finding(file, None, file, message, fix=Fix(tidy_entries))
+        yield Finding(file, None, file, message, fix=Replace(file, edits))
 
 
 @rule("index", ERROR, None, "List every page (follow `next`, or raise the limit) into one `results`, with the total.")
@@ -3821,17 +4201,17 @@ def partial_view(store: Store) -> Iterator[Finding]:
     It has fewer records than its total, a `next` page, or no total at all. A plan made from part of a store could
     delete the only copy of a fact, so nothing is proposed.
     """
-    if store.contents.partial:
-        message = f"{store.contents.partial} Nothing is proposed."
+    if store.parsed.partial:
+        message = f"{store.parsed.partial} Nothing is proposed."
         yield Finding(store.index_file, None, store.index_file, message, identity=["listing"])
 
 
 # --- backlinks --------------------------------------------------------------------------------------------------------
 
 
-@once
+@shared
 def sorted_names(store: Store) -> tuple[list[str], list[str]]:
-    return sorted(store.by_loose_name), sorted(name[::-1] for name in store.by_loose_name)
+    return sorted(store.links.by_loose_name), sorted(name[::-1] for name in store.links.by_loose_name)
 
 
 def nearly_named(store: Store, target: str) -> Memory | None:
@@ -3842,23 +4222,24 @@ def nearly_named(store: Store, target: str) -> Memory | None:
     ahead, behind = bisect_left(forwards, name), bisect_left(backwards, name[::-1])
     near = forwards[max(0, ahead - 2) : ahead + 2] + [n[::-1] for n in backwards[max(0, behind - 2) : behind + 2]]
     near = [other for other in near if re.findall(r"\d+", other) == re.findall(r"\d+", name)]
-    return next((store.by_loose_name[other] for other in get_close_matches(name, near, 1, 0.87)), None)
+    return next((store.links.by_loose_name[other] for other in get_close_matches(name, near, 1, 0.87)), None)
 
 
 def dangling_links(store: Store) -> Iterator[tuple[Memory, Link]]:
     """The links to notes that lead nowhere, but for entries, which are left to `missing-target`."""
-    dead = ((file, entry) for file, found in store.entries.items() for entry, key in found if not key)
+    links = store.links
+    dead = ((file, entry) for file, entry in links.all_entries() if not entry.key)
     entries = {(file, nfc(entry.link.target)) for file, entry in dead if entry.listed or entry.link.kind == "link"}
     for memory in [*store.memories, *store.index_as_note]:
-        for link in memory.markdown.links if "[" in memory.text else ():
+        for link in memory.markdown.links:
             is_to_note = link.kind == "wiki" or link.target.lower().endswith(".md")
-            is_live = not is_to_note or store.resolve(memory.file, link) or store.may_exist(memory.file, link)
+            is_live = not is_to_note or links.resolve(memory.file, link) or links.may_exist(memory.file, link)
             if not is_live and (memory.key, link.target) not in entries:
                 yield memory, link
 
 
 def judge_link(store: Store, memory: Memory, link: Link) -> Finding:
-    fate, now = store.fate(memory.file, link)
+    fate, now = link_fate(store, memory.file, link)
     near = None if fate or link_path(memory.file, link.target).startswith("../") else nearly_named(store, link.target)
     shown = code(f"[[{link.target}]]" if link.kind == "wiki" else link.target)
     found = partial(within, memory, memory.line_at(link.start), link.target)
@@ -3868,13 +4249,18 @@ def judge_link(store: Store, memory: Memory, link: Link) -> Finding:
         evidence = f"its target was {fate}"
     else:
         return found(f"{shown} leads nowhere.", severity=INFO, step="Write that note, or unlink it.")
-    among_notes = memory.is_note and (not near or near.is_note)
-    fix = Fix(partial(repoint, memory.file, link.target, now)) if among_notes else None
+    fix = relink(store, memory, link.target, now) if not near or near.is_note else None
     step = "Point it there." if now else "Unlink it, or restore the note."
     return found(f"{shown} leads nowhere; {evidence}.", related=[now] if now else [], fix=fix, step=step)
 
 
-@rule("backlinks", WARNING, STALE_REF, "Correct the link, or take it out.")
+def relink(store: Store, memory: Memory, target: str, to: str) -> Fix | None:
+    if not memory.is_note:
+        return None
+    return Relink(memory.file, [link for link in store.markdown(memory.file).links if nfc(link.target) == target], to)
+
+
+@rule("backlinks", WARNING, STALE_REF, "Correct the link, or take it out.", needs=linked_memories)
 def broken_link(store: Store) -> Iterator[Finding]:
     """A `[[link]]`, a relative link to a note or a mneme link resolves to nothing.
 
@@ -3885,24 +4271,23 @@ def broken_link(store: Store) -> Iterator[Finding]:
     for same in grouped(dangling_links(store), lambda pair: (pair[0].key, pair[1].target)).values():
         yield judge_link(store, *same[0])
     for memory in store.everything:
-        for kind, target, line in memory.relations:
-            # A note or an entry that was superseded is often deleted; a cell never is.
-            if not store.named(target) and (kind != "supersedes" or store.contents.format == "mneme"):
+        for kind, target, line, required, _ in memory.relations:
+            if required and not store.links.named(target):
                 yield within(memory, line, target, f"Its {code(kind)} names {code(target)}, which does not exist.")
 
 
-@rule("backlinks", WARNING, RESOLVE, "Record it on both sides, or on neither.")
+@rule("backlinks", WARNING, RESOLVE, "Record it on both sides, or on neither.", needs=linked_memories)
 def one_sided_supersede(store: Store) -> Iterator[Finding]:
     """`supersedes` and `superseded-by` disagree."""
-    stated = [(m, store.named(relation[1]), *relation) for m in store.everything for relation in m.relations]
-    known = {(memory.key, kind, other.key) for memory, other, kind, _, _ in stated if other}
-    for memory, other, kind, target, line in stated:
-        # A typed entry records only its own side, and a proposed cell has replaced nothing yet.
-        is_due = kind in OPPOSITE and memory.retired != "proposed" and not (memory.section and kind == "supersedes")
-        if other and is_due and (other.key, OPPOSITE[kind], memory.key) not in known:
-            message = f"It says `{kind}` {code(other.key)}, which has no `{OPPOSITE[kind]}` back to it."
-            finding = about(memory, message, related=[other.key], identity=(memory.key, other.key))
-            yield finding._replace(line=line, subject=target if memory.is_note else memory.key)
+    stated = [(m, relation, store.links.named(relation.target)) for m in store.everything for relation in m.relations]
+    known = {(memory.key, relation.kind, other.key) for memory, relation, other in stated if other}
+    for memory, relation, other in stated:
+        if other and relation.mutual and (other.key, OPPOSITE[relation.kind], memory.key) not in known:
+            message = (
+                f"It says `{relation.kind}` {code(other.key)}, which has no `{OPPOSITE[relation.kind]}` back to it."
+            )
+            subject = relation.target if memory.is_note else memory.key
+            yield within(memory, relation.line, subject, message, related=[other.key], identity=(memory.key, other.key))
 
 
 # --- paths ------------------------------------------------------------------------------------------------------------
@@ -3959,10 +4344,10 @@ class Citation(NamedTuple):
     now: str = ""  # Its path now, where git shows that.
 
 
-def cited_paths(store: Store, tree: Tree) -> Iterator[Citation]:
+def cited_paths(store: Store, tree: Repo) -> Iterator[Citation]:
     """The backticked tokens that could be paths in this project. In the index, a note's name is an entry instead."""
     entries = {
-        entry.start for entry, _ in store.entries[store.index_file] if entry.listed or "/" not in entry.link.target
+        entry.start for entry in store.links.entries[store.index_file] if entry.listed or "/" not in entry.link.target
     }
     for memory in [*store.current, *store.index_as_note]:
         for offset, token in memory.markdown.spans() if "`" in memory.text else ():
@@ -3972,7 +4357,7 @@ def cited_paths(store: Store, tree: Tree) -> Iterator[Citation]:
                 yield Citation(memory, token, path, offset)
 
 
-def with_evidence(cited: Citation, tree: Tree) -> Citation:
+def with_evidence(cited: Citation, tree: Repo) -> Citation:
     """Look for a sign that a missing path was once there."""
     matches = ending_in(cited.path, tree.removed_by_name)
     if tree.prefix + cited.path in matches:
@@ -3982,7 +4367,7 @@ def with_evidence(cited: Citation, tree: Tree) -> Citation:
     if tree.git and 0 < len(matches) < 3:  # A name that many files have had could be any of them, or none.
         old, removals = matches[0], tree.git.removals
         change = removals.get(old) or next(change for path, change in removals.items() if path.startswith(f"{old}/"))
-        now = latest_name(old, removals, tree.on_disk) if not matches[1:] else ""
+        now = tree.follow(old, removals) if not matches[1:] else ""
         now = now[len(tree.prefix) :] if now.startswith(tree.prefix) else ""
         return cited._replace(went=f"was {change.describe(now)}", now=now)
     if ending_in(cited.path, tree.by_name):  # Git tracks it, and the disk lacks it.
@@ -4004,28 +4389,31 @@ def unexcused(missing: list[Citation]) -> list[Citation]:
     return found
 
 
-@once
-def missing_paths(store: Store) -> list[Citation]:
+@shared
+def missing_paths(store: Store) -> tuple[list[Citation], list[Unchecked]]:
     """The cited paths that are not there, though neither git nor their notes say that they should not be."""
-    if not (tree := store.tree):
-        return []
-    cited = list(cited_paths(store, tree))
+    if not (tree := store.world.project):
+        return [], []
+    cited, gaps = list(cited_paths(store, tree)), []
     paths = {citation.path for citation in cited}
-    absent = {
-        path for path in paths if not os.path.lexists(os.path.join(store.place.folder, path)) and not tree.has(path)
-    }
+    absent = {path for path in paths if not store.world.has(path) and not tree.has(path)}
     missing = unexcused([citation for citation in cited if citation.path in absent])
     ignored = tree.ignored({citation.path for citation in missing})
     missing = [citation for citation in missing if citation.path not in ignored]
     files = set(filter(is_file_name, paths))
     if len(files) >= 20 and 5 * len(files - absent) < len(files):
         share = f"{len(files - absent)} of the {len(files)} cited files"
-        store.unchecked["paths", f"Only {share} are in this project, so the store describes another tree."] = None
+        gaps.append(Unchecked(f"Only {share} are in this project, so the store describes another tree."))
         missing = [citation for citation in missing if tree.git and tree.prefix + citation.path in tree.git.removals]
-    return [with_evidence(citation, tree) for citation in missing]
+    if not tree.git:
+        cause = "The project is not in git" if store.settings.use_git else "Git was turned off"
+        gaps.append(Unchecked(f"{cause}, so deleted and renamed files are not recognised."))
+    if not tree.complete:
+        gaps.append(Unchecked(f"Only the first {MAX_FILES:,} files of the project were listed."))
+    return [with_evidence(citation, tree) for citation in missing], gaps
 
 
-def dead_file_findings(store: Store, tree: Tree, entry: Memory) -> Iterator[Finding]:
+def dead_file_findings(store: Store, tree: Repo, entry: Memory) -> Iterator[Finding]:
     dead = [(item, line) for item, line in entry.cited if item in dead_files(store)]
     prune = (
         {"proposal": PRUNE, "step": "All its files are gone: drop the entry."} if len(dead) == len(entry.cited) else {}
@@ -4035,8 +4423,8 @@ def dead_file_findings(store: Store, tree: Tree, entry: Memory) -> Iterator[Find
         yield within(entry, line, item, f"{code(item)} in its `Files` {went or 'is not there'}.", **prune)
 
 
-@rule("paths", WARNING, STALE_REF, "Correct the path, or drop what the note says about it.")
-def stale_path(store: Store) -> Iterator[Finding]:
+@rule("paths", WARNING, STALE_REF, "Correct the path, or drop what the note says about it.", needs=a_project)
+def stale_path(store: Store) -> Iterator[Finding | Unchecked]:
     """A backticked path is not there, and evidence says that it went.
 
     A path exists if it does from the root or the store, or ends a path in the project. The evidence is a deletion or a
@@ -4044,26 +4432,30 @@ def stale_path(store: Store) -> Iterator[Finding]:
     paths, globs and URLs are never stale, and neither is a path that the note itself says is gone. Any missing file in
     a typed entry's `Files` counts.
     """
-    for memory, token, path, offset, went, now in missing_paths(store):
+    for memory, token, path, offset, went, now in missing_paths(store)[0]:
         finding = within(memory, memory.line_at(offset), token, f"{code(token)} {went}.")
         if now and memory.is_note:
             new_token = now + token.replace("\\", "/").partition(path)[2]
-            fix = Fix(partial(replace_path, memory.file, token, new_token))
+            markdown = store.markdown(memory.file)
+            spans = ((markdown.text.index(span, at), span) for at, span in markdown.spans() if nfc(span) == token)
+            fix = Replace(memory.file, [Edit(at, at + len(span), new_token) for at, span in spans])
             yield finding._replace(related=[now], fix=fix, step="Use the new path.")
         elif went:
             yield finding
     for memory in store.current:
-        if memory.cited and store.tree:
-            yield from dead_file_findings(store, store.tree, memory)
+        if memory.cited and store.world.project:
+            yield from dead_file_findings(store, store.world.project, memory)
+    yield from missing_paths(store)[1]
+    yield from store.world.git_gaps()
 
 
-@rule("paths", INFO, STALE_REF, "Check whether it lives somewhere else.")
+@rule("paths", INFO, STALE_REF, "Check whether it lives somewhere else.", needs=a_project)
 def unverified_path(store: Store) -> Iterator[Finding]:
     """A relative path or a script's name is not there, with no evidence that it ever was.
 
     It may live on a server or in another repo, so this only asks for a check.
     """
-    for memory, token, path, offset, went, _ in missing_paths(store):
+    for memory, token, path, offset, went, _ in missing_paths(store)[0]:
         is_library = re.fullmatch(r"[A-Za-z]+\.js", path)  # Such as Node.js.
         is_script = path.rpartition(".")[2] in SCRIPT_SUFFIXES and not is_library
         if not went and is_file_name(path) and ("/" in path or is_script) and "[" not in path:
@@ -4305,15 +4697,12 @@ def set_copies_aside(memories: list[Memory]) -> tuple[list[Memory], list[Pair]]:
     return originals, copies
 
 
-@once
+@shared
 def compared(store: Store) -> list[Pair]:
     """Every pair of memories that is close or that disagrees, closest first."""
     memories, pairs = set_copies_aside(store.current)
     memories.sort(key=lambda memory: -len(memory.text) // CONTEXT)  # Each looks among longer ones for its double.
     corpus = Corpus(memories)
-    if corpus.is_large:
-        reason = f"Among over {LARGE_STORE} memories, unlike ones are compared only by their opening sentences."
-        store.unchecked["duplicates", reason] = None
     met = corpus.candidates(store.instructions)
     repeated = (nth for nth, memory in enumerate(memories) if memory.repeated)
     for first, *others in grouped(repeated, lambda nth: memories[nth].key.lower()).values():
@@ -4347,15 +4736,15 @@ def replaced_links(memory: Memory) -> Iterator[Link]:
             yield link
 
 
-@once
+@shared
 def replacements(store: Store) -> list[tuple[Memory, Memory]]:
     """Each memory that another says it replaces, with that other. A retired note counts while it is still indexed."""
     pairs = []
     for memory in store.current:
-        targets = [store.named(target) for kind, target, _ in memory.relations if kind == "supersedes"]
-        targets += (store.notes.get(store.resolve(memory.file, link) or "") for link in replaced_links(memory))
+        targets = [store.links.named(relation.target) for relation in memory.relations if relation.kind == "supersedes"]
+        targets += (store.notes.get(store.links.resolve(memory.file, link) or "") for link in replaced_links(memory))
         for old in filter(None, targets):
-            in_use = not old.retired or (old.retired != "archived" and old.key in store.indexed)
+            in_use = not old.retired or (old.retired != "archived" and old.key in store.links.indexed)
             if in_use and old is not memory:
                 pairs.append((old, memory))
     return pairs
@@ -4365,7 +4754,7 @@ def merge_advice(store: Store, one: Memory, other: Memory, why: str = "") -> tup
     """Which of two memories to retire and which to keep, and a sentence that says why and what would move."""
     if not why:
         merits: dict[str, Callable[[Memory], Any]] = {
-            "it is the one in the index": lambda memory: memory.key in store.indexed,
+            "it is the one in the index": lambda memory: memory.key in store.links.indexed,
             "it says more": lambda memory: len(memory.body),
             "it is newer": lambda memory: memory.recorded or date.min,
             "it comes first": lambda memory: memory is min((one, other), key=lambda m: (m.line or 0, m.key)),
@@ -4389,7 +4778,7 @@ def how_alike(one: Memory, other: Memory, similarity: float) -> str:
     return f"They are {min(similarity, 0.99):.0%} alike." if similarity else "They are alike."
 
 
-@once
+@shared
 def duplicate_pairs(store: Store) -> list[tuple[Memory, Memory, str]]:
     """The memory to retire, the one to keep and the evidence, closest first."""
     found = {}
@@ -4403,7 +4792,7 @@ def duplicate_pairs(store: Store) -> list[tuple[Memory, Memory, str]]:
             why = "it covers the other" if kind == "contained" else ""
             retired, kept, advice = merge_advice(store, one, other, why)
             found[pair] = retired, kept, f"{how_alike(one, other, similarity)} {advice}"
-    return one_keeper(store, list(found.values())) if store.contents.format == "mem0" else list(found.values())
+    return one_keeper(store, list(found.values())) if store.format.is_export else list(found.values())
 
 
 def one_keeper(store: Store, pairs: list[tuple[Memory, Memory, str]]) -> list[tuple[Memory, Memory, str]]:
@@ -4430,7 +4819,7 @@ def duplicate(store: Store) -> Iterator[Finding]:
     replaced = set(replacements(store))
     for retired, kept, evidence in duplicate_pairs(store):
         heading = "Superseded text, merged from" if (retired, kept) in replaced else "Merged from"
-        fix = Fix(partial(merge_notes, retired, kept, heading), True) if retired.is_note and kept.is_note else None
+        fix = Retire(retired.file, kept.file, heading) if retired.is_note and kept.is_note else None
         step = "" if retired.line else f"Save the merged text, then delete {code(retired.key)}."
         yield about(retired, evidence, related=[kept.key], fix=fix, step=step, identity=sorted((retired.key, kept.key)))
     for file, others in store.repeats.items():
@@ -4449,20 +4838,19 @@ def verdict(store: Store, one: Memory, other: Memory, offset: int) -> str:
         name = code(winner.key) if winner.key != loser.key else f"The one on line {winner.line}"
         if (loser, winner) in replacements(store):
             return f"{name} says that it replaces the other: retire {code(loser.key)}."
-        if winner.recorded and loser.recorded and (winner.recorded, winner.moment) > (loser.recorded, loser.moment):
-            if not winner.section:
-                return f"{name} is newer, so it probably wins: check, then correct or drop {code(loser.key)}."
-            if (winner.confidence or 0) > (loser.confidence or 0):
-                return f"{name} is surer and newer: give it {code(f'supersedes: {loser.key}')}, and drop the other."
+        if advice := store.format.wins(winner, loser):
+            return f"{name} {advice}"
     return "Which is right is unclear: check, then correct the other."
 
 
 @rule("duplicates", WARNING, RESOLVE, "Check which is right, and correct the other.")
-def conflict(store: Store) -> Iterator[Finding]:
+def conflict(store: Store) -> Iterator[Finding | Unchecked]:
     """Near-equal statements, in two memories or against CLAUDE.md, differ by a negation or a value.
 
     This is never proposed as a merge. Contradictions in different words are beyond it.
     """
+    if len(set_copies_aside(store.current)[0]) > LARGE_STORE:
+        yield Unchecked(f"Among over {LARGE_STORE} memories, unlike ones are compared only by their opening sentences.")
     for one, other, _, _, clash in compared(store):
         if clash:
             ours, theirs = (code(statement.text.replace("**", ""), 140) for statement in clash)
@@ -4473,7 +4861,7 @@ def conflict(store: Store) -> Iterator[Finding]:
             yield finding._replace(line=one.line_at(clash[0].offset), identity=sorted((one.key, other.key)))
 
 
-@once
+@shared
 def in_conflict(store: Store) -> set[Memory]:
     return {memory for pair in compared(store) if pair.clash for memory in pair[:2]}
 
@@ -4523,11 +4911,15 @@ def repeats(statement: Statement, source: Statement) -> bool:
     return covered and agrees and statement.values <= source.values
 
 
-@once
+def readme(store: Store) -> Memory:
+    return Memory(normalised(store.world.readme), "README.md", "README.md")
+
+
+@shared
 def instruction_statements(store: Store) -> dict[str, list[tuple[Memory, Statement]]]:
     """The statements of the instructions and the README, under each of their words."""
     by_word = defaultdict(list)
-    for source in [*store.instructions, *store.readme]:
+    for source in [*store.instructions, readme(store)]:
         for statement in parse_statements(source.markdown.visible):
             for word in statement.frame:
                 by_word[word].append((source, statement))
@@ -4545,11 +4937,11 @@ def source_of(store: Store, memory: Memory) -> tuple[Memory, Statement] | None:
     return origins[0] if origins else None
 
 
-@once
+@shared
 def restatements(store: Store) -> dict[Memory, tuple[Memory, Statement]]:
     """Each memory that only repeats the instructions or the README, with where it comes from."""
     found = {}
-    known = content_words("\n".join(source.text for source in [*store.instructions, *store.readme]))
+    known = content_words("\n".join(source.text for source in [*store.instructions, readme(store)]))
     clashing = {pair.one for pair in compared(store) if pair.clash}
     for memory in store.current if known else ():
         opening = content_words(memory.text[memory.body_start : memory.body_start + 100])
@@ -4584,12 +4976,12 @@ def promotable(store: Store) -> Iterator[Finding]:
     doubted = {memory.key for memory in chain(in_conflict(store), restatements(store))}
     for entry in {entry.key.lower(): entry for entry in sure if entry.key not in doubted}.values():
         fits = 0 < len(entry.body) <= 200 and "\n" not in entry.body
-        is_proven = entry.repeated or store.ages[entry] >= 30
+        is_proven = entry.repeated or store.age(entry) >= 30
         if fits and is_proven and dead_files(store).isdisjoint(path for path, _ in entry.cited):
             bullet = code(f"- **{entry.key}:** {entry.body} ({entry.confidence}/10)", 400)
             heading = PROMOTED_UNDER.get(entry.section, "Config Conventions")
             step = f"Move it to `## Project Learnings` in CLAUDE.md, under `{heading}`, as {bullet}."
-            proof = "was recorded again" if entry.repeated else f"is {plural(store.ages[entry], 'day')} old"
+            proof = "was recorded again" if entry.repeated else f"is {plural(store.age(entry), 'day')} old"
             yield about(entry, f"It has confidence {entry.confidence}/10 and {proof}.", step=step)
 
 
@@ -4671,7 +5063,7 @@ class Dated(NamedTuple):
         return within(memory, memory.line_at(self.start), written, f"{message}: {quote}", identity=identity, **details)
 
 
-@once
+@shared
 def past_dates(store: Store) -> list[Dated]:
     """The dates before today, outside code, links and filenames."""
     found = []
@@ -4804,7 +5196,7 @@ def leftover(store: Store) -> Iterator[Finding]:
     `feedback` only talk about such work, and are left alone.
     """
     for memory in store.current:
-        age, is_advice = store.ages[memory], memory.type in ("user", "feedback") and not memory.section
+        age, is_advice = store.age(memory), memory.is_advice
         if age > store.settings.stale_days and not is_advice and (words := says_in_progress(memory)):
             yield about(memory, f"It says {code(words, 120)}, and is untouched for {age:,} days.")
 
@@ -4817,11 +5209,15 @@ def aged(store: Store) -> Iterator[Finding]:
     else from the file's time. It is a warning for a typed entry of confidence 4 or less that was not recorded again in
     90 days, and for a live mneme cell unseen for over 45.
     """
-    for memory in sorted(store.current, key=lambda memory: -store.ages[memory]):
-        age = store.ages[memory]
+    for memory in sorted(store.current, key=lambda memory: -store.age(memory)):
+        age = store.age(memory)
         overdue = memory.shelf_life is not None and age > memory.shelf_life
         if overdue or age > store.settings.age_threshold:
-            doubt = f", and its confidence is only {memory.confidence}/10" if overdue and memory.section else ""
+            doubt = (
+                f", and its confidence is only {memory.confidence}/10"
+                if overdue and memory.confidence is not None
+                else ""
+            )
             message = f"It is {age:,} days old, by {store.last_touched(memory)[1]}{doubt}."
             yield about(memory, message, severity=WARNING if overdue else INFO)
 
@@ -4829,55 +5225,73 @@ def aged(store: Store) -> Iterator[Finding]:
 # --- drift ------------------------------------------------------------------------------------------------------------
 
 
-@rule("drift", WARNING, DRIFT_RESOLVE, "Copy it by hand if it is wanted; otherwise delete it from the profile store.")
-def profile_only(store: Store) -> Iterator[Finding]:
+@rule(
+    "drift",
+    WARNING,
+    DRIFT_RESOLVE,
+    "Copy it by hand if it is wanted; otherwise delete it from the profile store.",
+    needs=a_twin,
+)
+def profile_only(store: Store) -> Iterator[Finding | Unchecked]:
     """A note is only in the profile store, so no other machine has it.
 
     --apply-safe copies it into the repo store and indexes it, unless it has a reason to hold back.
     """
     only = {file for file, own in profile_notes(store).items() if not own}
-    for action in safe_plan(store).actions if only else ():
+    for action in safe_plan(store).actions:
         if action.kind == "copy" and action.file in only:
             finding = Finding(action.file, None, action.file, "It is only in the profile store")
             if action.status == "held":
                 yield finding._replace(message=f"{finding.message}, and `--apply-safe` holds back: {action.reason}.")
             else:
                 yield finding._replace(message=f"{finding.message}.", proposal=None, step="Run `--apply-safe`.")
+    for file, document in twin_documents(store).items():
+        if document.problem:
+            yield Unchecked(f"The profile's {code(file)} {document.problem}.")
 
 
-@rule("drift", INFO, None, "Run your own sync to the profile store.")
+@rule("drift", INFO, None, "Run your own sync to the profile store.", needs=a_twin)
 def repo_only(store: Store) -> Iterator[Finding]:
     """A note is only in the repo store, so Claude Code on this machine does not see it."""
-    shared = set(profile_notes(store).values())
-    for note in store.notes.values() if store.twin else ():
-        if note.file not in shared and not why_unlisted(note):
+    in_both = set(profile_notes(store).values())
+    for note in store.notes.values():
+        if note.file not in in_both and not why_unlisted(note):
             yield about(note, "It is only in the repo store.")
 
 
 def last_change(store: Store, file: str) -> tuple[date, str, float]:
     """The day of a note's last change, then what breaks a tie."""
-    note = store.parsed[file]
+    note = store.pages[file]
     return store.last_touched(note)[0], note.meta.get("modified", ""), store.documents[file].mtime
 
 
-@rule("drift", WARNING, DRIFT_RESOLVE, "The repo store wins: carry over what is worth keeping, then sync.")
+@rule(
+    "drift", WARNING, DRIFT_RESOLVE, "The repo store wins: carry over what is worth keeping, then sync.", needs=a_twin
+)
 def differs(store: Store) -> Iterator[Finding]:
     """A note has one name and two contents.
 
     Line ends and the keys that Claude Code adds by itself do not count.
     """
-    if not (twin := store.twin):
-        return
+    twin = cast("Store", store.twin)
     for own, file in differing(store):
         ours, theirs = last_change(store, own), last_change(twin, file)
-        newer = "Neither" if ours == theirs else "The repo's" if ours > theirs else "The profile's"
-        extra = only_in(twin.parsed[file].text, store.parsed[own].text)
-        detail = f" Only the profile's says {code(extra[0], 120)}." if extra else ""
-        yield about(store.parsed[own], f"{newer} copy is newer (repo {ours[0]}, profile {theirs[0]}).{detail}")
+        newer = {ours: "The repo's", theirs: "The profile's"}[max(ours, theirs)] if ours != theirs else "Neither"
+        message = f"{newer} copy is newer (repo {ours[0]}, profile {theirs[0]})."
+        markdown = twin.pages[file].markdown
+        if extra := only_in(markdown, store.pages[own].markdown):
+            message += f" Only the profile's says {code(markdown.text_of(extra[0]), 120)}."
+        yield about(store.pages[own], message)
 
 
-@rule("drift", WARNING, DRIFT_RESOLVE, "Move the notes that are worth keeping, then delete that store.")
-def stranded(store: Store) -> Iterator[Finding]:
+@rule(
+    "drift",
+    WARNING,
+    DRIFT_RESOLVE,
+    "Move the notes that are worth keeping, then delete that store.",
+    needs=a_folder_of_its_own,
+)
+def stranded(store: Store) -> Iterator[Finding | Unchecked]:
     """A profile store belongs to a worktree of this project, or to a folder that is gone.
 
     Claude Code no longer loads it. --all finds those whose folder is gone, by the transcripts beside them.
@@ -4885,15 +5299,15 @@ def stranded(store: Store) -> Iterator[Finding]:
     place = store.place
     if place.stranded_from:
         yield Finding(INDEX, None, place.stranded_from, f"Its project, {code(place.stranded_from)}, is gone.")
-    for folder in worktree_stores(place.root) if place.root and store.settings.use_git else ():
+    for folder in store.world.worktree_stores():
         if folder not in (place.folder, place.profile):
-            yield Finding(
-                INDEX, None, folder, f"A worktree of this project has a store of its own, {code(folder, 400)}."
-            )
+            message = f"A worktree of this project has a store of its own, {code(folder, 400)}."
+            yield Finding(INDEX, None, folder, message)
+    yield from place.gaps
 
 
 # ======================================================================================================================
-# 7. Analysis
+# 9. Analysis
 # ======================================================================================================================
 
 
@@ -4921,89 +5335,66 @@ class Result(NamedTuple):
     store: Store
     findings: list[Finding]
     dismissed: list[Finding]
-    skipped: list[tuple[str, str]]
+    skipped: dict[str, str]  # Each thing that was not checked, with its detector.
     remarks: list[str]  # About `.dreamignore`.
     actions: list[Action]
     since: Comparison | None = None
     last: dict[str, str] | None = None  # The ids in the last saved report, each with its severity's first letter.
 
 
-def not_applicable(store: Store) -> dict[str, str]:
-    """The detectors that cannot run on this store, each with the reason."""
-    place, reasons = store.place, {}
-    if not place.root:
-        reasons["paths"] = "No project is known for this store; give `--root`."
-    if store.contents.format == "mem0":
-        reasons["backlinks"] = "mem0 records have no links."
-    if place.file or place.kind == "subagent":
-        reasons["drift"] = f"A {'single file' if place.file else 'subagent store'} has no profile twin."
-    if store.contents.partial:
-        reasons.update(dict.fromkeys(DETECTORS[1:], "The listing is incomplete."))
-    return reasons
+def run_rule(store: Store, declared: Rule) -> Iterator[Finding | Unchecked]:
+    """Run a rule if it can run, and give each finding the rule's defaults and an id of its own."""
+    if declared.name not in store.format.rules and any(declared.name in other.rules for other in FORMATS):
+        return
+    if store.parsed.partial and declared.detector != "index":
+        yield Unchecked(f"The listing is incomplete, so the {declared.detector} detector did not run.")
+        return
+    if declared.needs and (reason := declared.needs(store)):
+        yield Unchecked(reason)
+        return
+    times: Counter[str] = Counter()
+    for found in declared.check(store):
+        if isinstance(found, Unchecked):
+            yield found
+            continue
+        finding = identified(found, declared.name)
+        times[finding.id] += 1
+        proposal = declared.proposal if finding.proposal == "" else finding.proposal
+        yield finding._replace(
+            id=finding.id if times[finding.id] == 1 else checksum(finding.id, str(times[finding.id])),
+            severity=finding.severity or declared.severity,
+            proposal=None if store.parsed.partial else proposal,
+            step=finding.step or declared.step,
+        )
 
 
-def blind_spots(store: Store) -> Iterator[tuple[str, str]]:
-    """What the detectors that did run could not see."""
-    place = store.place
-    if not store.twin and not place.file and place.kind != "subagent":
-        if place.kind == "profile" or place.profile == place.folder:
-            yield "drift", "This is the profile store itself, so there is nothing to compare it with."
-        elif not place.profile or not has_notes(place.profile):
-            where = f"in {code(place.profile, 400)}" if place.profile else "known"
-            yield "drift", f"There is no profile store {where}; give `--profile-dir` if it is elsewhere."
-    if store.tree and not store.tree.git:
-        cause = "The project is not in git" if store.settings.use_git else "Git was turned off"
-        yield "paths", f"{cause}, so deleted and renamed files are not recognised."
-    if store.tree and not store.tree.complete:
-        yield "paths", f"Only the first {MAX_FILES:,} files of the project were listed."
-    for git in dict.fromkeys([store.git, store.tree.git if store.tree else None]):
-        if git and git.state:  # Asking for the state finds a shallow or an empty history.
-            yield from (("paths", limit) for limit in git.limits)
-
-
-def run_rules(store: Store, rules: Iterable[Rule]) -> list[Finding]:
-    """Run rules, and give each finding its rule's defaults and an id of its own."""
-    awkward = any(doc.symlink or doc.encoding != "utf-8" for doc in store.documents.values())
-    findings, times = [], Counter[str]()
-    for declared in rules:
-        for found in declared.check(store):
-            finding = identified(unless_refused(store, found) if awkward and found.fix else found, declared.name)
-            times[finding.id] += 1
-            proposal = declared.proposal if finding.proposal == "" else finding.proposal
-            findings.append(
-                finding._replace(
-                    id=finding.id if times[finding.id] == 1 else checksum(finding.id, str(times[finding.id])),
-                    severity=finding.severity or declared.severity,
-                    proposal=None if store.contents.partial else proposal,
-                    step=finding.step or declared.step,
-                )
-            )
-    return findings
+def idle_dismissals(store: Store, dismissed: list[Finding]) -> Iterator[str]:
+    used = {line for finding in dismissed for line in store.dismissals.matching(finding)}
+    for line in filterfalse(used.__contains__, store.dismissals.lines):
+        known = line.name in RULES or re.fullmatch("[0-9a-f]{8}", line.name)
+        fault = "no longer matches anything" if known else "names no rule or id"
+        yield f"Line {line.line} of `{IGNORE_FILE}`, {code(f'{line.name} {line.glob}')}, {fault}."
 
 
 def analyse(store: Store, progress: Callable[[str], None]) -> Result:
-    skipped, findings = not_applicable(store), []
-    for detector in DETECTORS:
-        if detector not in skipped:
-            progress(detector)
-            findings += run_rules(store, (declared for declared in RULES.values() if declared.detector == detector))
-    lines = {finding.id: store.dismissed_by(finding) for finding in findings}
-    used = set(chain.from_iterable(lines.values()))
-    remarks = []
-    for number, words in store.dismissals:
-        if number not in used:
-            known = words[0] in RULES or re.fullmatch("[0-9a-f]{8}", words[0])
-            fault = "no longer matches anything" if known else "names no rule or id"
-            remarks.append(f"Line {number} of `{IGNORE_FILE}`, {code(' '.join(words))}, {fault}.")
-    actions = safe_plan(store).actions if store.has_index else []
-    unseen = [pair for pair in chain(blind_spots(store), store.unchecked) if pair[0] not in skipped]
-    kept = grouped(findings, lambda finding: not lines[finding.id])
-    return Result(store, kept.get(True, []), kept.get(False, []), [*skipped.items(), *unseen], remarks, actions)
+    awkward = any(document.symlink or document.encoding != "utf-8" for document in store.documents.values())
+    result = Result(store, [], [], {}, [], safe_plan(store).actions if store.format.has_index else [])
+    for declared in RULES.values():
+        progress(declared.detector)
+        for found in run_rule(store, declared):
+            if isinstance(found, Unchecked):
+                result.skipped.setdefault(found.reason, declared.detector)
+            elif store.dismissals.matching(found):
+                result.dismissed.append(found)
+            else:
+                result.findings.append(unless_refused(store, found) if awkward else found)
+    result.remarks.extend(idle_dismissals(store, result.dismissed))
+    return result
 
 
 def freshness(store: Store) -> int:
-    halves = (age / HALF_LIVES.get(memory.type, HALF_LIVES["other"]) for memory, age in store.ages.items())
-    return round(100 * math.fsum(0.5**half for half in halves) / len(store.ages)) if store.ages else 100
+    halves = [store.age(memory) / HALF_LIVES.get(memory.type, HALF_LIVES["other"]) for memory in store.memories]
+    return round(100 * math.fsum(0.5**half for half in halves) / len(halves)) if halves else 100
 
 
 def mark_repeats(stores: list[Store]) -> None:
@@ -5017,23 +5408,24 @@ def mark_repeats(stores: list[Store]) -> None:
 
 def past_store(store: Store, since: str) -> tuple[Store, str]:
     """The store as it was at a git revision or at the last snapshot that was asked for, and a name for that time."""
-    place, remedy = store.place, "use --snapshot before a clean-up, and --since snapshot after it"
+    place, repo = store.place, store.world.repo
+    remedy = "use --snapshot before a clean-up, and --since snapshot after it"
     if since == "snapshot":
         if not (taken := snapshots(place, "manual")):
             raise Refusal(f"there is no snapshot of {place.path}; {remedy}")
         documents = read_documents(place._replace(folder=taken[-1]))
-        return Store(place, store.settings, documents), f"snapshot {os.path.basename(taken[-1])}"
-    if not store.git:
+        return Store(store.world, store.settings, documents), f"snapshot {os.path.basename(taken[-1])}"
+    if not repo.git:
         raise Refusal(f"{place.path} is not in git, so there is no revision {since}; {remedy}")
-    documents = store.git.documents_at(since, store.prefix, is_note_path if store.has_index else place.file.__eq__)
+    documents = repo.git.documents_at(since, repo.prefix, is_note_path if store.format.has_index else place.file.__eq__)
     if not documents:
         raise Refusal(f"git holds nothing of {place.path} at {since}; {remedy}")
-    return Store(place, store.settings, documents), since
+    return Store(store.world, store.settings, documents), since
 
 
 def own_texts(store: Store) -> dict[str, str]:
-    if store.contents.format == "mem0":
-        return {store.index_file: "\n".join(record.text for record in store.memories)}
+    if store.exported:
+        return {store.index_file: "\n".join(record.text for record in store.exported)}
     return {file: store.documents[file].text for file in store.files}
 
 
@@ -5049,7 +5441,7 @@ def vanished_facts(before: Store, store: Store) -> dict[str, Lost]:
         for offset, fact in find_facts(text):
             if fact in kept or fact in vanished or holds(everything, fact):
                 continue
-            if not before.resolve(file, Link("name", fact, "", 0, 0, 0)):
+            if not before.links.resolve(file, Link("name", fact, "", 0, 0, 0)):
                 start = text.index(fact, offset)
                 left, right = around(masked, start, start)
                 vanished[fact] = Lost(file, markdown.line_at(offset), masked[start : start + len(fact)], left + right)
@@ -5059,7 +5451,7 @@ def vanished_facts(before: Store, store: Store) -> dict[str, Lost]:
 def lost_facts(before: Store, store: Store) -> list[Lost]:
     """A fact that the project itself holds, in a file or as a file, is not lost."""
     lost = vanished_facts(before, store)
-    if lost and (tree := store.tree):
+    if lost and (tree := store.world.project):
         lost = {fact: lost[fact] for fact in lost if not ((path := repo_path(fact, tree)) and tree.has(path))}
         for text in tree.texts_with([fact.partition("\n")[0] for fact in lost], store.place.path) if lost else ():
             lost = {fact: lost[fact] for fact in lost if not holds(text, fact)}
@@ -5069,23 +5461,19 @@ def lost_facts(before: Store, store: Store) -> list[Lost]:
 def dead_ends(store: Store) -> set[tuple[str, str]]:
     """Every link, entry and relation that leads nowhere, by file and target."""
     ends = {(memory.file, link.target) for memory, link in dangling_links(store)}
-    ends.update(
-        (f, e.link.target)
-        for f, entries in store.entries.items()
-        for e, key in entries
-        if not key and is_absent(store, f, e)
-    )
-    relations = ((m.file, target) for m in store.everything for kind, target, _ in m.relations if kind != "supersedes")
-    return ends | {pair for pair in relations if not store.named(pair[1])}
+    ends.update((file, entry.link.target) for file, entry in store.links.all_entries() if is_absent(store, file, entry))
+    for memory in store.everything:
+        ends.update((memory.file, r.target) for r in memory.relations if r.required and not store.links.named(r.target))
+    return ends
 
 
 def compare(store: Store, since: str) -> Comparison:
     before, label = past_store(store, since)
-    old, new = ({**own_texts(side), **{m.key: m.text for m in side.contents.memories}} for side in (before, store))
+    old, new = ({**own_texts(side), **{m.key: m.text for m in side.parsed.memories}} for side in (before, store))
     changed = [key for key in old if key in new and old[key] != new[key]]
     were_broken = {target for _, target in dead_ends(before)}
     broken = sorted(end for end in dead_ends(store) if end[1] not in were_broken)
-    unindexed = sorted({note.file for note in store.orphans} - {note.file for note in before.orphans})
+    unindexed = sorted({note.file for note in store.links.orphans} - {note.file for note in before.links.orphans})
     removed, added = sorted(old.keys() - new.keys()), sorted(new.keys() - old.keys())
     return Comparison(label, before, removed, added, sorted(changed), lost_facts(before, store), broken, unindexed)
 
@@ -5099,7 +5487,7 @@ def chosen_findings(result: Result, names: str) -> list[Finding]:
             raise Refusal(f"no finding or rule is called {name or '(empty)'}; take the id from a fresh report")
         named = [by_id[name]] if name in by_id else [finding for finding in result.findings if finding.rule == name]
         patches = [finding for finding in named if finding.fix]
-        removals = [finding.id for finding in named if finding.fix and finding.fix.removes_note]
+        removals = [finding.id for finding in named if isinstance(finding.fix, Retire)]
         if removals and name in RULES:
             raise Refusal(f"a patch for {name} removes a note, so it must be chosen by id: {', '.join(removals[:10])}")
         if named and not patches and (name in by_id or "," not in names):
@@ -5109,7 +5497,7 @@ def chosen_findings(result: Result, names: str) -> list[Finding]:
 
 
 # ======================================================================================================================
-# 8. Rendering
+# 10. Rendering
 # ======================================================================================================================
 
 PROPOSED = "## PROPOSED (needs human approval)"
@@ -5161,7 +5549,7 @@ def news(result: Result) -> list[Finding]:
 
 def health_card(result: Result, budget: Budget) -> list[str]:
     store = result.store
-    summary = f" ({store.contents.summary})" if store.contents.summary else ""
+    summary = f" ({store.parsed.summary})" if store.parsed.summary else ""
     dismissed = f"; {len(result.dismissed):,} dismissed" if result.dismissed else ""
     card = [f"- **Store:** {code(store.place.path, 500)}, {store.place.why}"]
     card += [f"- **Profile:** {code(store.twin.place.folder, 500)}"] if store.twin else []
@@ -5171,7 +5559,7 @@ def health_card(result: Result, budget: Budget) -> list[str]:
         card.append(
             f"- **Index:** {gauge(load.lines, LOADED_LINES, 'lines')}, {gauge(load.units, LOADED_UNITS, 'characters')}"
         )
-    elif store.has_index:
+    elif store.format.has_index:
         card.append(f"- **Index:** {'unreadable' if store.index.problem else f'there is no `{INDEX}`'}")
     if result.last is not None:
         new = news(result)
@@ -5179,7 +5567,7 @@ def health_card(result: Result, budget: Budget) -> list[str]:
         card.append(
             f"- **Since the last report:** {len(new):,} new{f' ({tally(new)})' * bool(new)}, {len(resolved):,} resolved"
         )
-    skipped = [f"{detector}: {reason}" for detector, reason in result.skipped]
+    skipped = [f"{detector}: {reason}" for reason, detector in result.skipped.items()]
     for title, items in (("Not checked", skipped), ("Dismissals", result.remarks)):
         card += [f"- **{title}:**", *budget.bullets(items, 3, "  ")] if items else []
     return card
@@ -5196,9 +5584,7 @@ def detector_section(result: Result, detector: str, budget: Budget) -> list[str]
             words.append(f"For {proposed:,} of them, see PROPOSED." if plain else "See PROPOSED.")
         lines.append(" ".join(words + [finding.step for finding in plain[:1]]))
         lines += budget.bullets([f"`{f.id}` {code(location(f))}: {f.message}" for f in plain], indent="  ")
-    limited = any(name == detector for name, _ in result.skipped)
-    if not lines and (detector in not_applicable(result.store) or (detector == "drift" and not result.store.twin)):
-        return ["Not checked."]
+    limited = detector in result.skipped.values()
     return lines or ["Nothing found in what could be checked." if limited else "Nothing found."]
 
 
@@ -5222,7 +5608,9 @@ def comparison_lines(store: Store, since: Comparison, budget: Budget) -> list[st
         return f"{plural(load.lines, 'line')}, {load.units:,} characters" if load else "none"
 
     lines = [f"- **Memories:** {len(since.before.memories):,} before, {len(store.memories):,} now"]
-    lines += [f"- **Index:** {size(since.before.load)} before; {size(store.load)} now"] if store.has_index else []
+    lines += (
+        [f"- **Index:** {size(since.before.load)} before; {size(store.load)} now"] if store.format.has_index else []
+    )
     lines.append(f"- **Added:** {len(since.added):,}; **changed:** {len(since.changed):,}")
     lists = {
         "Removed": [code(file) for file in since.removed],
@@ -5271,7 +5659,7 @@ def proposal_lines(result: Result, budget: Budget) -> list[str]:
         for finding in (clusters(findings) if name == "duplicate" else findings)[:limit]:
             lines += proposal(finding, finding.id in new, budget)
         if findings[limit:]:
-            by_rule = all(finding.fix and not finding.fix.removes_note for finding in findings)
+            by_rule = all(finding.fix and not isinstance(finding.fix, Retire) for finding in findings)
             batch = f"; `--patch {name}` drafts them all" if by_rule else ""
             lines.append(f"- ... and {len(findings) - limit:,} more {name} left out (`--full`){batch}")
     return lines or ["Nothing to propose."]
@@ -5313,7 +5701,9 @@ def machine_report(results: list[Result], budget: Budget) -> list[str]:
         title = code(result.store.place.path, 500)
         lines += ["", f"## {title}", ""]
         lines += (line for name in DETECTORS for line in detector_section(result, name, budget) if line[0] in "- ")
-        lines += budget.bullets([f"Not checked, {name}: {why}" for name, why in result.skipped if name != "drift"])
+        lines += budget.bullets(
+            [f"Not checked, {name}: {why}" for why, name in result.skipped.items() if name != "drift"]
+        )
         if any(finding.proposal for finding in result.findings):
             proposals += ["", f"### {title}", "", *proposal_lines(result, budget)]
     return [*lines, "", PROPOSED, *(proposals or ["", "Nothing to propose."])]
@@ -5364,12 +5754,12 @@ def store_json(result: Result) -> dict[str, Any]:
         "path": store.place.path,
         "root": store.place.root,
         "profile": store.twin.place.folder if store.twin else None,
-        "format": store.contents.format,
+        "format": store.format.name,
         "memories": len(store.memories),
-        "summary": store.contents.summary,
+        "summary": store.parsed.summary,
         "freshness": freshness(store),
         "index": load and {"lines": load.lines, "units": load.units, "loaded_lines": load.loaded_lines},
-        "skipped": [{"detector": detector, "reason": reason} for detector, reason in result.skipped],
+        "skipped": [{"detector": detector, "reason": reason} for reason, detector in result.skipped.items()],
         "findings": [finding_json(finding) for finding in result.findings],
         "dismissed": len(result.dismissed),
         "remarks": result.remarks,
@@ -5420,7 +5810,7 @@ def render_manual(name: str) -> str:
 
 
 # ======================================================================================================================
-# 9. The writer
+# 11. The writer
 # ======================================================================================================================
 
 TEMPORARY = ".memory-dream-tmp-"
@@ -5549,7 +5939,8 @@ def take_snapshot(store: Store, kind: str) -> str:
     files = {*store.files, store.index_file, IGNORE_FILE}
     if not place.file and not is_shared(place.folder):
         everything = walk(place.folder, lambda name: name[0] == "." or name == REPORTS)
-        files.update(file for file, entry, _ in everything if entry.name[0] != "." and not entry.is_symlink())
+        visible = (file for file, _ in everything if not posixpath.basename(file).startswith("."))
+        files.update(file for file in visible if not os.path.islink(os.path.join(place.folder, file)))
     older = snapshots(place, kind)
     unfinished = os.path.join(state_folder(place), "snapshots", kind, "unfinished")
     shutil.rmtree(unfinished, ignore_errors=True)
@@ -5658,7 +6049,7 @@ def settle(place: Place) -> None:
 
 def add_safely(place: Place, settings: Settings) -> Iterator[Action]:
     """Plan and add until nothing is left, which takes more than one round only if another program interferes."""
-    store, killed = Store(place, settings), read_undo_record(undo_path(place, pending=True))
+    store, killed = open_store(place, settings), read_undo_record(undo_path(place, pending=True))
     sweep(store, [*killed.get("copies", ()), *profile_notes(store)])
     copies, was_indexed = effects(place, killed)  # A run that got only half way is finished, and undone, with this one.
     if was_indexed:
@@ -5675,7 +6066,7 @@ def add_safely(place: Place, settings: Settings) -> Iterator[Action]:
             planned -= 1
         if not planned:
             return settle(place)
-        store = Store(place, settings)
+        store = open_store(place, settings)
     raise Refusal(f"another program keeps changing {place.folder}; run --apply-safe again later")
 
 
@@ -5787,7 +6178,7 @@ def install_skill(folder: str, text: str, write: bool) -> list[str]:
 
 
 # ======================================================================================================================
-# 10. The skill
+# 12. The skill
 # ======================================================================================================================
 
 SKILL = """\
@@ -5876,7 +6267,7 @@ stays in each machine's profile store until their own sync removes it.
 """
 
 # ======================================================================================================================
-# 11. Command line
+# 13. Command line
 # ======================================================================================================================
 
 EXAMPLES = """\
@@ -5899,8 +6290,8 @@ class Parser(argparse.ArgumentParser):
 
 def day_argument(text: str) -> date:
     try:
-        return date(*map(int, text.split("-")))
-    except (TypeError, ValueError, OverflowError):
+        return datetime.strptime(text, "%Y-%m-%d").date()
+    except ValueError:
         raise argparse.ArgumentTypeError(f"{text} is not a date such as 2026-03-04") from None
 
 
@@ -6003,8 +6394,8 @@ def shell_word(text: str) -> str:
 
 def nudge(store: Store) -> None:
     """The line becomes the model's context, so it holds counts and rule names, and nothing that a note says."""
-    findings = run_rules(store, (declared for declared in RULES.values() if declared.severity == ERROR))
-    errors = [finding for finding in findings if finding.severity == ERROR and not store.dismissed_by(finding)]
+    found = chain.from_iterable(run_rule(store, declared) for declared in RULES.values() if declared.severity == ERROR)
+    errors = [f for f in found if isinstance(f, Finding) and f.severity == ERROR and not store.dismissals.matching(f)]
     if errors:
         rules = ", ".join(dict.fromkeys(finding.rule for finding in errors))
         emit(f'memory-dream: {tally(errors)} in memory ({rules}). Suggest "memory dream" to the user to review them.\n')
@@ -6019,7 +6410,7 @@ def print_patch(store: Store, options: argparse.Namespace) -> None:
         with locked(store.place):
             take_snapshot(store, "automatic")  # `git apply` is not safe against a crash.
     emit(patch)
-    tell(f"git -C {shell_word(patch_folder(store))} -c core.autocrlf=false apply --whitespace=nowarn")
+    tell(f"git -C {shell_word(store.world.patch_folder)} -c core.autocrlf=false apply --whitespace=nowarn")
 
 
 def analyse_all(finder: Finder, settings: Settings) -> list[Result]:
@@ -6027,21 +6418,26 @@ def analyse_all(finder: Finder, settings: Settings) -> list[Result]:
     stores = []
     for place in finder.find_all():
         try:
-            stores.append(Store(place, settings))
+            stores.append(open_store(place, settings))
         except (Refusal, OSError) as error:
             index = Document(problem=f"is in a store that cannot be read: {code(str(error))}")
-            stores.append(Store(place, settings, {INDEX: index}))
+            stores.append(Store(World(place, settings.use_git), settings, {INDEX: index}))
     mark_repeats(stores)
     return [analyse(store, partial(show_progress, f"store {n} of {len(stores)}:")) for n, store in enumerate(stores, 1)]
 
 
 def analyse_one(place: Place, settings: Settings, options: argparse.Namespace) -> Result:
     show_progress("reading the store")
-    store, applied = Store(place, settings), []
+    store, applied = open_store(place, settings), []
     # First, so that a bad revision stops the run before any write.
     since = compare(store, options.since) if options.since is not None else None
-    if options.apply_safe and not options.dry_run and store.has_index and (applied := apply_safe(place, settings)):
-        store = Store(place, settings)
+    if (
+        options.apply_safe
+        and not options.dry_run
+        and store.format.has_index
+        and (applied := apply_safe(place, settings))
+    ):
+        store = open_store(place, settings)
         since = since and compare(store, options.since)
     result = analyse(store, show_progress)
     return result._replace(actions=applied + result.actions, since=since)
@@ -6087,7 +6483,6 @@ def report(finder: Finder, place: Place | None, settings: Settings, options: arg
     """Analyse one store, or with no place all of them, print and save the report, and return the exit status."""
     path, earlier = report_target(place, options)  # First, so that a bad --report-file stops the run before any write.
     results = [analyse_one(place, settings, options)] if place else analyse_all(finder, settings)
-    results[0].skipped.extend(("drift", problem) for problem in finder.problems)
     last = last_report(os.path.dirname(path), earlier)
     results = [result._replace(last=last.get(store_tag(result.store.place, not place))) for result in results]
     show_progress()
@@ -6137,15 +6532,15 @@ def run(options: argparse.Namespace) -> int:
     elif options.all:
         return report(finder, None, settings, options)
     elif options.nudge:
-        nudge(Store(finder.find(options.path), settings))
+        nudge(open_store(finder.find(options.path), settings))
     elif options.patch is not None:
-        print_patch(Store(finder.find(options.path), settings), options)
+        print_patch(open_store(finder.find(options.path), settings), options)
     elif options.undo:
-        print_undo(Store(finder.find(options.path), settings), options)
+        print_undo(open_store(finder.find(options.path), settings), options)
     else:
         place = finder.find(options.path)
         if options.snapshot:
-            print_snapshot(Store(place, settings), options)
+            print_snapshot(open_store(place, settings), options)
         if options.apply_safe or not options.snapshot:
             return report(finder, place, settings, options)
     return 0
@@ -6158,9 +6553,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         if hasattr(stream, "reconfigure"):  # A pipe gets UTF-8 whatever the locale; a console keeps what it can show.
             keep = stream.isatty() or "PYTHONIOENCODING" in os.environ
             stream.reconfigure(encoding=stream.encoding if keep else "utf-8", errors="backslashreplace")
-    if argv is None:  # The process keeps nearly all that it builds, so looking for garbage would only cost time.
-        gc.disable()
-        atexit.register(gc.freeze)
     try:
         return run(build_parser().parse_args(arguments))
     except SystemExit as done:  # From --help and --version.
