@@ -37,7 +37,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from contextlib import contextmanager, nullcontext, suppress
 from datetime import date, datetime, timedelta, timezone
 from fnmatch import fnmatchcase
-from functools import cached_property, lru_cache, partial
+from functools import cache, cached_property, lru_cache, partial
 from itertools import accumulate, chain, combinations, count, dropwhile, filterfalse, islice, takewhile
 from operator import attrgetter
 from typing import Any, NamedTuple, TypeVar, Union, cast
@@ -74,6 +74,7 @@ HALF_LIVES = {"user": 180, "feedback": 90, "project": 30, "reference": 180, "oth
 # Bounds on time and memory.
 MAX_FILE_BYTES = 16 << 20
 MAX_LISTING_BYTES = 256 << 20
+MAX_TEXT_BYTES = 2 << 20  # A larger file that is no note is data, and is not searched.
 MAX_FILES = 100_000
 MAX_DEPTH = 40  # Folders within a store.
 MAX_COMMITS = 10_000
@@ -114,6 +115,7 @@ class Document:
         self.problem = problem  # Why it could not be read as text.
         self.mtime = 0.0
         self.symlink = self.executable = False
+        self.identity: object = object()  # Equal for two names of one file.
 
     def data(self) -> bytes:
         return self.bom + self.source.encode(self.encoding, "surrogateescape")
@@ -148,7 +150,7 @@ class Document:
 
 
 class Link(NamedTuple):
-    kind: str  # "link" for [a](b) and [a][b], "wiki" for [[b]], "name" for a bare or backticked filename.
+    kind: str  # "link" for [a](b) and [a][b], "wiki" for [[b]], "name" for a bare filename, "import" for @b.
     target: str  # As written, without its #anchor.
     label: str
     start: int
@@ -156,16 +158,26 @@ class Link(NamedTuple):
     at: int  # Where the target stands: for a reference link, in its definition.
 
 
+class Block(NamedTuple):
+    """What is moved or removed whole: an item with its wrapped lines, a row, a sentence or paragraph, a heading."""
+
+    start: int
+    end: int
+    kind: str  # "title", "heading", "label", "header" (of a table), "item", "row", "definition", "divider" or "text".
+    rank: int  # It governs the blocks of a higher rank that follow it.
+    parents: tuple[Block, ...]  # Those that govern it, the outermost first.
+
+
 class Entry(NamedTuple):
-    """A link in an index, with the part of its line that belongs to it."""
+    """A link in an index, with the part of its item that belongs to it."""
 
     start: int
     end: int
     link: Link
     listed: bool  # It heads an item, and is not a word in a sentence.
-    alone: bool  # No other link shares its line.
+    alone: bool  # No other link shares its item.
     hook: str
-    line: tuple[int, int]  # Where its line starts and ends.
+    item: Block
     key: str = ""  # Of the note that it names.
 
 
@@ -210,12 +222,18 @@ class Retire(NamedTuple):
     heading: str = "Merged from"
 
 
+class Move(NamedTuple):
+    """A fix: give a note another path, and mend every link to it and in it."""
+
+    file: str
+    into: str
+
+
 class AddLine(NamedTuple):
     """A fix: give a note a line in the index."""
 
     file: str
     line: str
-    needs_room: bool
 
 
 class MakeRoom(NamedTuple):
@@ -224,7 +242,7 @@ class MakeRoom(NamedTuple):
     file: str
 
 
-Fix = Union[Replace, Relink, Retire, AddLine, MakeRoom]
+Fix = Union[Replace, Relink, Retire, Move, AddLine, MakeRoom]
 
 
 class Unchecked(NamedTuple):
@@ -382,7 +400,10 @@ INLINE_LINK = pattern(LABEL + r"\([ \t]{0,9}(<[^<>\n]{1,400}>[^()\n]{0,200}|(?:[
 REFERENCE_LINK = pattern(r"\[([^\[\]\n]{1,300})\](?:\[([^\[\]\n]{0,99})\]|(?![(:\]]))")
 DEFINITION = pattern(r"(?m)^ {0,3}\[([^\[\]\n^]{1,99})\]:[ \t]*(<[^<>\n]+>|\S+)[^\n]*")
 WIKI_LINK = pattern(r"\[\[(\w[^\[\]\n|#\\\0,\"'$=<>]{0,200})(?:#[^\[\]\n|]{0,200})?(?:\\?\|([^\[\]\n]{1,200}))?\]\]")
-FILENAME = pattern(r"(?i)(?<![\w./\\~<>{}*$@%:\]-])(?:\./)?\w[\w./\\\u0300-\u036f-]{0,200}\.md(?![a-z0-9/-]|\.\w)")
+FILENAME = pattern(
+    r"(?i)(?<![\w./\\~<>{}*$@%:\]-])(?:~/|(?:\.\.?/){0,9})\.?\w[\w./\\\u0300-\u036f-]{0,200}\.md(?![a-z0-9/-]|\.\w)"
+)
+IMPORT = pattern(r"@(?<!\S@)([\w.~/][\w./-]{0,200}\w)")
 NOTE_SUFFIX = pattern(r"\.[mM][dD]")
 ESCAPED_BRACKET = pattern(r"\\(?=[()])")
 NOT_LOCAL = pattern(r"(?i)[a-z][a-z0-9+.-]*:|[/~\\]|www\.|.*[<>{}*$]")
@@ -437,6 +458,15 @@ def find_hidden(text: str) -> Iterator[Span]:
         elif span := CODE_SPAN.match(text, start):
             position = span.end()
             yield Span("span", start, position)
+
+
+def parse_link(text: str, use: re.Match[str], definition: re.Match[str]) -> Link:
+    written, at = definition[2], definition.start(2)
+    if written.startswith("<"):
+        target, at = written[1:].partition(">")[0], at + 1
+    else:
+        target = written.partition(' "')[0].partition(" '")[0].rstrip()
+    return Link("link", target.partition("#")[0], text[use.start(1) : use.end(1)], *use.span(), at)
 
 
 class Markdown:
@@ -507,22 +537,16 @@ class Markdown:
     def links(self) -> list[Link]:
         """The links to local files and to notes, in order."""
         inline = [(match, match) for match in INLINE_LINK.finditer(self.prose)]
-        found = [self.link(use, definition) for use, definition in chain(inline, self.references())]
+        found = [parse_link(self.text, use, definition) for use, definition in chain(inline, self.references())]
         found = [link for link in found if link.target and not NOT_LOCAL.match(link.target)]
         for match in WIKI_LINK.finditer(self.prose):
             found.append(Link("wiki", match[1].rstrip(), match[2] or match[1], *match.span(), match.start(1)))
         return sorted(found, key=lambda link: (link.start, link.kind != "wiki"))
 
-    def link(self, use: re.Match[str], definition: re.Match[str]) -> Link:
-        written, at = definition[2], definition.start(2)
-        if written.startswith("<"):
-            target, at = written[1:].partition(">")[0], at + 1
-        else:
-            target = written.partition(' "')[0].partition(" '")[0].rstrip()
-        return Link("link", target.partition("#")[0], self.text[use.start(1) : use.end(1)], *use.span(), at)
-
     def names(self) -> Iterator[Link]:
-        """The bare and backticked filenames of notes, outside links."""
+        """The bare, backticked and imported filenames of notes, outside links."""
+        if not NOTE_SUFFIX.search(self.text):
+            return
         text = self.without("comment", "block")
         for taken in (INLINE_LINK, WIKI_LINK, DEFINITION):
             text = taken.sub(lambda match: " " * len(match[0]), text)
@@ -533,6 +557,10 @@ class Markdown:
                     yield Link("name", match[0], match[0], start - 1, end + 1, start)
                 elif self.prose[start] != HIDDEN:
                     yield Link("name", match[0], match[0], start, end, start)
+        yield from (link for link in self.imports() if link.target.lower().endswith(".md"))
+
+    def imports(self) -> list[Link]:
+        return [Link("import", m[1], m[1], *m.span(), m.start(1)) for m in IMPORT.finditer(self.prose)]
 
     @cached_property
     def blocks(self) -> list[Block]:
@@ -583,17 +611,11 @@ DIVIDER = pattern(r"(?:---+|===+|\*\*\*+|___+)[ \t]*$")
 TABLE_RULE = pattern(r"\|[ :|-]+$")
 LEAD_IN = pattern(r"[:：][*_ ]*$|^\W{0,4}\*\*[^*]+\*\*\W{0,3}$")
 SENTENCE_END = pattern(r"[.!?。:：][*_)\"” ]*\n\Z")
+BARE_ENTRY = pattern(r"[^\w\n]{0,6}(?:\[|@|[\w./-]+\.md\b)")
+FORBIDS = pattern(r"(?i)\b(?:never|not?|don.t|avoid|nie|nicht|jamais|nunca|não)\b|不|禁|금지")
+MERGED = pattern(r"(?:Superseded text, m|M)erged from ")
+CONFLICT_MARKERS = pattern(r"(?m)^(?:<{7}|>{7})(?: |$)")
 LABEL_RANK, ITEM_RANK = 7, 9  # Headings rank by their level, then come labels, table headers, and items by indent.
-
-
-class Block(NamedTuple):
-    """What is moved or removed whole: an item with its wrapped lines, a row, a sentence or paragraph, a heading."""
-
-    start: int
-    end: int
-    kind: str  # "heading", "label", "header" (of a table), "item", "row", "definition", "divider" or "text".
-    rank: int  # It governs the blocks of a higher rank that follow it.
-    parents: tuple[Block, ...]  # Those that govern it, the outermost first.
 
 
 class Outline:
@@ -602,6 +624,11 @@ class Outline:
     def __init__(self, markdown: Markdown) -> None:
         self.blocks: list[Block] = []
         self.levels = {heading.start: heading.level for heading in markdown.headings}
+        # A title names a text, and says nothing of the lines below it. Nor does the heading of a merge.
+        tops = [heading for heading in markdown.headings if heading.level == 1]
+        self.titles = {heading.start for heading in markdown.headings if MERGED.match(heading.title)}
+        if len(tops) == 1 and not FORBIDS.match(tops[0].title):
+            self.titles.add(tops[0].start)
         solid = (Edit(start, end, HIDDEN * (end - start)) for kind, start, end in markdown.hidden if kind != "span")
         self.text = Document(markdown.text).edited(solid).text
         for line in LINE.finditer(self.text):
@@ -620,8 +647,8 @@ class Outline:
         adjoins = last.end == line.start()
         if adjoins and last.kind == "row" and TABLE_RULE.match(words):
             return "header"
-        if adjoins and last.kind == "heading" and DIVIDER.match(words):
-            return "heading"
+        if adjoins and last.start in self.levels and DIVIDER.match(words):
+            return last.kind
         kind = self.classify(line)[0]
         if kind not in ("text", "label"):
             return ""
@@ -629,13 +656,14 @@ class Outline:
             is_wrapped = adjoins and words[0].islower() and not FILENAME.match(words)
             return "item" if indent or is_wrapped else ""
         is_finished = SENTENCE_END.search(self.text, max(0, last.end - 9), last.end) or words.startswith("**")
-        return kind if adjoins and last.kind == "text" and not is_finished else ""
+        is_list = BARE_ENTRY.match(words) and BARE_ENTRY.match(self.text, last.start)  # One without bullets.
+        return kind if adjoins and last.kind == "text" and not is_finished and not is_list else ""
 
     def classify(self, line: re.Match[str]) -> tuple[str, int]:
         """The kind and the rank of a block that starts with this line."""
         indent, words = line.groups()
         if line.start() in self.levels:
-            return "heading", self.levels[line.start()]
+            return "title" if line.start() in self.titles else "heading", self.levels[line.start()]
         if DIVIDER.match(words):
             return "divider", LABEL_RANK
         if words.startswith("|"):
@@ -654,7 +682,7 @@ class Outline:
         if self.blocks:
             last = self.blocks[-1]
             introduces = last.kind == "text" and kind == "item" and self.text.startswith("**", last.start)
-            governs = introduces or last.kind in ("heading", "label", "header", "item")
+            governs = introduces or last.kind in ("title", "heading", "label", "header", "item")
             above = (*last.parents, last) if governs else last.parents
         parents = tuple(block for block in above if block.rank < rank and (block.kind != "header" or kind == "row"))
         self.blocks.append(Block(start, end, kind, rank, parents[:MAX_DEPTH]))
@@ -667,18 +695,19 @@ DECORATION = SEPARATORS + "*_:：—–-→"
 ITEM_LEAD = pattern(r"\W*(?:\d+[.)] |[xX]\] )?\W*(?:\w[^:：|]{0,60}(?:[:：|—→]|\*\*| - )\W*)?")
 NEXT_LEAD = pattern(r"(?:\s[·•|/]|[·•;、；]|\A\W*,)[\s*_]*\Z")
 LONGEST_LEAD = 100  # More characters than these before a link make a sentence, not a label.
+UNWRAPPED = pattern(r"\n(?![ \t]+[^\s*+\[-])")  # A line break that does not continue an item.
 
 
 def parse_entries(markdown: Markdown) -> list[Entry]:
     links = sorted([*markdown.links, *markdown.names()], key=attrgetter("start"))
-    lines = grouped(links, lambda link: markdown.line_bounds(link.start))
-    return [entry for bounds, on_line in lines.items() for entry in split_line(markdown.text, on_line, *bounds)]
+    items = grouped(links, lambda link: markdown.block_at(link.start))
+    return [entry for nth, own in items.items() for entry in split_item(markdown.text, own, markdown.blocks[nth])]
 
 
-def split_line(text: str, links: list[Link], start: int, end: int) -> Iterator[Entry]:
-    """Share a line among its links: each listed one owns the text up to the next listed one."""
-    first = links[0]
-    lead = text[start : first.start]
+def split_item(text: str, links: list[Link], item: Block) -> Iterator[Entry]:
+    """Share an item among its links: each listed one owns the text up to the next listed one."""
+    first, end = links[0], item.end - text.endswith("\n", 0, item.end)
+    lead = text[item.start : first.start]
     if first.kind == "name":  # A filename heads an item only if nothing is said before it.
         listed = bool(ITEM.match(lead)) and not any(map(str.isalpha, lead))
     else:
@@ -690,8 +719,15 @@ def split_line(text: str, links: list[Link], start: int, end: int) -> Iterator[E
     stops = iter([link.start for link, head in zip(links[1:], heads[1:]) if head])
     for link, head in zip(links, heads):
         stop = next(stops, end) if head else link.end
-        hook = text[link.end : stop].lstrip(DECORATION).rstrip(SEPARATORS)
-        yield Entry(link.start, stop, link, head, len(links) == 1, hook, (start, end))
+        hook = " ".join(text[link.end : stop].split()).lstrip(DECORATION).rstrip(SEPARATORS)
+        yield Entry(link.start, stop, link, head, len(links) == 1, hook, item)
+
+
+def line_of_its_own(text: str, entry: Entry) -> str:
+    """An entry as one line that can stand anywhere in an index."""
+    if entry.alone and entry.item.kind == "item":
+        return " ".join(text[entry.item.start : entry.end].split())
+    return f"- {text[entry.link.start : entry.link.end]} — {entry.hook}".removesuffix(" — ")
 
 
 class Load(NamedTuple):
@@ -921,85 +957,257 @@ def parse_date(text: str) -> date | None:
     return next((day for day, _, _ in find_dates(text[:CONTEXT])), None)
 
 
+# --- Cue words --------------------------------------------------------------------------------------------------------
+
+# Each meaning has its cues in English, German, French, Spanish, Portuguese, Chinese, Japanese and Korean, with `_` for
+# a space. Beside a date the longest cue wins, so an "event" such as `mise_à_jour` overrules the "state" `à_jour`.
+CUES = {
+    "done": """done complete completed finished resolved fixed shipped merged closed released ✅ erledigt abgeschlossen
+        fertig terminé terminée terminés terminées résolu résolue completado completada resuelto concluído concluída
+        完成 已解决 已修复 完了 완료 해결""",
+    "not done": """in_progress pending wip unfinished still_waiting still_open not_started not_yet deferred postponed
+        blocked underway ongoing in_arbeit ausstehend noch_offen noch_nicht en_cours en_attente pas_encore à_faire
+        en_curso en_progreso pendiente em_andamento pendente
+        进行中 進行中 未完 待办 待辦 尚未 作業中 未対応 진행중 미완 작업중 미해""",
+    "open items": """open_items open_issues open_questions open_tasks known_issues remaining outstanding next_steps todo
+        backlog offen offene reste pendientes pendências 下一步 遗留 残課題 남은""",
+    "urgent": "urgent critical important always current now next open wichtig aktuell 重要 必读 当前 중요",
+    "in use": "active enabled",
+    "out of use": "inactive disabled deprecated retired",
+    "as of": """as_of as_at stand projektstand zwischenstand sachstand datenstand au à_jour à_jour_depuis en_date
+        a_fecha a_día al_día 截至 截止 기준일""",
+    "state": """status state progress currently current so_far snapshot in_production last_updated last_verified
+        last_checked last_check last_confirmed re_verified reverified zustand derzeit aktuell aktuelle aktueller
+        aktuelles fortschritt état statut avancement actuel actuelle actuellement en_production estado progreso
+        actualmente situação progresso atual atualmente
+        状态 狀態 状態 状況 现状 現状 現況 进度 進度 进展 進捗 ステータス 当前 當前 目前 현재 현황 상태 상황""",
+    "checked": "verified validated checked geprüft verifiziert vérifié verificado validado comprobado 核实 核对",
+    "event": """added created submitted published decided update updated changed since from before after and up_until
+        stand_am mise_à_jour mises_à_jour reporté_au reportée_au prévu_au prévue_au fixé_au""",
+    "expiry": """expire expires expiry expiration expiring ends valid_until valid_till valid_through valid_thru valid_to
+        gültig_bis läuft läuft_ab ablaufdatum valable_jusqu'au válido_hasta válida_hasta válido_até válida_até caduca
+        vence expira 有效期 到期时间 到期日 到期日期 有効期限 만료 만료일 유효기간""",
+    "until": "until till bis jusqu'au jusqu'à jusqu'en hasta até",
+    "deadline": """deadline due due_date due_by frist abgabefrist fällig échéance date_limite fecha_límite plazo prazo
+        截止日期 截止时间 截止時間 必须在 期限 締切 締め切り 마감 마감일 기한""",
+    "filler": """on at in of the is am vom zum per le du de del el es al em a à é today heute early mid late end anfang
+        mitte ende spätestens monday tuesday wednesday thursday friday saturday sunday は 为 為 是 于 到 至
+        은 는 更新于""",
+    "settled": "was were had met missed eingehalten war était era 已 ~~ [x] 았 었 했 였",
+    "past": """from did went ran took kept covers von waren wurde wurden lief haben hatte hatten reichte reichten
+        étaient avait fue foi 부터 이후 から でした だった ていた ました""",
+}
+# A run of Latin letters is a word, and so is any other sign, but for the punctuation that may stand beside a date.
+# The negations 未 and 미 stay with the sign after them.
+CUE_WORD = pattern(r"[a-zà-ÿ0-9]+|[未미][完완해]|[^\s*_:：,(（\[|—–-]")
+LONGEST_CUE = 5  # In such words.
+
+
+def cue_words(text: str) -> list[str]:
+    return CUE_WORD.findall(text.lower().replace("’", "'"))
+
+
+def spaced(words: list[str]) -> str:
+    return f" {' '.join(words)} "
+
+
+@cache
+def cues_for(*meanings: str) -> list[str]:
+    return [spaced(cue_words(cue)) for meaning in meanings for cue in CUES[meaning].split()]
+
+
+@cache
+def meanings_by_cue() -> dict[str, str]:
+    return {cue: meaning for meaning in CUES if meaning != "urgent" for cue in cues_for(meaning)}
+
+
+def says(text: str, *meanings: str) -> bool:
+    """Whether a text holds a cue with any of these meanings."""
+    words = spaced(cue_words(text))
+    return any(map(words.__contains__, cues_for(*meanings)))
+
+
+def last_meaning(text: str) -> str:
+    """What the cue means that ends a text, fillers aside, or "" if none does."""
+    words = cue_words(text)
+    for start in range(max(0, len(words) - LONGEST_CUE), len(words)):
+        meaning = meanings_by_cue().get(spaced(words[start:]))
+        if meaning == "filler":
+            return last_meaning(" ".join(words[:start]))
+        if meaning:
+            return meaning
+    return ""
+
+
 # --- Secrets, and quoting users' text ---------------------------------------------------------------------------------
 
-SECRET_WORDS = word_set("pass pwd secret token key bearer basic 密 비밀번호 パスワード contraseña") | {"-u "}
-SECRET_LABEL = (
-    r"(?:pass(?:word|wd|phrase|wort)?|pwd|secret|token|(?:api|access|secret|private|encryption|account)[ _-]?key"
-    r"|contraseña|密[码碼钥]|비밀번호|パスワード)[\"'`*]{0,3}(?: {0,3}[:=：|是는]|(?: for \w{1,20})? is )"
-)
-# What it is, cheap signs in lower case of which one must be present, and a pattern whose last group is the secret.
-SECRETS = (
+
+class Secret(NamedTuple):
+    kind: str  # Ids hash it.
+    start: int
+    end: int
+
+
+# Formats that give a secret away, each with the secret as its group. Each starts with a fixed character and looks back
+# from there, because `re` finds such a start many times faster than any other.
+KEY_GAP = r"""(?:[\s>"',#]|\\[nr]| \+\n){1,60}"""  # Between a key's lines: it may be indented, quoted or a string.
+SECRET_FORMATS = (
     (
         "a private key",
-        ("private key",),
-        pattern(r"PRIVATE KEY[A-Z ]{0,9}-----(?:\s|\\n|[\w-]{1,20}: \S{1,80}){1,12}((?=MII|[\w+/]{20})[\w+/=\n]{8,})"),
+        pattern(
+            rf"PRIVATE KEY[A-Z ]{{0,9}}-----(?:{KEY_GAP}[\w-]{{1,20}}: \S{{1,80}}){{0,4}}{KEY_GAP}"
+            rf"((?:MII|[\w+/]{{15}})[\w+/=]{{5,}}(?:{KEY_GAP}(?:[\w+/=]{{20,}}|[\w+/=]{{2,}}(?={KEY_GAP}[-=])))*)"
+        ),
     ),
-    ("a cloud key", ("akia", "asia", "aiza"), pattern(r"(?a)\b(A[KS]IA[0-9A-Z]{16}\b|AIza[\w-]{35})")),
+    ("a cloud key", pattern(r"(?a)(A(?<!\wA)(?:[KS]IA[0-9A-Z]{16}\b|Iza[\w-]{35}))")),
     (
         "an access token",
-        ("_",),
         pattern(
             r"(?a)_(?:(?<=gh[pousr]_)|(?<=npm_)|(?<=\bhf_)|(?<=github_pat_)|(?<=[sr]k_live_)|(?<=whsec_))(\w{24,})"
         ),
     ),
-    (
-        "an API key",
-        ("sk-",),
-        pattern(r"(?a)(?<![\w-])sk-((?:ant|proj|or|svcacct|admin)-[\w-]{24,}|[A-Za-z0-9]{32,})"),
-    ),
-    (
-        "an access token",
-        ("xox", "glpat-", "pypi-", "sg."),
-        pattern(r"(?a)\b(?:xox[abprs]-(?=\d)|glpat-|pypi-(?=AgE)|SG\.(?=[\w-]{20,24}\.))([\w.-]{20,})"),
-    ),
-    ("a Slack webhook", ("hooks.slack",), pattern(r"hooks\.slack\.com/services/(T\w{6,20}/B\w{6,20}/\w{20,})")),
-    ("a signed token", ("eyj",), pattern(r"(?a)(?<![\w-])(eyJ[\w-]{10,}\.eyJ[\w-]{10,}\.[\w-]{16,})")),
-    ("a password in a URL", ("://",), pattern(r"://[^\s/:@]{0,80}:(?P<loose>[^\s/@]{6,200})@(?!localhost|127\.)")),
-    (
-        "a password or key",
-        SECRET_WORDS,
-        pattern(
-            rf"(?ai)(?:{SECRET_LABEL}|bearer |: basic |--(?:token|password) |-u \w{{1,40}}:)[\"'`* ]{{0,5}}"
-            r"(?P<loose>[\w+/=!@#%^&~.-][\w+/=!@#%^&~.$*-]{6,200}[\w+/=!])(?![\w(])"
-        ),
-    ),
+    ("an API key", pattern(r"(?a)sk-(?<![\w-]...)((?:ant|proj|or|svcacct|admin)-[\w-]{24,}|[A-Za-z0-9]{32,})")),
+    ("an access token", pattern(r"(?a)-(?:(?<=xox[abprs]-)(?=\d)|(?<=glpat-)|(?<=pypi-)(?=AgE))([\w.-]{20,})")),
+    ("an access token", pattern(r"(?a)SG\.(?<!\w...)([\w-]{20,24}\.[\w.-]*)")),
+    ("a Slack webhook", pattern(r"hooks\.slack\.com/services/(T\w{6,20}/B\w{6,20}/\w{20,})")),
+    ("a signed token", pattern(r"(?a)(eyJ(?<![\w-]...)[\w-]{10,}\.eyJ[\w-]{10,}\.[\w-]{16,})")),
 )
-SHAPE_BYTES = bytes(97 if chr(byte).isalpha() else 48 if chr(byte).isdigit() else 32 for byte in range(256))
-DIGIT_LETTER = pattern("0a")
-PLACEHOLDER = pattern(r"(?i)example|x{5}|\*{3}|\.\.\.|your|change_?me|placeholder|redacted|dummy|fake|^[$<{%]")
-UNPRINTABLE = pattern("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+PLACEHOLDER = pattern(r"example|x{5}|\*{3}|\.\.\.|your|change_?me|placeholder|redacted|dummy|fake")
+
+# Any other secret is a random value in a telling place. These patterns read text in lower case.
+SECRET_NAME = (  # Grouped by first letter, which saves a third of the time.
+    r"(?:token|s(?:ecreto?|chlüssel|enha)|c(?:redential|lé|lave|have|ontraseña)|k(?:ey|ennwort)|bearer|jeton"
+    r"|p(?:ass(?:word|wd|phrase|wort|code|e(?<=de passe))?|wd)|zation(?<=authorization)"
+    r"|密[码碼钥鑰]|令牌|パスワード|トークン|キー|비밀번호|토큰|키)s?(?![a-z])"
+)
+NAME_TO_VALUE = (
+    r"""(?:[_-]\w{1,30})?["'`*\]]{0,3}"""  # The rest of the name,
+    r"(?: ?[(（][^()\n]{1,40}[)）]| (?:for|für|pour|para|de|do)(?: [\w-]{1,20}){1,3}?)?"  # what it is for,
+    r"""(?:```\w{1,12}\n|[\s"'`*:=：|>→是为は는은]|(?:-|is|ist|est|es|é|basic) ){1,24}"""  # and what links them.
+    r"(?:(?<!\w )|(?<= is )|(?=\S{16}))\(?"  # In running words, only a long value counts.
+)
+OPTION = r"""(?:p ?|-(?:password|token) |(?:u|-user)[ =]?["']?[\w.@-]{1,40}:)["']?"""
+# ASCII but for quotes and backslashes. It ends before a URL's next parameter, and before a clause's punctuation.
+VALUE = r"(?P<value>(?:(?!&[a-z_]{2,30}=)[!#-&(-\[\]-_a-~]){7,300}[a-z0-9!#$%+/=?@^_~-])"
+SECRET_PLACES = (
+    ("a password in a URL", pattern(r"://[^\s/:@]{0,80}:(?!\d{2,5}/)(?P<value>[^\s@]{6,200})@(?!localhost|127\.)")),
+    ("a password or key", pattern(rf"{SECRET_NAME}(?={NAME_TO_VALUE}{VALUE})")),
+    ("a password or key", pattern(rf"-(?<!\S-)(?={OPTION}{VALUE})")),
+)
+TABLE = pattern(r"\|\n *\|[ :|-]+(?P<rows>(?:\n *\|.*)+)")  # From the end of its headings.
+SECRET_HEADING = pattern(rf"{SECRET_NAME}(?: value| \(.*)?\W*\Z")
+NAME_LENGTH = 40  # Characters before a value that are read as its name.
+HARMLESS_NAME = pattern(
+    r"(?:(?:pub|public|publishable|site|host|primary|foreign|cache|idempotency|file|record|object)[ _-]?keys?"
+    r"|[ _-](?:id|name|hash|sha|path|file)|mkdir -p)\W*\Z"
+)
+VAGUE_NAME = pattern(r"(?:\bpass|(?<!api.)\bkeys?|-p |\n- )\W*\Z")  # As in "tests pass": a commit may follow.
+COMMIT_HASH = pattern(r"[\da-f]{7,12}|[\da-f]{40}")
+
+# These read a value as it is written.
+ODDITY = pattern(
+    r"[A-Za-z](?=\d)|\d(?=[A-Za-z])"  # Letters and digits change places.
+    r"|[a-z](?=[A-Z](?![a-z]{2}))|[A-Z](?=[A-Z][a-z])"  # The case changes, but no word starts.
+    r"|(?ai:[jqvxz](?=[^\W_aeiouy])|[^\W_aeiouy](?=[jqvxz])|[bfghkmpw](?=[bdfgkmpw]))"  # It cannot be said.
+    r"|[!#$%&;?@^~]|[+(),<>\[\]](?=\w)"
+)
+SAYABLE_WORD = pattern(
+    r"(?:[A-Z](?=[a-z]{3})|(?<![A-Za-z])(?=[a-z]{4}))"  # It has four letters or more,
+    r"(?:[b-df-hk-npr-tvw]{0,3}[aeiouy])+[b-df-hk-npr-tv-x]{0,3}(?![a-z])"  # and vowels among common consonants.
+)
+KNOWN_SHAPE = pattern(
+    r"[a-z][a-z\d]{2,9}(?:[A-Z]\d|[A-Z][a-z]{3,12}\d?){2,8}"  # camelCase
+    r"|(?=.*[-_./])(?:[^\dA-Z]+|[^\da-z]+)"  # Joined words in one case.
+    r"|[$%{<]+[A-Z\d_]+[%}>]?|\$\{\w+(?::.*)?\}?|[A-Z\d]+_[A-Z\d_]+=.*"  # A variable.
+    r"|(?:[a-z_.]{5,}[(\[]|[\w)-]+\]\(|\w+://|[~.]+/[a-z.]{3}).*|[\w./@~*-]+\.[a-z]{2,4}(?::[\d-]+)?"  # Code or a path.
+    r"|[\d:.TZ-]+|0x[\da-fA-F]+|SHA256:.*"  # A time, a wallet or a fingerprint.
+)
+LEAST_ODDITIES = 2  # One is common in names, such as `sha256`. Each word that can be said excuses one more.
+SAMPLE_LENGTH = 64  # More would cost time and tell nothing new.
+LEAST_WITHOUT_DIGIT = 12  # A shorter run of letters cannot be told from an abbreviation.
 
 
 def looks_random(value: str) -> bool:
-    """Tell a password from a word, a path or an identifier: letters and digits keep changing places in it."""
-    changes = len(re.findall(r"[A-Za-z]\d|\d[A-Za-z]", value))
-    mixed = value not in (value.lower(), value.upper())
-    in_words = re.fullmatch(r"[a-z][a-z\d]{2,9}(?:[A-Z]\d|[A-Z][a-z]{3,12}\d?){2,8}", value)  # As in camelCase.
-    is_public = re.search(r"^(?:[/~]|\./|0x\w{40}$)|\.[a-z]{2,4}$", value)  # A path, or a wallet's address.
-    least = (2 if mixed else 3) + len(re.findall("[-_./]", value)) // 2
-    return changes >= least and not is_public and not in_words
+    """Tell a password from a word, a path or an identifier."""
+    if KNOWN_SHAPE.fullmatch(value) or PLACEHOLDER.search(value.lower()):
+        return False
+    if len(value) < LEAST_WITHOUT_DIGIT and not re.search(r"\d", value):
+        return False
+    sample = value[:SAMPLE_LENGTH]
+    return len(ODDITY.findall(sample)) >= LEAST_ODDITIES + len(SAYABLE_WORD.findall(sample))
 
 
-def find_secrets(text: str) -> Iterator[tuple[str, int, int]]:
-    shape = text.encode("ascii", "replace").translate(SHAPE_BYTES).decode()
-    if not DIGIT_LETTER.search(shape) and "a" * 16 not in shape.replace("0", "a"):
-        return  # Most texts have neither a digit before a letter nor a long run of both, and a secret has one.
-    lowered = text.lower()
-    for kind, signs, form in SECRETS:
-        for match in form.finditer(text) if any(map(lowered.__contains__, signs)) else ():
-            if not PLACEHOLDER.search(match[1]) and (not match.lastgroup or looks_random(match[1])):
-                yield (kind, *match.span(1))
+def telling_places(lowered: str) -> Iterator[Secret]:
+    """The values that are secrets if they are random."""
+    for kind, place in SECRET_PLACES:
+        for match in place.finditer(lowered):
+            yield Secret(kind, *match.span("value"))
+    for table in TABLE.finditer(lowered):
+        headings = around(lowered, table.start(), table.end())[0].split("|")[1:]
+        for column, heading in enumerate(headings):
+            if SECRET_HEADING.search(heading) and not HARMLESS_NAME.search(heading):
+                cell = re.compile(rf"""\n *(?:\|[^|\n]*){{{column}}}\|[ "'`*]{{0,5}}{VALUE}""")
+                for match in cell.finditer(lowered, *table.span("rows")):
+                    yield Secret("a password or key", *match.span("value"))
+
+
+def find_secrets(text: str) -> Iterator[Secret]:
+    """Known formats come first. A secret may be found twice, by its format and by its place."""
+    for kind, form in SECRET_FORMATS:
+        for match in form.finditer(text):
+            if not PLACEHOLDER.search(match[1].lower()):
+                yield Secret(kind, *match.span(1))
+    lowered = text.replace("İ", "I").lower()  # That letter alone grows in lower case, which would shift the offsets.
+    for place in telling_places(lowered):
+        name = lowered[max(0, place.start - NAME_LENGTH) : place.start]
+        value = text[place.start : place.end]
+        is_commit = COMMIT_HASH.fullmatch(value) and VAGUE_NAME.search(name)
+        if looks_random(value) and not is_commit and not HARMLESS_NAME.search(name):
+            yield place
+
+
+# Tag characters spell ASCII unseen, and overrides reorder what is seen. The flag of a region is made of tags too.
+HIDDEN_TEXT = pattern("[\U000e0000-\U000e007f\u202d\u202e][\U000e0000-\U000e007f]*")
+REGION_FLAG = pattern("(?<=\U0001f3f4)[\U000e0030-\U000e0039\U000e0061-\U000e007a]{3,6}\U000e007f")
+
+
+def find_hidden_text(text: str) -> Iterator[tuple[int, int]]:
+    """The start and end of each run of characters that make a model read other words than a person sees."""
+    for match in HIDDEN_TEXT.finditer(text):
+        if not REGION_FLAG.fullmatch(text, *match.span()):
+            yield match.span()
+
+
+UNPRINTABLE = pattern("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\U000e0000-\U000e007f]")
+PIECE = 8  # This many characters of a secret give part of it away, as when a quotation is cut short.
 
 
 def mask_secrets(text: str) -> str:
     """Star out each secret. The length stays, so a whole text can be masked before parts of it are quoted."""
-    if len(text) < 14 or not (secrets := list(find_secrets(text))):
-        return text
-    masked = list(text)
-    for _, start, end in secrets:
-        masked[start:end] = blank(text[start:end], "*")
-    return "".join(masked)
+    for _, start, end in list(find_secrets(text)):
+        text = text[:start] + blank(text[start:end], "*") + text[end:]
+    return text
+
+
+class Mask:
+    """Stars out known secrets wherever they stand, in any letter case, whole or in part."""
+
+    def __init__(self, secrets: Iterable[str]) -> None:
+        self.pieces = set()
+        for word in chain.from_iterable(secret.split() for secret in secrets):
+            pieces = {word[start : start + PIECE] for start in range(len(word) - PIECE + 1)}
+            # A piece that is a plain word would be starred out of sentences.
+            self.pieces |= {piece.lower() for piece in pieces if not (piece.isalpha() and piece[1:].islower())}
+
+    def __call__(self, text: str) -> str:
+        return re.sub(rf"\S{{{PIECE},}}", self.masked_word, text) if self.pieces else text
+
+    def masked_word(self, match: re.Match[str]) -> str:
+        word, shown = match[0], list(match[0])
+        for start in range(len(word) - PIECE + 1):
+            if word[start : start + PIECE].lower() in self.pieces:
+                shown[start : start + PIECE] = "*" * PIECE
+        return "".join(shown)
 
 
 def printable(text: str) -> str:
@@ -1310,6 +1518,7 @@ def normalised(text: str) -> Markdown:
 
 TYPE_PREFIX = pattern(r"(?i)(user|feedback|project|reference)[_ -]+")
 DATE_KEYS = ("last_verified", "updated", "modified", "date")
+NOT_CONTENT_KEYS = ("name", "description", "type", "supersedes", "superseded_by", *DATE_KEYS, *BOOKKEEPING_KEYS)
 OPPOSITE = {"supersedes": "superseded-by", "superseded-by": "supersedes"}
 ARCHIVE_FOLDER = pattern(r"(?i)(?:^|/)_?(?:archives?|archived|attic|old|history|retired|deprecated)/")
 TEMPLATE_PATH = pattern(r"(?i)(?:^|/)(?:_?templates?/|_template|_*template_*\.md$)|\.template\.md$")
@@ -1402,6 +1611,24 @@ def why_unlisted(note: Memory) -> str:
     if note.type == "template" or TEMPLATE_PATH.search(note.file) or has_blanks:
         return "it is a template"
     return note.retired and f"it is {note.retired}"
+
+
+# What Dropbox, Syncthing, Nextcloud and git's merge tools add to a name,
+CONFLICT_MARK = pattern(
+    r"(?i) ?\([^()]*[ck]onfli[ck]?t[^()]*\)|[._-](?:sync-)?conflict(?:ed)?-\d[\w-]*|_(?-i:BACKUP|BASE|LOCAL|REMOTE)_\d+"
+)
+# and what iCloud, OneDrive and file managers do. These count only if the name without them is a note's.
+COPY_MARK = pattern(
+    r"(?: \d{1,2}| ?\(\d{1,2}\)|(?i:(?: -)? copy(?: \d+)?)|-(?:DESKTOP|LAPTOP)-\w+|-\S*MacBook\S*)(?=\.md$)"
+)
+
+
+def original_of(file: str, files: Collection[str]) -> str:
+    """The file of which a sync tool made this copy; empty if it is no such copy."""
+    if CONFLICT_MARK.search(file):
+        return CONFLICT_MARK.sub("", file)
+    original = COPY_MARK.sub("", file)
+    return original if original != file and original in files else ""
 
 
 def essence(document: Document) -> tuple[str, ...]:
@@ -1828,6 +2055,8 @@ def read_document(path: str, limit: int = MAX_FILE_BYTES) -> Document:
         return Document(problem=f"cannot be read ({error.strerror})")
     document = decode(data)
     document.mtime, document.executable = status.st_mtime, bool(status.st_mode & stat.S_IXUSR)
+    if status.st_ino:
+        document.identity = status.st_dev, status.st_ino
     return document
 
 
@@ -1986,24 +2215,64 @@ def read_documents(place: Place) -> dict[str, Document]:
     return {place.file: read_listing(place)}
 
 
-def read_instructions(root: str) -> dict[str, str]:
-    """The files that Claude Code always loads for a project, by path from its root."""
-    files = [file for file in ("CLAUDE.md", ".claude/CLAUDE.md") if os.path.isfile(os.path.join(root, file))]
-    files = [*(files or ["AGENTS.md"]), "CLAUDE.local.md"]
-    with suppress(OSError):
-        rules = sorted(file for file, _ in walk(os.path.join(root, ".claude", "rules"), lambda name: False))
-        files += [f".claude/rules/{file}" for file in rules if file.endswith(".md")]
-    texts: dict[str, str] = {}
+class Instruction(NamedTuple):
+    """A file that tells the agent how to work."""
+
+    name: str  # From the project's root, or from `~`: ids hash it, so it holds no path of this machine.
+    path: str
+    document: Document
+    always_loads: bool
+
+
+def markdown_below(folder: str) -> list[str]:
+    """Claude Code follows symlinks among rules and skills."""
+    found, seen = list[str](), set[str]()
+    for parent, folders, files in os.walk(folder, followlinks=True):
+        seen.add(os.path.realpath(parent))
+        folders[:] = [name for name in folders if os.path.realpath(os.path.join(parent, name)) not in seen]
+        folders[:] = filterfalse(GENERATED.__contains__, folders)
+        found += (os.path.join(parent, file) for file in files if file.endswith(".md"))
+    return sorted(found)
+
+
+def import_path(origin: str, link: Link) -> str:
+    return os.path.normpath(os.path.join(os.path.dirname(origin), os.path.expanduser(link.target)))
+
+
+def instruction_name(path: str, root: str | None) -> str:
+    if inside(path, config_folder()):
+        return "~/.claude/" + relative(path, config_folder())[:-1]
+    if inside(path, real("~")) and not inside(path, root):
+        return "~/" + relative(path, real("~"))[:-1]
+    with suppress(ValueError):  # On Windows it may be on another drive.
+        return relative(path, root or os.sep)[:-1]
+    return path
+
+
+def read_instructions(root: str | None) -> list[Instruction]:
+    """The project's and the user's CLAUDE.md files, what those import, their rules and their skills."""
+    homes, paths = [config_folder()], []
+    if root:
+        homes.insert(0, os.path.join(root, ".claude"))
+        own = [os.path.join(folder, "CLAUDE.md") for folder in (root, homes[0])]
+        paths = own if any(map(os.path.isfile, own)) else [os.path.join(root, "AGENTS.md")]
+        paths += [os.path.join(root, "CLAUDE.local.md"), *(os.path.join(above, "CLAUDE.md") for above in parents(root))]
+    for home in homes:
+        paths += [os.path.join(home, "CLAUDE.md"), *markdown_below(os.path.join(home, "rules"))]
+    found: dict[str, Instruction] = {}
     for hop in range(IMPORT_HOPS + 1):
         imports = []
-        for file in files:
-            text = "" if file in texts else read_document(os.path.join(root, file)).text
-            if text and (hop or "paths" not in parse_frontmatter(text).meta):
-                texts[file] = text
-                targets = re.findall(r"(?<!\S)@([\w.][\w./-]{0,200}\w)", Markdown(text).prose)
-                imports += [link_path(file, target) for target in targets]
-        files = [file for file in imports if inside(os.path.realpath(os.path.join(root, file)), root)]
-    return texts
+        for path in paths:
+            if path not in found and (document := read_document(path)).text:
+                is_scoped = not hop and "paths" in parse_frontmatter(document.text).meta
+                found[path] = Instruction(instruction_name(path, root), path, document, not is_scoped)
+                imports += [import_path(path, link) for link in Markdown(document.text).imports() if not is_scoped]
+        paths = [path for path in imports if path.endswith(".md") or inside(os.path.realpath(path), root)]
+    for home in homes:
+        for path in (os.path.join(skill, "SKILL.md") for skill in children(os.path.join(home, "skills"))):
+            if (document := read_document(path)).text:
+                found.setdefault(path, Instruction(instruction_name(path, root), path, document, False))
+    return list(found.values())
 
 
 # --- Git --------------------------------------------------------------------------------------------------------------
@@ -2064,6 +2333,7 @@ class Git:
         self.top = top
         self.gaps: list[Unchecked] = []
         self.error = ""
+        self.is_ignored: dict[str, bool] = {}
 
     def run(self, *arguments: str, stdin: str = "") -> bytes | None:
         """The output, or None on failure. Names from a store go in on stdin or after `--`, never as options."""
@@ -2127,17 +2397,39 @@ class Git:
             changes.update(parse_changes(self.text(*staged)))
         return {path: change for path, change in changes.items() if change.removed}
 
-    def ignored(self, paths: Iterable[str]) -> set[str]:
+    def ignored(self, paths: Collection[str]) -> set[str]:
         """Those of the paths that git ignores. It gives up on a path through a symlink, so none is passed."""
         asked = [
             path
             for path in paths
-            if not path.startswith(("../", "/")) and not UNPRINTABLE.search(path)
+            if path not in self.is_ignored and not path.startswith(("../", "/")) and not UNPRINTABLE.search(path)
             if not any(os.path.islink(os.path.join(self.top, above)) for above in parents(posixpath.dirname(path)))
         ]
-        stdin = "".join(f"./{path}\0" for path in asked)
-        output = self.run("check-ignore", "--no-index", "-z", "--stdin", stdin=stdin) if asked else None
-        return {path[2:] for path in os.fsdecode(output or b"").split("\0") if path}
+        if asked:
+            stdin = "".join(f"./{path}\0" for path in asked)
+            fields = os.fsdecode(self.run("check-ignore", "--no-index", "-vnz", "--stdin", stdin=stdin) or b"").split(
+                "\0"
+            )
+            # In a file with CRLF line ends, a blank line is a pattern that matches every folder.
+            for path, matched in zip(asked, fields[2::4]):
+                self.is_ignored[path] = bool(matched.strip()) and not matched.startswith("!")
+        return set(filter(self.is_ignored.get, paths))
+
+    @cached_property
+    def files(self) -> dict[str, bool]:
+        """Each path that git sees, and whether a sparse checkout leaves it out."""
+        output = self.text("ls-files", "-z", "-t", "--cached", "--others", "--exclude-standard")
+        return {row[2:].rstrip("/"): row.startswith("S") for row in nfc(output).split("\0") if row}
+
+    def notes_ever(self) -> set[str] | None:
+        """Every Markdown file that any commit of any branch has had; None if they cannot all be read."""
+        if self.state == "empty":
+            return set()
+        every = ("--all", "--reflog", "--full-history", "-m", "--root", f"--max-count={MAX_COMMITS}", "--format=%x01")
+        output = self.run("log", *every, *GIT_DIFF, "--no-renames", "--name-only", "-z", "--", ":(icase)*.md")
+        if output is None or self.state != "whole" or output.count(b"\x01") >= MAX_COMMITS:
+            return None
+        return {path.strip("\x01\n") for path in nfc(os.fsdecode(output)).split("\0")}
 
     def blobs(self, names: Sequence[str]) -> list[Document | None]:
         """The files with these object names; None for one that is absent, or that this clone lacks."""
@@ -2185,8 +2477,7 @@ class Repo:
     def files(self) -> dict[str, bool]:
         """Each path from the top, and whether a sparse checkout leaves it out."""
         if self.git and self.git.state != "unreadable":
-            output = self.git.text("ls-files", "-z", "-t", "--cached", "--others", "--exclude-standard")
-            return {row[2:].rstrip("/"): row[0] == "S" for row in nfc(output).split("\0") if row}
+            return self.git.files
         files = {nfc(file): False for file, _ in islice(walk(self.top, GENERATED.__contains__), MAX_FILES)}
         self.complete = len(files) < MAX_FILES
         return files
@@ -2218,10 +2509,9 @@ class Repo:
         return any(self.files.get(known) or self.on_disk(known) for known in ending_in(path, self.by_name))
 
     def ignored(self, paths: Iterable[str]) -> set[str]:
-        """Those that git ignores as a file or, unless they are notes, as a folder."""
-        asked = {posixpath.normpath(self.prefix + path): path for path in paths}
-        asked |= {f"{full}/": path for full, path in asked.items() if not is_note_path(path)}
-        return {asked[path] for path in self.git.ignored(asked) if path in asked} if self.git else set()
+        """Those that git ignores as a file or as a folder."""
+        asked = {posixpath.normpath(self.prefix + path) + slash: path for path in paths for slash in ("", "/")}
+        return {asked[path] for path in self.git.ignored(asked)} if self.git else set()
 
     @cached_property
     def commits(self) -> str:
@@ -2270,15 +2560,17 @@ class Repo:
         read = self.git.blobs([f"{commit}:{self.prefix}{file}" for commit in commits[:most]])
         return read + [None] * len(commits[most:])
 
-    def texts_with(self, facts: Collection[str], store: str) -> Iterator[str]:
+    def texts_with(self, facts: Collection[str], store: str, suffix: str = "") -> Iterator[tuple[str, str]]:
         """The project's files that may hold one of the facts, but for the store and what this tool printed about it."""
-        files: Iterable[str] = self.files
+        files = [file for file in self.files if file.endswith(suffix)]
         if self.git and self.git.state != "unreadable":
             search = ("grep", "--no-textconv", "--no-color", "--no-recurse-submodules", "--untracked", "-IFlz")
-            files = self.git.text(*search, "-f", "-", stdin="\n".join(facts) + "\n").split("\0")[:-1]
+            files = self.git.text(*search, "-f", "-", "--", f"*{suffix}", stdin="\n".join(facts) + "\n").split("\0")[
+                :-1
+            ]
         for path in (os.path.normpath(os.path.join(self.top, file)) for file in files):
-            if not inside(path, store) and not OWN_OUTPUT.match(text := read_document(path, 1 << 21).text):
-                yield text
+            if not inside(path, store) and not OWN_OUTPUT.match(text := read_document(path, MAX_TEXT_BYTES).text):
+                yield path, text
 
 
 def own_words(path: str) -> tuple[str, ...]:
@@ -2378,23 +2670,35 @@ def worktree_stores(root: str) -> list[str]:
     return [real(store) for path in found if has_notes(store := os.path.join(path, "memory"))]
 
 
-def recorded_project(store: str) -> str | None:
-    """The folder that the transcripts beside a profile store name, if it gives the store's slug again."""
+TRANSCRIPTS_READ, TRANSCRIPT_BYTES = 50, 1 << 18  # A transcript names its folder in its first lines.
+WORKING_FOLDER = pattern(r'"cwd": ?("(?:[^"\\\n]|\\.){1,4096}")')
+
+
+def recorded_projects(store: str) -> list[str]:
+    """The folders that the transcripts beside a profile store name, if they give the store's slug again."""
     import json
 
-    name = os.path.basename(os.path.dirname(store))
-    transcripts = [
-        path for path in children(os.path.dirname(store)) if path.endswith(".jsonl") and os.path.isfile(path)
-    ]
-    for transcript in transcripts[:20]:
+    name, found = os.path.basename(os.path.dirname(store)), list[str]()
+    transcripts = [path for path in children(os.path.dirname(store)) if path.endswith(".jsonl")]
+    for transcript in filter(os.path.isfile, transcripts[:TRANSCRIPTS_READ]):
         with suppress(OSError, ValueError), open(transcript, "rb") as stream:
-            for quoted in re.findall(rb'"cwd": ?("(?:[^"\\\n]|\\.){1,4096}")', stream.read(1 << 18))[:5]:
+            for quoted in dict.fromkeys(WORKING_FOLDER.findall(stream.read(TRANSCRIPT_BYTES).decode(errors="replace"))):
                 folder = json.loads(quoted)
                 # The git root of a folder that is gone can only be one of the folders above it.
-                for candidate in [main_checkout(folder), folder] if os.path.isdir(folder) else parents(folder):
-                    if slug(candidate)[1:] == name[1:] and slug(candidate)[:1].lower() == name[:1].lower():
-                        return candidate
-    return None
+                candidates = [main_checkout(folder), folder] if os.path.isdir(folder) else parents(folder)
+                found += [candidate for candidate in candidates if slug(candidate).capitalize() == name.capitalize()]
+    return list(dict.fromkeys(found))
+
+
+def folders_with_slug(name: str) -> list[str]:
+    """The folders on this machine that give a slug. It cannot be decoded, but it can be followed down from the top."""
+    found, pending = [], [f"{name[0].upper()}:\\" if os.name == "nt" else os.sep]
+    for folder in pending:
+        for path in children(folder):
+            own = slug(path).capitalize()
+            if f"{name}-".capitalize().startswith(f"{own}-") and os.path.isdir(path) and not os.path.islink(path):
+                (found if len(own) == len(name) else pending).append(path)
+    return found
 
 
 class Finder:
@@ -2485,7 +2789,7 @@ class Finder:
         return Place(store, why, "repo", root, None if file else self.profile_of(root) if root else self.profile, file)
 
     def at_profile(self, folder: str, why: str) -> Place:
-        root = self.root or recorded_project(folder)
+        root = self.root or next(iter(recorded_projects(folder)), None)
         with suppress(Refusal):
             if not root and self.profile_of(project := self.project()[0]) == real(folder):
                 root = project
@@ -2659,21 +2963,45 @@ class World:
         """A path that goes out of the store and in again, or starts from the project's root, as the store has it."""
         for base in filter(None, (self.place.folder, self.place.root)):
             full = os.path.normpath(os.path.join(base, path))
-            if inside(full, self.place.folder):
-                yield relative(full, self.place.folder)[:-1]
+            for spelling in (full, os.path.realpath(full)):
+                if inside(spelling, self.place.folder):
+                    yield relative(spelling, self.place.folder)[:-1]
+
+    @cached_property
+    def attachments(self) -> list[str]:
+        """The files of the store that are not read as notes."""
+        if self.place.file or self.is_shared:
+            return []
+        files = islice(walk(self.place.folder, lambda name: name.startswith(".") or name == REPORTS), MAX_FILES)
+        return sorted(file for file, problem in files if not problem and not is_note_path(file))
+
+    def attachment_texts(self) -> dict[str, str]:
+        paths = {file: os.path.join(self.place.folder, file) for file in self.attachments}
+        return {
+            file: read_document(path, MAX_TEXT_BYTES).text for file, path in paths.items() if not os.path.islink(path)
+        }
+
+    @cached_property
+    def left_out(self) -> list[str]:
+        """The store's files that exist but are not on this disk: a sparse checkout or iCloud keeps them elsewhere."""
+        repo = self.repo
+        sparse = (path for path, is_out in repo.files.items() if is_out and not repo.on_disk(path)) if repo.git else ()
+        evicted = (re.sub(r"\.([^/]*)\.icloud$", r"\1", file) for file in self.attachments if file.endswith(".icloud"))
+        return [*(path_between(repo.prefix, path) for path in sparse), *evicted]
 
     def leaves_project(self, file: str) -> bool:
         return leaves_project(self.place, file)
 
     @cached_property
-    def instructions(self) -> dict[str, str]:
-        return read_instructions(self.place.root) if self.place.root else {}
+    def instructions(self) -> list[Instruction]:
+        return read_instructions(self.place.root)
 
     @cached_property
-    def readme(self) -> str:
-        if not self.place.root or self.place.root == self.place.folder:
-            return ""
-        return read_document(os.path.join(self.place.root, "README.md")).text
+    def readme(self) -> list[Instruction]:
+        if not self.place.root:
+            return []
+        path = os.path.join(self.place.root, "README.md")
+        return [Instruction("README.md", path, read_document(path), False)]
 
     @cached_property
     def ignore_file(self) -> Document:
@@ -2697,6 +3025,72 @@ class World:
         return worktree_stores(self.place.root) if self.place.root and self.use_git else []
 
 
+def outside_references(world: World) -> Iterator[tuple[str, str]]:
+    """The files of the store that the instructions name, each with the instruction file."""
+    for source in world.instructions:
+        if inside(os.path.realpath(source.path), world.place.folder):  # It is imported, or it is a symlink.
+            yield relative(os.path.realpath(source.path), world.place.folder)[:-1], source.name
+        else:
+            yield from ((file, source.name) for file in named_in(world, source.path, source.document.text))
+
+
+def named_in(world: World, path: str, text: str) -> Iterator[str]:
+    """The paths in the store that a file elsewhere may mean."""
+    markdown, folder = Markdown(text), os.path.basename(world.place.folder)
+    for link in chain(markdown.links, markdown.names()):
+        target = link_path("", link.target)
+        if link.kind == "wiki":
+            yield f"{stem(target)}.md"
+        elif f"{folder}/" in target or (link.kind == "name" and "/" not in target):
+            yield target.rpartition(f"{folder}/")[2]
+
+
+def project_references(world: World) -> Iterator[tuple[str, str]]:
+    """The files of the store that the project's other documents and symlinks lead to, each with that file."""
+    project, folder = world.project, world.place.folder
+    if project and not world.is_shared:
+        for path, text in project.texts_with([os.path.basename(folder) + "/"], folder, ".md"):
+            linked = (link for link in Markdown(text).links if link.kind == "link")
+            for target in (os.path.join(os.path.dirname(path), link_path("", link.target)) for link in linked):
+                yield from ((file, relative(path, project.top)[:-1]) for file in world.store_path(target))
+        for path in (os.path.join(project.top, file) for file in project.files if file.endswith(".md")):
+            if os.path.islink(path) and inside(os.path.realpath(path), folder):
+                yield relative(os.path.realpath(path), folder)[:-1], relative(path, project.top)[:-1]
+
+
+def notes_elsewhere(world: World) -> dict[str, str] | None:
+    """The names of notes that the repo has had in any store and on any branch, each with a path; None if unknown."""
+    repo = world.repo
+    ever = repo.git.notes_ever() if repo.git else set()
+    if ever is None:
+        return None
+    paths = sorted({*ever, *(world.project.files if world.project else ())})
+    folders = {posixpath.dirname(path) for path in paths if posixpath.basename(path) == INDEX}
+    folders |= {folder for folder in map(posixpath.dirname, paths) if f"/{folder}".endswith("/.claude/memory")}
+    folders = (folders - {""}) | {repo.prefix.rstrip("/")}
+    in_stores = (path for path in paths if not folders.isdisjoint(parents(posixpath.dirname(path))))
+    return {posixpath.basename(path).casefold(): path for path in in_stores}
+
+
+def other_project(world: World) -> str:
+    """Who else writes to the profile store; empty if only this project is known to."""
+    root, profile = world.place.root, world.place.profile
+    if not root or not profile:
+        return ""
+    with suppress(Refusal):
+        everyones = read_json(os.path.join(config_folder(), "settings.json")).get("autoMemoryDirectory")
+        if isinstance(everyones, str) and real(everyones) == profile:
+            return "every project, by your own `autoMemoryDirectory`"
+    own, name = main_checkout(root), os.path.basename(os.path.dirname(profile))
+    if name.lower() != slug(own).lower():
+        return ""
+    users = recorded_projects(profile) or folders_with_slug(name)
+    stores = (path for path in world.repo.files if path.endswith(f".claude/memory/{INDEX}")) if world.repo.git else ()
+    siblings = [posixpath.dirname(path) for path in stores if world.repo.prefix + INDEX != path]
+    is_nested = root != world.repo.top  # Then the profile store is the whole repo's.
+    return listing([user for user in users if nfc(real(user)) != nfc(own)] or (siblings if is_nested else []))
+
+
 # ======================================================================================================================
 # 6. The store
 # ======================================================================================================================
@@ -2718,6 +3112,9 @@ class Store:
         self.links = Links(self)
         self.views = {self.index_file: self.index_markdown}
         self.repeats: dict[str, list[str]] = {}  # With --all: the other stores that hold a note too.
+        # Of a store as it was or would be: the files on the disk that it lacks, and the store that it is a part of.
+        self.lacks: Collection[str] = ()
+        self.whole: Store | None = None
 
     def markdown(self, file: str) -> Markdown:
         """A file at its own offsets, which is how it is edited."""
@@ -2727,13 +3124,16 @@ class Store:
 
     @cached_property
     def pages(self) -> dict[str, Memory]:
-        """Every readable file but the index, read as a note."""
+        """Every readable file but the index, read as a note, and under only one of its names."""
         readable = (file for file, document in self.documents.items() if not document.problem)
-        return {file: parse_note(file, self.documents[file].text) for file in readable if file != self.index_file}
+        files = (file for file in readable if file != self.index_file and file not in self.links.aliases)
+        return {file: parse_note(file, self.documents[file].text) for file in files}
 
     @cached_property
     def notes(self) -> dict[str, Memory]:
         """Beside one named file, or in a folder that is a whole repo, not every page is a note."""
+        if self.whole:
+            return self.pages
         if self.place.file:
             return {file: note for file, note in self.pages.items() if file in self.links.indexed}
         if self.world.is_shared:
@@ -2795,14 +3195,15 @@ class Store:
         return max(0, (self.settings.today - self.last_touched(memory)[0]).days)
 
     @cached_property
-    def instructions(self) -> list[Memory]:
-        """CLAUDE.md may import the store's own files, and those do not count."""
-        own = set(self.files)
-        return [
-            Memory(normalised(PROMOTED.sub(r"\1\2", text)), file, file)
-            for file, text in self.world.instructions.items()
-            if own.isdisjoint(islice(self.world.store_path(os.path.join(self.place.root or "", file)), 1))
-        ]
+    def instructions(self) -> dict[Memory, Instruction]:
+        """The instructions and the README. They may import or be links to the store's own files, which do not count."""
+        own = {self.documents[file].identity for file in self.files}
+        sources = grouped(self.world.instructions + self.world.readme, lambda source: source.document.identity)
+        return {
+            Memory(normalised(PROMOTED.sub(r"\1\2", source.document.text)), source.name, source.name): source
+            for identity, (source, *_) in sources.items()
+            if identity not in own
+        }
 
     @cached_property
     def twin(self) -> Store | None:
@@ -2820,11 +3221,40 @@ def open_store(place: Place, settings: Settings) -> Store:
     return Store(World(place, settings.use_git), settings, read_documents(place))
 
 
+def file_texts(store: Store) -> dict[str, str]:
+    """The text of each file of the store, be it a note or not."""
+    texts = {file: store.documents[file].text for file in store.files}
+    return texts if store.whole else texts | store.world.attachment_texts()
+
+
+@shared
+def secrets_in(store: Store) -> list[tuple[str, Markdown, Secret]]:
+    """Each secret, with the file or the key of the memory that holds it, and the text of that."""
+    texts = file_texts(store) | {record.key: record.text for record in store.exported}
+    found = []
+    for name, text in texts.items():
+        markdown = Markdown(text)
+        found += [(name, markdown, secret) for secret in find_secrets(text)]
+    return found
+
+
+@shared
+def mask_for(*stores: Store) -> Mask:
+    """What hides the secrets of some stores and of their twins, in their files and in the names of those."""
+    everywhere = [*stores, *(store.twin for store in stores if store.twin)]
+    values = [
+        markdown.text[found.start : found.end] for store in everywhere for _, markdown, found in secrets_in(store)
+    ]
+    names = "\n".join(file for store in everywhere for file in store.documents)
+    return Mask(values + [names[start:end] for _, start, end in find_secrets(names)])
+
+
 # --- Links ------------------------------------------------------------------------------------------------------------
 
 # A note is a sub-index if list items with links are this share of its characters,
 LIST_SHARE, MIXED_LIST_SHARE = 0.3, 0.45  # or this share, where they are under half of its lines,
 MIXED_LIST_ITEMS = 3  # and at least this many.
+HUB_LINKS, HUB_LINE_LINKS = 5, 3  # A note that names this many unlisted notes, or this many on one line, lists them.
 HAS_LIST = pattern(r"(?m)^[ \t]*[-*+•|\d][^\n]*(?:\[|\.[mM][dD])")
 
 
@@ -2848,8 +3278,17 @@ class Links:
     @cached_property
     def by_path(self) -> dict[str, str]:
         """Each file by its composed name, and also in lower case."""
-        exact = {nfc(file): file for file in self.store.documents}
+        exact = {nfc(file): self.aliases.get(file, file) for file in self.store.documents}
         return {path.casefold(): file for path, file in exact.items()} | exact
+
+    @cached_property
+    def aliases(self) -> dict[str, str]:
+        """The further names of files that have several, each with the name that stands for the file."""
+        documents, found = self.store.documents, {}
+        for names in grouped(documents, lambda file: documents[file].identity).values():
+            own, *others = sorted(names, key=lambda file: (file != self.store.index_file, documents[file].symlink))
+            found.update(dict.fromkeys(others, own))
+        return found
 
     @cached_property
     def by_name(self) -> dict[str, Memory]:
@@ -2869,29 +3308,38 @@ class Links:
 
     def resolve(self, origin: str, link: Link) -> str | None:
         """The key of what a link means, in any letter case."""
+        found, whole = self.resolve_here(origin, link), self.store.whole
+        if not found and whole and (found := whole.links.resolve(origin, link)) in self.store.lacks:
+            return None
+        return found
+
+    def resolve_here(self, origin: str, link: Link) -> str | None:
         if link.kind == "wiki":
             memory = self.named(link.target)
             return memory.key if memory else self.by_path.get(nfc(stem(link.target)).casefold() + ".md")
-        path = link_path(origin, link.target)
+        path, world = link_path(origin, link.target), self.store.world
         if found := self.by_path.get(path) or self.by_path.get(path.casefold()) or self.by_path.get(path + ".md"):
             return found
         if link.kind == "name" and "/" not in link.target:  # A bare name may mean a note in any folder.
             memory = self.by_name.get(stem(path))
             return memory.key if memory and stem(memory.key) == stem(path) else None
-        return next(filter(None, map(self.by_path.get, self.store.world.store_path(path))), None)
+        if link.kind == "name":  # A sentence may give the path from anywhere above the store.
+            path = path.rpartition(posixpath.basename(world.place.folder.replace(os.sep, "/")) + "/")[2]
+        if "\0" in path or not path.lower().endswith(".md"):
+            return None
+        return next(filter(None, map(self.by_path.get, world.store_path(path))), None)
 
     def may_exist(self, origin: str, link: Link) -> bool:
-        """Whether a link leads to a file that is no note, or out of a store whose project is unknown."""
-        path, world = link_path(origin, link.target), self.store.world
-        if link.kind == "wiki" or "\0" in path or (is_note_path(path) and world.has(path)):
-            return False  # That note is on the disk, but not in this version of the store.
-        return world.reaches(path) or (path.startswith("../") and not world.place.root)
-
-    def means_a_note(self, origin: str, link: Link) -> bool:
-        """Whether a link is to a note, be it there or not."""
-        if self.resolve(origin, link):
-            return True
-        return link.kind == "link" and is_note_path(link.target) and not self.may_exist(origin, link)
+        """Whether a link that names no note leads to another file, or to a place that cannot be seen."""
+        store, world, path = self.store, self.store.world, link_path(origin, link.target)
+        closed = closed_folders(store.whole or store)
+        if link.kind == "wiki":
+            is_attached = "." in stem(path) and world.project and world.project.has(posixpath.basename(path))
+            return bool(closed or is_attached) or loose_name(path) in other_names(store.whole or store)
+        if "\0" in path or path in store.lacks:
+            return False
+        is_outside = NOT_LOCAL.match(link.target) or (path.startswith("../") and not world.place.root)
+        return bool(is_outside) or path.startswith(closed) or world.reaches(path) or path in world.left_out
 
     @cached_property
     def sub_indexes(self) -> dict[str, list[Entry]]:
@@ -2901,7 +3349,10 @@ class Links:
             if items := link_items(note):
                 entries = parse_entries(self.store.markdown(file))
                 listed = [e.link for e in entries if e.listed and not link_path(file, e.link.target).startswith("../")]
-                if 2 * len(listed) >= items and any(self.means_a_note(file, link) for link in listed):
+                dead = (
+                    x for x in listed if x.kind == "link" and is_note_path(x.target) and not self.may_exist(file, x)
+                )
+                if 2 * len(listed) >= items and (any(self.resolve(file, link) for link in listed) or any(dead)):
                     found[file] = entries
         return found
 
@@ -2950,18 +3401,64 @@ class Links:
             return []
         listed = {entry.key for file, entry in self.all_entries() if entry.key != file}
         covered = self.indexed | self.reached_from(self.entries.keys() - listed) | (listed - self.entries.keys())
-        return [note for file, note in self.store.notes.items() if file not in covered]
+        unlisted = self.store.notes.keys() - covered
+        if unlisted:
+            unlisted -= (
+                self.reached_from(names_in_instructions(self.store.world))
+                | names_in_instructions(self.store.world).keys()
+            )
+        while in_hubs := self.in_hubs(unlisted):
+            unlisted -= in_hubs | self.reached_from(in_hubs)
+        return [note for file, note in self.store.notes.items() if file in unlisted]
+
+    def in_hubs(self, unlisted: set[str]) -> set[str]:
+        """Those of the unlisted notes that a listed one names together, in whatever layout."""
+        by_hub, by_line = defaultdict(set), defaultdict(set)
+        for file in unlisted:
+            for hub, line in self.referrers.get(file, ()):
+                if hub not in unlisted:
+                    by_hub[hub].add(file)
+                    by_line[hub, line].add(file)
+        groups = [files for files in by_hub.values() if len(files) >= HUB_LINKS]
+        return set[str]().union(*groups, *(files for files in by_line.values() if len(files) >= HUB_LINE_LINKS))
 
     @cached_property
-    def referrers(self) -> dict[str, list[tuple[str, Link]]]:
-        """For each note, every link to it and every mention of its filename, with the file that holds that."""
-        found = defaultdict(list)
-        for file in self.store.files:
-            markdown = self.store.markdown(file)
+    def referrers(self) -> dict[str, list[tuple[str, int]]]:
+        """For each note, the files that link or name it, each with the offset of the line that does."""
+        found, store = defaultdict(list), self.store
+        texts = [(note.file, note.markdown) for note in store.notes.values()]
+        for note in store.notes.values():
+            values = "\n".join(value for key, value in note.meta.items() if key not in PROSE_KEYS)
+            texts.append((note.file, Markdown(values)))
+        for file, markdown in [(store.index_file, store.index_markdown), *texts]:
             for link in chain(markdown.links, markdown.names()):
                 if key := self.resolve(file, link):
-                    found[key].append((file, link))
+                    found[key].append((file, markdown.text.rfind("\n", max(0, link.start - LONGEST_VALUE), link.start)))
         return found
+
+
+@shared
+def closed_folders(store: Store) -> tuple[str, ...]:
+    """The folders of a store that could not be looked into."""
+    return tuple(f"{file}/" for file, document in store.documents.items() if "folder" in document.problem)
+
+
+@shared
+def other_names(store: Store) -> set[str]:
+    return set(map(loose_name, chain(store.world.attachments, store.world.left_out)))
+
+
+@shared
+def names_in_instructions(world: World) -> dict[str, str]:
+    """The notes that CLAUDE.md, a rule or a skill imports or names, each with that file."""
+    return dict(outside_references(world))
+
+
+@shared
+def links_by_note(store: Store, file: str) -> Mapping[str | None, list[Link]]:
+    """A file's links and mentions of filenames, at its own offsets, by the note that each means."""
+    markdown = store.markdown(file)
+    return grouped(chain(markdown.links, markdown.names()), partial(store.links.resolve, file))
 
 
 @shared
@@ -2986,13 +3483,12 @@ def former_indexes(store: Store) -> list[Document | None]:
 @shared
 def former_lines(store: Store) -> dict[str, str]:
     """The last line that git remembers in the index for each note, if that line is gone."""
-    present, former = set(store.index.text.split("\n")), dict[str, str]()
-    lines = chain.from_iterable(version.text.split("\n") for version in former_indexes(store) if version)
+    present, former = set(UNWRAPPED.split(store.index.text)), dict[str, str]()
+    lines = chain.from_iterable(UNWRAPPED.split(version.text) for version in former_indexes(store) if version)
     for line in filterfalse(present.__contains__, dict.fromkeys(lines)):
         for entry in parse_entries(Markdown(line)):
             if entry.listed and (key := store.links.resolve(store.index_file, entry.link)):
-                whole = entry.alone and ITEM.match(line) and not line.startswith("|")
-                former.setdefault(key, line if whole else "- " + line[entry.start : entry.end].rstrip(SEPARATORS))
+                former.setdefault(key, line_of_its_own(line, entry))
     return former
 
 
@@ -3032,9 +3528,12 @@ class Dismissals:
 class Draft:
     """A store's files as they would be after some fixes."""
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: Store, homes: Mapping[str, str]) -> None:
         self.store = store
+        self.homes = homes  # Each note that is removed, with the file that takes its text, if any does.
         self.changed: dict[str, Document | None] = {}  # None for a removed file.
+        self.margins: dict[str, tuple[int, int]] = {}  # The characters at a file's start and end that no edit touched.
+        self.declared: dict[str, list[Edit]] = defaultdict(list)  # The old text that the fixes mean to change.
 
     def document(self, file: str) -> Document:
         document = self.changed.get(file, self.store.documents.get(file, Document()))
@@ -3043,6 +3542,8 @@ class Draft:
         return document
 
     def body(self, file: str) -> Markdown:
+        if file == self.store.index_file and file not in self.changed:
+            return self.store.index_markdown
         return without_frontmatter(self.document(file).text)
 
     def edit(self, file: str, edits: Iterable[Edit]) -> None:
@@ -3054,22 +3555,19 @@ class Draft:
             elif kept[-1].text or edit.end > kept[-1].end:
                 raise Refusal(f"two of the chosen proposals change the same text in {code(file)}")
         if kept:
-            self.changed[file] = self.document(file).edited(kept)
+            old = self.document(file)
+            head, tail = self.margins.get(file, (sys.maxsize, sys.maxsize))
+            self.margins[file] = min(head, kept[0].start), min(tail, len(old.text) - kept[-1].end)
+            self.changed[file] = old.edited(kept)
 
 
 # --- Moving and removing blocks ---------------------------------------------------------------------------------------
 
 
-def is_title(block: Block) -> bool:
-    return block.kind == "heading" and block.rank == 1
-
-
-def family(markdown: Markdown, nth: int) -> list[Block]:
-    """A block, and all that it governs."""
-    head, end = markdown.blocks[nth], nth + 1
-    while end < len(markdown.blocks) and head in markdown.blocks[end].parents:
-        end += 1
-    return markdown.blocks[nth:end]
+def family(markdown: Markdown, nth: int) -> Iterator[Block]:
+    """All that a block governs."""
+    following = (markdown.blocks[later] for later in range(nth + 1, len(markdown.blocks)))
+    return takewhile(lambda block: markdown.blocks[nth] in block.parents, following)
 
 
 def removal_of(markdown: Markdown, blocks: Iterable[Block]) -> Iterator[Edit]:
@@ -3078,12 +3576,16 @@ def removal_of(markdown: Markdown, blocks: Iterable[Block]) -> Iterator[Edit]:
     above = {parent.start: parent for block in going.values() for parent in block.parents}
     yield from (Edit(block.start, block.end) for block in going.values())
     for start, parent in sorted(above.items(), reverse=True):
-        if parent.kind in ("heading", "label", "header") and not is_title(parent):
-            members = family(markdown, markdown.block_at(start))
-            if all(block.start in going or block.kind == "divider" for block in members[1:]):
-                going[start] = parent
-                following = LINE.search(markdown.text, members[-1].end)
-                yield Edit(start, following.start() if following else len(markdown.text))
+        nth = markdown.block_at(start)
+        is_emptied = all(block.start in going or block.kind == "divider" for block in family(markdown, nth))
+        if (
+            is_emptied
+            and parent.kind in ("heading", "label", "header")
+            and not NOTE_SUFFIX.search(markdown.text_of(parent))
+        ):
+            going[start] = parent
+            following = LINE.search(markdown.text, max(block.end for block in family(markdown, nth)))
+            yield Edit(start, following.start() if following else len(markdown.text))
 
 
 def excerpt_of(markdown: Markdown, blocks: Iterable[Block]) -> str:
@@ -3092,7 +3594,7 @@ def excerpt_of(markdown: Markdown, blocks: Iterable[Block]) -> str:
     context: tuple[Block, ...] = ()
     last = Block(0, 0, "", 0, ())
     for block in blocks:
-        new = [*(parent for parent in block.parents if parent not in context and not is_title(parent)), block]
+        new = [*(parent for parent in block.parents if parent not in context and parent.kind != "title"), block]
         if new[0].rank > LABEL_RANK and any(b.rank == LABEL_RANK and b not in block.parents for b in context):
             parts.append("\n---\n")  # The last label no longer holds.
         for part in new:
@@ -3115,16 +3617,29 @@ def unlinked(link: Link) -> Edit:
 def retargeted(origin: str, link: Link, file: str) -> Iterator[Edit]:
     """Aim a link at a file. A label that spells the old target changes with it."""
     target = link_target(origin, file)
-    spellings = {"link": target, "wiki": stem(file), "name": link_path("", target)}
-    yield Edit(link.at, link.at + len(link.target), spellings[link.kind])
-    if link.kind == "link":
-        old, new, label = link_path("", link.target), spellings["name"], link.label.strip("`*_ ")
-        labels = {stem(old): stem(new), posixpath.basename(old): posixpath.basename(new), old: new}
-        if "/" in label and old.endswith(f"/{label}"):
-            labels[label] = new.replace("../", "")
-        if label in labels:
-            start = link.start + 1 + link.label.index(label)
-            yield Edit(start, start + len(label), labels[label])
+    old, new = link_path("", link.target), link_path("", target)
+    if link.kind == "wiki":
+        target = stem(file)
+    elif link.kind != "link":
+        target = new
+    yield Edit(link.at, link.at + len(link.target), target)
+    label = link.label.strip("`*_ ")
+    labels = {stem(old): stem(new), posixpath.basename(old): posixpath.basename(new), old: new}
+    if "/" in label and old.endswith(f"/{label}"):
+        labels[label] = new.replace("../", "")
+    if link.kind == "link" and label in labels:
+        start = link.start + 1 + link.label.index(label)
+        yield Edit(start, start + len(label), labels[label])
+
+
+def is_only_entries(markdown: Markdown, nth: int, entries: list[Entry]) -> bool:
+    """Whether a block says nothing of its own: not before its first link, below it, or as a wrapped sentence."""
+    block = markdown.blocks[nth]
+    if block.kind == "row":
+        return True
+    has_lead = any(map(str.isalpha, markdown.text[block.start : entries[0].start]))
+    is_paragraph = block.kind != "item" and markdown.text_of(block).count("\n") > 1
+    return not has_lead and not is_paragraph and not any(family(markdown, nth))
 
 
 def without_entries(markdown: Markdown, entries: list[Entry], dropped: Collection[Link]) -> Iterator[Edit]:
@@ -3138,7 +3653,7 @@ def without_entries(markdown: Markdown, entries: list[Entry], dropped: Collectio
     trailing = list(takewhile(cut.__contains__, reversed(heads)))
     yield from (Edit(entry.start, entry.end) for entry in cut if entry not in trailing)
     if trailing:
-        start, end = trailing[-1].line[0], trailing[0].end
+        start, end = trailing[-1].item.start, trailing[0].end
         rest = markdown.text[start : trailing[-1].start].rstrip("*_").rstrip(SEPARATORS)
         yield Edit(start + len(rest), end, " |" if rest.startswith("|") else "")
 
@@ -3156,7 +3671,7 @@ def relinked(store: Store, file: str, targets: dict[Link, str], home: str) -> It
         own = entries_in(entries, block)
         heads = {entry.link for entry in own if entry.listed}
         links = {entry.link for entry in own if entry.listed or entry.link.kind != "name"}
-        if heads and links <= dropped and len(family(markdown, nth)) == 1:
+        if heads and links <= dropped and is_only_entries(markdown, nth, own):
             blocks.append(block)
         else:
             yield from without_entries(markdown, own, dropped)
@@ -3173,12 +3688,23 @@ def entries_in(entries: list[Entry], block: Block) -> list[Entry]:
 
 TYPE_HEADING_FILLER = word_set("note memory memorie profile state status context preference rule and the about")
 SHORTEST_HOOK = 60  # Characters that a hook gets, however long its link is.
+LONGEST_TITLE = 60
+WORD_GAP = pattern(" |(?<=[\u3000-\u30ff\u3400-\u9fff\uff00-\uffef])")
 
 
 def defused(prose: str) -> str:
-    prose = re.sub(r"\[\[|\]\]|(?<!\S)\*\*(\w[^*]{0,200})\*\*", lambda match: match[1] or "", prose)
+    prose = re.sub(r"\[\[|\]\]|\*\*", "", prose)
     prose = FILENAME.sub(lambda name: name[0] if "/" in name[0] or stem(name[0]).isupper() else stem(name[0]), prose)
-    return re.sub("<(?=[A-Za-z/!?])", "&lt;", prose.replace("](", "] ("))
+    return re.sub("<(?=[A-Za-z/!?])", "&lt;", IMPORT.sub(r"`\g<0>`", prose).replace("](", "] ("))
+
+
+def shortened(text: str, room: int) -> str:
+    """Cut a text between words, outside code. Without spaces, any two characters of an unspaced script will do."""
+    if len(text) <= room:
+        return text
+    cuts = (match.start() for match in WORD_GAP.finditer(text, 0, max(0, room - len("...") + 1)))
+    end = max((cut for cut in cuts if text.count("`", 0, cut) % 2 == 0), default=0)
+    return text[:end].rstrip(" ,;:—-(") + "..." if end else ""
 
 
 def plain_text(text: str) -> str:
@@ -3189,14 +3715,12 @@ def plain_text(text: str) -> str:
 
 
 def draft_hook(note: Memory, room: int) -> str:
-    """The description, else the first sentence, cut at a word to fit."""
-    lines = sentence_lines(note.markdown.without("comment", "block")[:5000]).split("\n")
-    sentences = (line.lstrip("-*> \t") for line in lines if not line.startswith("#") and re.search(r"\w", line))
-    hook = plain_text(note.description or next(sentences, ""))
-    if len(hook) > room:
-        words = hook[: max(0, room - 2)].rpartition(" ")[0]
-        hook = (words if len(words) > room // 2 else hook[: room - 3]).rstrip(" ,;:—-(") + "..." if room > 12 else ""
-    return hook if hook.count("`") % 2 == 0 else hook.rpartition("`")[0].rstrip() + "..."  # It was cut inside code.
+    """The description, else the first sentence."""
+    markdown = Markdown(note.markdown.without("comment", "block")[:LONGEST_VALUE])
+    texts = (markdown.text_of(block) for block in markdown.blocks if block.kind in ("text", "item"))
+    first = next((text for text in texts if re.search(r"\w", text)), "")
+    sentence = re.split(r"(?<=[.!?]) (?=[A-Z])|(?<=。)", " ".join(first.split()))[0]
+    return shortened(plain_text(note.description or re.sub(r"^(?:[-*+>]|\d+[.)]) ", "", sentence)), room)
 
 
 def draft_title(note: Memory) -> str:
@@ -3208,10 +3732,9 @@ def draft_title(note: Memory) -> str:
 
 
 def index_line(note: Memory) -> str:
-    target = link_target(INDEX, note.file)
-    room = min(60, ENTRY_LENGTH - len(f"- []({target})"))
-    link = f"- [{draft_title(note)[: max(12, room)].strip()}]({target})"
-    hook = draft_hook(note, ENTRY_LENGTH - len(f"{link} — "))
+    target, title = link_target(INDEX, note.file), draft_title(note)
+    link = f"- [{shortened(title, LONGEST_TITLE) or title}]({target})"
+    hook = draft_hook(note, max(SHORTEST_HOOK, ENTRY_LENGTH - len(f"{link} — ")))
     return f"{link} — {hook}" if hook else link
 
 
@@ -3224,34 +3747,81 @@ def heads_type(title: str, note_type: str) -> bool:
     return wanted <= words <= wanted | TYPE_HEADING_FILLER
 
 
-def placed(text: str, note_type: str, line: str) -> Edit:
+def placed(markdown: Markdown, note_type: str, line: str) -> Edit:
     """Insert a line at the end of the heading for its type, or under a new one at the end."""
-    front_end = parse_frontmatter(text).end
-    headings = [heading for heading in Markdown(text).headings if heading[0] >= front_end]
-    name = re.sub(r"[\W_]+", " ", mask_secrets(note_type))[:40].strip()
-    name = name if any(map(str.isalpha, name)) else "other"
-    for nth, (start, level, title) in enumerate(headings):
+    text, name = markdown.text, re.sub(r"[\W_]+", " ", mask_secrets(note_type))[:LONGEST_TITLE].strip()
+    if not any(map(str.isalpha, name)):
+        name = "other"
+    ends = [*(heading.start for heading in markdown.headings[1:]), len(text)]
+    for (start, level, title), end in zip(markdown.headings, ends):
         is_title = level == 1 and title.lower().startswith("project memory")
         if heads_type(title, name) and not is_title:
-            section = text[start : headings[nth + 1][0] if headings[nth + 1 :] else len(text)].rstrip()
-            end = text.find("\n", start + len(re.sub(r"\n\n(?:---+|\*\*\*+)\Z", "", section).rstrip()))
+            section = re.sub(r"\n\n(?:---+|\*\*\*+)\Z", "", text[start:end].rstrip()).rstrip()
+            end = text.find("\n", start + len(section))
             return Edit(end + 1, end + 1, f"{line}\n") if end >= 0 else Edit(len(text), len(text), f"\n{line}\n")
-    gap = "" if not text or text.endswith("\n\n") else "\n" if text.endswith("\n") else "\n\n"
-    return Edit(len(text), len(text), f"{gap}## {name.capitalize()}\n{line}\n")
+    return Edit(len(text), len(text), f"{paragraph_gap(text)}## {name.capitalize()}\n{line}\n")
+
+
+def paragraph_gap(text: str) -> str:
+    """What a text needs at its end before a new paragraph."""
+    if not text or text.endswith("\n\n"):
+        return ""
+    return "\n" if text.endswith("\n") else "\n\n"
+
+
+def must_stay(store: Store, markdown: Markdown, blocks: list[Block], notes: list[Memory]) -> bool:
+    """Open work must load, and so must the side of a conflict that may be the correction."""
+    labels = " ".join(markdown.text_of(parent) for parent in blocks[0].parents if parent.kind != "title")
+    work = [note for note in notes if not note.is_advice and not note.retired]
+    summaries = [markdown.text_of(block) for block in blocks if work or not notes]
+    summaries += [f"{note.description} {note.meta.get('status', '')} {note.body[:CONTEXT]}" for note in work]
+    is_open = says(" ".join([labels, *summaries]), "not done", "open items") or "[ ]" in "".join(summaries)
+    return is_open or says(labels, "in use", "urgent") or not corrections(store).isdisjoint(notes)
+
+
+def rank_in_index(store: Store, markdown: Markdown, blocks: list[Block], entries: list[Entry]) -> int | None:
+    """The place of an item in LEAVING_ORDER; None if it must stay."""
+    keys = (store.links.resolve(store.index_file, entry.link) for entry in entries)
+    notes = [store.notes[key] for key in keys if key in store.notes]
+    if must_stay(store, markdown, blocks, notes):
+        return None
+    said = " ".join(map(markdown.text_of, [*blocks[0].parents[-1:], *blocks]))
+    kinds = []
+    for note in notes:
+        if note.key in store.links.sub_indexes:
+            kinds.append("sub-index")
+        elif note.retired or (not note.is_advice and (is_record(note) or says(f"{said} {note.description}", "done"))):
+            kinds.append("record")
+        else:
+            kinds.append(note.type if note.type in LEAVING_ORDER else "other")
+    return max(map(LEAVING_ORDER.index, kinds or ["other"]))
 
 
 # --- Making room ------------------------------------------------------------------------------------------------------
 
-DONE = cues(
-    "done completed? finished resolved fixed shipped merged closed released erledigt abgeschlossen terminée?s? "
-    "résolue? completad[oa] resuelto concluíd[oa]",
-    "✅ (?<!未)完成 已解决 已修复 (?<!未)完了 (?<!미)완료 (?<!미)해결",
-)
-FINISHED = pattern(DONE)
-TOO_FULL = "the index is too full of text other than entries"
-OVERFLOW_FRONTMATTER = (
-    "---\ndescription: Index entries moved out of the main index to make room\ntype: reference\n---\n"
-)
+TOO_FULL = "the index is too full of text other than entries, and of open work"
+LEAVING_ORDER = ("record", "project", "other", "reference", "feedback", "user", "sub-index")
+OVERFLOW_HEAD = """\
+---
+description: Index entries moved out of the main index to make room
+type: reference
+---
+# More notes
+
+"""
+
+
+def meanings(markdown: Markdown) -> dict[Block, tuple[str, ...]]:
+    """What each block says: its words, those of all that governs it, and where its reference links lead."""
+    words: dict[int, str] = {}
+    found = {}
+    for block in markdown.blocks:
+        if block.kind not in ("title", "divider"):
+            targets = (definition[2] for _, definition in markdown.references(block.start, block.end))
+            words[block.start] = " ".join([*markdown.text[block.start : block.end].split(), *targets])
+            labels = () if block.kind == "definition" else block.parents
+            found[block] = (*(words[label.start] for label in labels if label.start in words), words[block.start])
+    return found
 
 
 def value_in_index(store: Store, entry: Entry) -> int:
@@ -3262,27 +3832,20 @@ def value_in_index(store: Store, entry: Entry) -> int:
     if note.key in store.links.sub_indexes:
         return 5
     summary = " ".join([entry.hook, note.description, note.meta.get("status", "")])
-    if note.retired or (note.type == "project" and FINISHED.search(summary)):
+    if note.retired or (note.type == "project" and says(summary, "done")):
         return 0
     return {"project": 1, "reference": 3, "feedback": 4, "user": 4}.get(note.type, 2)
 
 
 def movable_items(markdown: Markdown) -> Iterator[tuple[list[Block], list[Entry]]]:
     """Each outermost item of an index that has entries: its blocks, and those entries."""
-    entries = [entry for entry in parse_entries(markdown) if entry.listed]
+    entries = [entry for entry in parse_entries(markdown) if entry.listed and entry.link.kind != "import"]
     for nth, block in enumerate(markdown.blocks):
         if block.kind in ("item", "row", "text") and not any(parent.kind == "item" for parent in block.parents):
-            blocks = family(markdown, nth) if block.kind == "item" else [block]
-            if own := entries_in(entries, block._replace(end=blocks[-1].end)):
+            blocks = [block, *family(markdown, nth)]
+            is_sentence = block.kind == "text" and (len(blocks) > 1 or not BARE_ENTRY.match(markdown.text, block.start))
+            if not is_sentence and (own := entries_in(entries, block._replace(end=blocks[-1].end))):
                 yield blocks, own
-
-
-@shared
-def can_make_room(store: Store) -> bool:
-    """Whether the index would be well within its caps with every entry moved out, and a few lines added."""
-    blocks = chain.from_iterable(blocks for blocks, _ in movable_items(store.index_markdown))
-    rest = store.index.edited(Edit(block.start, block.end) for block in blocks)
-    return measure_load(Document(rest.source + ("-" * ENTRY_LENGTH + "\n") * 4)).fullness < NEARLY_FULL
 
 
 def make_room(draft: Draft) -> None:
@@ -3291,36 +3854,33 @@ def make_room(draft: Draft) -> None:
     index, markdown = draft.document(file), draft.body(file)
     name = next(name for name in numbered("more-notes.md") if name not in store.links.by_path)
     pointer = f"- [More notes]({name}) — other entries of this index; look there too\n"
-    items = list(movable_items(markdown))
+    items = [(rank_in_index(store, markdown, blocks, entries), blocks) for blocks, entries in movable_items(markdown)]
+    leaving = sorted((rank, -blocks[0].start, blocks) for rank, blocks in items if rank is not None)
     load, moved = measure_load(index), list[Block]()
     lines, units = load.lines + 2, load.units + len(pointer) + 2
-    for blocks, _ in sorted(
-        items, key=lambda item: (max(value_in_index(store, e) for e in item[1]), -item[0][0].start)
-    ):
+    for _, _, blocks in leaving:
         if lines <= LOADED_LINES * ROOMY and units <= LOADED_UNITS * ROOMY:
             break
         text = "".join(map(markdown.text_of, blocks))
-        lines, units, moved = lines - text.count("\n"), units - utf16_length(text), moved + blocks
+        lines, units = lines - text.count("\n"), units - utf16_length(text)
+        moved += blocks
     if not moved:
         raise Refusal(TOO_FULL)
-    first = items[0][0][0]
-    top = next(filterfalse(is_title, first.parents), first)
+    first = min(blocks[0] for _, blocks in items)
+    top = next((parent for parent in first.parents if parent.kind != "title"), first)
     pointer += "" if top.kind == "item" else "\n"
     draft.edit(file, [Edit(top.start, top.start, pointer), *removal_of(markdown, moved)])
+    draft.margins[file] = 0, 0
     if measure_load(draft.document(file)).fullness >= NEARLY_FULL:
         raise Refusal(TOO_FULL)
-    text = OVERFLOW_FRONTMATTER + excerpt_of(markdown, sorted(moved))
+    text = OVERFLOW_HEAD + excerpt_of(markdown, sorted(moved))
     draft.changed[name] = Document(text.replace("\n", "\r\n") if "\r\n" in index.source else text)
-
-
-def label_of(markdown: Markdown, block: Block) -> tuple[str, ...]:
-    return tuple(" ".join(markdown.text_of(parent).split()) for parent in block.parents if not is_title(parent))
 
 
 def only_in(markdown: Markdown, other: Markdown) -> list[Block]:
     """The blocks of a text that another lacks, or has under a different label."""
-    known = {(label_of(other, block), *other.text_of(block).split()) for block in other.blocks}
-    return [b for b in markdown.blocks if (label_of(markdown, b), *markdown.text_of(b).split()) not in known]
+    known = set(meanings(other).values())
+    return [block for block, meaning in meanings(markdown).items() if meaning not in known]
 
 
 # --- Notes ------------------------------------------------------------------------------------------------------------
@@ -3329,24 +3889,27 @@ def only_in(markdown: Markdown, other: Markdown) -> list[Block]:
 def merge_notes(draft: Draft, fix: Retire) -> None:
     """Append to the kept note, word for word, what only the retired one says: in its summaries, then in its body."""
     store, known = draft.store, draft.document(fix.into).text
-    body, note = draft.body(fix.file), store.notes[fix.file]
-    moved = excerpt_of(body, only_in(body, draft.body(fix.into)))
-    hooks = [entry.hook for _, entry in store.links.all_entries() if entry.key == fix.file]
-    for summary in [*note.meta.values(), *hooks]:
-        said = f"{known}\n{moved}"
-        new_words = summary == note.description and not content_words(summary) <= content_words(said)
-        if new_words or any(not holds(said, fact) for _, fact in find_facts(summary)):
-            moved = f"{summary}\n\n{moved}"
-    if moved:
-        gap = "\n" if known.endswith("\n") else "\n\n"
-        addition = f"{gap}## {fix.heading} {plain_text(stem(fix.file))}\n\n{moved.rstrip()}\n"
-        draft.edit(fix.into, [Edit(len(known), len(known), addition)])
+    body, meta = draft.body(fix.file), parse_frontmatter(draft.document(fix.file).text).meta
+    kept = draft.body(fix.into)
+    moved = excerpt_of(body, only_in(body, kept))
+    summaries = [body.text_of(block).strip("#=\n ") for block in body.blocks if block.kind == "title"]
+    summaries += [meta.get("description", ""), meta["name"] if " " in meta.get("name", "") else ""]
+    for file in store.links.entries:
+        summaries += [entry.hook for entry in store.links.listed.get((file, fix.file), ())]
+    summaries += [f"{key}: {value}" for key, value in meta.items() if value and key not in NOT_CONTENT_KEYS]
+    has_chapters = any(block.kind == "heading" and block.rank == 1 for block in kept.blocks)
+    paragraphs = [f"{'#' if has_chapters else '##'} {fix.heading} {plain_text(stem(fix.file))}"]
+    for summary in sorted(summaries, key=len, reverse=True):
+        if summary.lower() not in " ".join([known, moved, *paragraphs]).lower():
+            paragraphs.append(summary.rstrip(":"))
+    if moved or len(paragraphs) > 1:
+        addition = "\n\n".join([*paragraphs, moved]).rstrip()
+        draft.edit(fix.into, [Edit(len(known), len(known), f"{paragraph_gap(known)}{addition}\n")])
 
 
-def new_targets(store: Store, fixes: Sequence[Fix]) -> dict[str, dict[Link, str]]:
+def new_targets(store: Store, fixes: Sequence[Fix], homes: Mapping[str, str]) -> dict[str, dict[Link, str]]:
     """For each file, the links that the fixes aim elsewhere, or with "" nowhere."""
     targets: dict[str, dict[Link, str]] = defaultdict(dict)
-    homes = {fix.file: fix.into for fix in fixes if isinstance(fix, Retire)}
     for file, home in homes.items():
         if home and posixpath.dirname(home) != posixpath.dirname(file):
             links = (link for link in store.markdown(file).links if link.kind == "link")
@@ -3354,14 +3917,20 @@ def new_targets(store: Store, fixes: Sequence[Fix]) -> dict[str, dict[Link, str]
     for fix in fixes:
         if isinstance(fix, Relink):
             targets[fix.file].update(dict.fromkeys(fix.links, homes.get(fix.to, fix.to)))
-    listed = set(store.links.listed) if homes else set()
+    inherited = set()  # An entry passes to the note that is kept, unless that has one.
     for file, home in homes.items():
-        for origin, link in store.links.referrers.get(file, ()):
-            is_entry = any(entry.link == link for entry in store.links.listed.get((origin, file), ()))
-            is_spare = is_entry and not listed.isdisjoint([(origin, home), (store.index_file, home)])
-            targets[origin][link] = "" if is_spare or homes.get(origin, origin) == home else home
-            if is_entry:
-                listed.add((origin, home))
+        for origin in dict.fromkeys(origin for origin, _ in store.links.referrers.get(file, ())):
+            entries = {entry.link for entry in store.links.listed.get((origin, file), ())}
+            for link in links_by_note(store, origin).get(file, ()):
+                places = [(origin, home), (store.index_file, home)]
+                is_spare = link in entries and any(
+                    place in store.links.listed or place in inherited for place in places
+                )
+                is_to_itself = homes.get(origin, origin) == home and home in store.documents
+                if link.kind != "wiki" or stem(home) != stem(file):
+                    targets[origin][link] = "" if is_spare or is_to_itself else home
+                if link in entries:
+                    inherited.add((origin, home))
     return targets
 
 
@@ -3469,57 +4038,206 @@ def tidy_entries(store: Store, markdown: Markdown) -> list[Edit]:
     return [edit for edit in edits if edit.text.split() != text[edit.start : edit.end].split()]
 
 
-# --- Patches ----------------------------------------------------------------------------------------------------------
+# --- Drafting ---------------------------------------------------------------------------------------------------------
 
 
 def drafted(store: Store, fixes: Sequence[Fix]) -> Draft:
-    """Carry fixes out in rounds: edits in place, merges and removals, new index lines, and making room."""
-    draft, retired = Draft(store), [fix for fix in fixes if isinstance(fix, Retire)]
-    homes = {fix.file: fix.into for fix in retired}
-    edits: dict[str, list[Edit]] = defaultdict(list)
-    for file, targets in new_targets(store, fixes).items():
-        edits[file] += relinked(store, file, targets, homes.get(file) or file)
+    """Carry fixes out in rounds: edits in place, then merges and removals, then new index lines."""
+    homes = {fix.file: fix.into for fix in fixes if isinstance(fix, (Retire, Move))}
+    draft = Draft(store, homes)
+    for file, targets in new_targets(store, fixes, homes).items():
+        draft.declared[file] += relinked(store, file, targets, homes.get(file) or file)
     for fix in fixes:
         if isinstance(fix, Replace):
-            edits[fix.file] += fix.edits
-    for file in edits:
-        draft.edit(file, edits[file])
-    for fix in retired:
-        if fix.into in homes or draft.changed.get(fix.file, True) is None:
-            raise Refusal(
-                f"{code(fix.into if fix.into in homes else fix.file)} is removed by another of the chosen proposals"
-            )
-        if fix.into:
-            merge_notes(draft, fix)
-        draft.changed[fix.file] = None
+            draft.declared[fix.file] += fix.edits
+    for file, edits in draft.declared.items():
+        draft.edit(file, edits)
+    for fix in fixes:
+        if isinstance(fix, (Retire, Move)):
+            remove_note(draft, fix)
     added = [fix for fix in fixes if isinstance(fix, AddLine) and fix.file not in homes]
     for note_type, same in grouped(added, lambda fix: store.notes[fix.file].type).items():
         lines = "\n".join(fix.line for fix in same)
-        draft.edit(store.index_file, [placed(draft.document(store.index_file).text, note_type, lines)])
-    if needs_room(draft, fixes):
-        make_room(draft)
-    check_encodings(draft)
+        draft.edit(store.index_file, [placed(draft.body(store.index_file), note_type, lines)])
     return draft
 
 
+def remove_note(draft: Draft, fix: Retire | Move) -> None:
+    document = draft.document(fix.file)
+    if fix.into in draft.homes:
+        raise Refusal(f"{code(fix.into)} is removed by another of the chosen proposals")
+    if isinstance(fix, Move):
+        if draft.store.world.has(fix.into) or fix.into in draft.changed:
+            raise Refusal(f"the name {code(fix.into)} is taken")
+        draft.changed[fix.into] = document
+    elif fix.into:
+        merge_notes(draft, fix)
+    else:
+        draft.declared[fix.file].append(Edit(0, sys.maxsize))
+    draft.changed[fix.file] = None
+
+
 def needs_room(draft: Draft, fixes: Sequence[Fix]) -> bool:
-    """Whether a fix asks for room in an index that is nearly full, or the index has grown past a cap."""
+    """Whether a fix asks for room in an index that is nearly full, or a line would not load."""
     store, index = draft.store, draft.document(draft.store.index_file)
-    if any(isinstance(fix, MakeRoom) or (isinstance(fix, AddLine) and fix.needs_room) for fix in fixes):
+    if any(isinstance(fix, MakeRoom) for fix in fixes):
         return measure_load(index).fullness >= NEARLY_FULL
-    has_grown = len(index.text) > len(store.index.text) and store.load and not store.load.first_lost
-    return bool(has_grown and measure_load(index).first_lost)
+    if store.load and store.load.first_lost:
+        return any(isinstance(fix, AddLine) for fix in fixes)
+    return bool(store.load and len(index.text) > len(store.index.text) and measure_load(index).first_lost)
 
 
-def check_encodings(draft: Draft) -> None:
+# --- The check of every draft -----------------------------------------------------------------------------------------
+
+
+def edited_part(draft: Draft) -> tuple[int, int]:
+    """The part of the index that holds every edit, with one untouched block on each side."""
+    markdown, (head, tail) = draft.store.index_markdown, draft.margins[draft.store.index_file]
+    first, last = markdown.block_at(head) - 1, markdown.block_at(len(markdown.text) - tail) + 1
+    if draft.store.parsed.memories:
+        return 0, len(markdown.text)
+    start = markdown.blocks[first].start if first >= 0 else 0
+    return start, markdown.blocks[last].end if last < len(markdown.blocks) else len(markdown.text)
+
+
+class Reading(NamedTuple):
+    """The files that a draft touches, read as two small stores. The rest of the store is known to them by name."""
+
+    before: Store
+    after: Store
+    shift: int  # What to add to an offset in the index of `before` to get the offset in the whole index.
+
+
+def read_back(draft: Draft, also: Iterable[str] = ()) -> Reading:
+    """Of a long index only the edited part is read, under its headings, so a check costs what its patch does."""
+    store, index, shift = draft.store, draft.store.index_file, 0
+    removed = [file for file, document in draft.changed.items() if not document]
+    referrers = (origin for file in removed for origin, _ in store.links.referrers.get(file, ()))
+    files = [
+        file
+        for file in chain(draft.changed, draft.homes.values(), referrers, also)
+        if file in store.notes or file in draft.changed
+    ]
+    old = {file: store.documents[file] for file in files if file in store.documents}
+    new = {file: draft.document(file) for file in files if file not in removed}
+    if index in draft.margins and index in old:
+        markdown, (start, end) = store.index_markdown, edited_part(draft)
+        above = "".join(map(markdown.text_of, markdown.blocks[markdown.block_at(start)].parents)) if start else ""
+        below = "".join(
+            f"\n\n{match[0]}" for match in markdown.definitions.values() if not start <= match.start() < end
+        )
+        growth, shift = len(new[index].text) - len(old[index].text), start - len(above)
+        old[index] = Document(above + old[index].text[start:end] + below)
+        new[index] = Document(above + new[index].text[start : end + growth] + below)
+    before, after = Store(store.world, store.settings, old), Store(store.world, store.settings, new)
+    before.whole, after.whole, after.lacks = store, store, removed
+    return Reading(before, after, shift)
+
+
+def check_text(draft: Draft, reading: Reading) -> None:
+    """Every block that no fix means to change must still stand somewhere, under the same labels."""
+    kept: set[tuple[str, ...]] = set()
+    for file in {*draft.changed, *draft.homes.values()} & reading.after.documents.keys():
+        kept.update(meanings(without_frontmatter(reading.after.documents[file].text)).values())
+    for file in sorted(draft.changed.keys() & reading.before.documents.keys()):
+        markdown, shift = without_frontmatter(reading.before.documents[file].text), 0
+        if file == draft.store.index_file:
+            shift = reading.shift
+        touched, reworded = set[Block](), set[Block]()
+        for edit in draft.declared.get(file, ()):
+            first, last = (markdown.block_at(at - shift) for at in (edit.start, max(edit.start, edit.end - 1)))
+            blocks = markdown.blocks[max(0, first) : last + 1]
+            touched.update(blocks)
+            if edit.text or (blocks and blocks[0].start != edit.start - shift):
+                reworded.update(blocks)
+        for block, meaning in meanings(markdown).items():
+            redefined = (markdown.block_at(found.start()) for _, found in markdown.references(block.start, block.end))
+            is_meant = block in touched or not reworded.isdisjoint(
+                [*block.parents, *map(markdown.blocks.__getitem__, redefined)]
+            )
+            if not is_meant and meaning not in kept:
+                raise Refusal(f"{code(meaning[-1], 60)} in {code(file)} would be lost, or come under another label")
+
+
+def loose_ends(store: Store) -> set[str]:
+    """The last names of all that links, filenames and relations in a store's files fail to reach."""
+    ends: set[str] = set()
+    for file in store.documents:
+        markdown = store.markdown(file)
+        links = (link for link in chain(markdown.links, markdown.names()) if not store.links.resolve(file, link))
+        ends.update(link.target for link in links if not store.links.may_exist(file, link))
+    for memory in store.pages.values():
+        links = (Link("wiki", relation.target, "", 0, 0, 0) for relation in memory.relations if relation.required)
+        ends.update(link.target for link in links if not store.links.resolve(memory.file, link))
+    return {posixpath.basename(link_path("", end)) for end in ends}
+
+
+@shared
+def names_in_project(world: World) -> dict[str, str]:
+    return dict(project_references(world)) | names_in_instructions(world)
+
+
+def check_links(draft: Draft, reading: Reading) -> None:
+    """Nothing that reached a note may dangle, in the store or outside it."""
+    store = draft.store
+    for file in reading.after.lacks:
+        outside = {own: alias for alias, own in store.links.aliases.items()} | names_in_project(store.world)
+        if file in outside:
+            raise Refusal(f"{code(outside[file])} leads to {code(file)}; change that first")
+        if file in store.links.sub_indexes:
+            raise Refusal(f"{code(file)} lists other notes; move its entries first")
+    if (ends := loose_ends(reading.after)) and (new := ends - loose_ends(reading.before)):
+        raise Refusal(f"{listing(sorted(new))} would lead nowhere")
+
+
+def check_files(draft: Draft) -> None:
+    """Git must be able to apply the patch, and the patch must be safe to print."""
+    store = draft.store
     for file, new in draft.changed.items():
-        old = draft.store.documents.get(file, Document())
+        old = store.documents.get(file, Document())
         if old.problem or old.symlink:
             raise Refusal(f"{code(file)} {old.problem or 'is a symlink'}")
         if old.encoding.startswith("utf-16"):
             raise Refusal(f"{code(file)} is saved as UTF-16")
         if new and not new.is_encodable():
             raise Refusal(f"{code(file)} is saved as {new.encoding}, which cannot hold the new text")
+        if ">>>>>>>" in old.text and CONFLICT_MARKERS.search(store.markdown(file).prose):
+            raise Refusal(f"{code(file)} has conflict markers")
+    if (mask := mask_for(store)).pieces:
+        patch = draft_diff(draft).decode("utf-8", "replace")
+        if mask(patch) != patch:
+            raise Refusal("the patch would print a secret; remove that from the note first")
+
+
+def checked(draft: Draft, also: Iterable[str] = ()) -> Store:
+    """Refuse a draft that would do harm. Otherwise return what it changes, and the notes in `also`, as a store."""
+    check_files(draft)
+    reading = read_back(draft, also)
+    check_text(draft, reading)
+    check_links(draft, reading)
+    return reading.after
+
+
+@shared
+def why_no_room(store: Store) -> str:
+    """Why no room can be made in the index. Many patches may need that, so it is tried once."""
+    try:
+        patch_draft(store, [MakeRoom(store.index_file)])
+    except Refusal as refusal:
+        return str(refusal)
+    return ""
+
+
+def patch_draft(store: Store, fixes: Sequence[Fix]) -> Draft:
+    """The checked draft of some fixes, with room made in the index if they need it."""
+    draft = drafted(store, fixes)
+    if needs_room(draft, fixes):
+        make_room(draft)
+    checked(draft)
+    return draft
+
+
+# --- Patches ----------------------------------------------------------------------------------------------------------
 
 
 def quoted_path(path: str) -> bytes:
@@ -3557,32 +4275,31 @@ def draft_diff(draft: Draft) -> bytes:
     return b"".join(parts)
 
 
+# --- Patches ----------------------------------------------------------------------------------------------------------
+
+
 def patch_for(store: Store, findings: list[Finding]) -> bytes:
     """One diff for all the findings. If that cannot be, the refusal names the ids at fault."""
-
-    def diff(chosen: Sequence[Finding]) -> bytes:
-        patch = draft_diff(drafted(store, [finding.fix for finding in chosen if finding.fix]))
-        if any(find_secrets(re.sub(r"(?m)^[-+ ]", "", patch.decode("utf-8", "replace")))):
-            raise Refusal("the patch would print a secret; remove that from the note first")
-        return patch
-
     try:
-        return diff(findings)
+        return draft_diff(patch_draft(store, [finding.fix for finding in findings if finding.fix]))
     except Refusal as whole:
-        removals = [finding for finding in findings if isinstance(finding.fix, Retire)]
-        for chosen in chain(combinations(findings, 1), combinations(removals, 2)):
-            try:
-                diff(chosen)
-            except Refusal as refusal:
-                ids = " and ".join(finding.id for finding in chosen)
-                raise Refusal(f"{ids} clash: {refusal}; choose one" if chosen[1:] else f"{ids}: {refusal}") from None
-        raise Refusal(f"{', '.join(finding.id for finding in findings)} clash: {whole}; choose fewer") from None
+        removals = [(finding.id, finding.fix) for finding in findings if isinstance(finding.fix, (Retire, Move))]
+        for (one, ours), (other, theirs) in combinations(removals, 2):
+            if ours.file == theirs.file or ours.file == theirs.into or ours.into == theirs.file:
+                raise Refusal(f"{one} and {other} clash: {whole}; choose one") from None
+        raise Refusal(f"{', '.join(finding.id for finding in findings[:10])}: {whole}; choose fewer") from None
 
 
 # --- The plan of --apply-safe -----------------------------------------------------------------------------------------
 
-CONFLICT_MARKERS = pattern(r"(?m)^(?:<{7}|>{7})(?: |$)")
 NO_ROOM = "the index has no room: the line would not load, or would push another out"
+BANNER_LINES = 8  # At the top of an index, where it may say that it is no longer kept.
+RETIRED_INDEX = pattern(
+    r"(?im)^(?:# .*[—–:(\[-] ?|[#>*_ ⚠️]*)(?:retired|deprecated|obsolete|superseded|frozen|archived|已废弃|veraltet)\W*$"
+    r"|^[>*_ ⚠️]*(?:retired|deprecated|superseded)\W+(?:on|by|since|\d)"
+    r"|this (?:file|index|store|folder|directory|memory)\b[^.\n]{0,30}\b(?:no longer|retired|deprecated|obsolete"
+    r"|superseded|frozen|has moved|is (?:auto-?)?generated)[^.\n]*|^\W*(?:auto-?)?generated (?:by|from|file)\b[^.\n]*"
+)
 
 
 class Plan(NamedTuple):
@@ -3636,23 +4353,55 @@ def files_by_gist(store: Store) -> dict[str, str]:
     return {gist(document): file for file, document in store.documents.items() if document.text.strip()}
 
 
-def why_not_copied(store: Store, file: str, document: Document) -> str:
-    world = store.world
-    if document.symlink or document.problem:
-        return "it is a symlink" if document.symlink else f"it {document.problem}"
+def why_unwanted(note: Memory, files: Collection[str]) -> str:
+    """Why a file is no note to keep, and so is neither copied nor indexed."""
+    if original := original_of(note.file, files):
+        return f"it looks like a sync tool's conflict copy of {code(original)}"
+    return "" if re.search(r"\w", note.markdown.visible) else "it is empty"
+
+
+@shared
+def why_nothing_is_copied(store: Store) -> str:
+    if former_notes(store.world) is None or store.world.repo.is_partial:
+        return "the git history is too shallow to tell whether the repo deleted it"
+    if other := other_project(store.world):
+        return f"the profile store is shared with {other}"
+    return store.format.closed or why_index_is_retired(store)
+
+
+@shared
+def former_notes(world: World) -> dict[str, str] | None:
+    return notes_elsewhere(world)
+
+
+def why_index_is_retired(store: Store) -> str:
+    opening = "\n".join(store.index.text.strip().split("\n")[:BANNER_LINES])
+    if banner := RETIRED_INDEX.search(re.sub(r"(?m)^[-*+|] .*", "", opening)):
+        return f"the index says {code(banner[0].lstrip('# '), 80)}"
+    return ""
+
+
+def why_not_copied(store: Store, twin: Store, file: str) -> str:
+    world, document = store.world, twin.documents[file]
+    if document.symlink or document.problem or file not in twin.pages:
+        return f"it {document.problem or 'is a symlink'}"
     if (taken := store.links.by_path.get(nfc(file).casefold())) or world.has(file):
         return f"the name is taken by {code(taken or file)}"
     if any(above in store.documents or world.has_file(above) for above in parents(file)):
         return "its folder's name is taken by a file or a symlink"
-    if (said := gist(document)) and (twin := files_by_gist(store).get(said)):
-        return f"the repo store has the same text in {code(twin)}"
+    if reason := why_unwanted(twin.pages[file], twin.documents.keys() | store.documents.keys()):
+        return reason
+    if (said := gist(document)) and (same := files_by_gist(store).get(said)):
+        return f"the repo store has the same text in {code(same)}"
     if fate := world.repo.fate(nfc(file))[0]:
         return f"git shows that it was {fate}, and a copy would undo that"
-    if world.repo.is_partial:
-        return "the git history is too shallow to tell whether the repo deleted it"
-    if any(find_secrets(document.text)):
+    if path := (former_notes(world) or {}).get(nfc(posixpath.basename(file)).casefold()):
+        return f"the repo has had it as {code(path)}, on some branch or in another store"
+    if mask_for(store)(f"{file} {document.text}") != f"{file} {document.text}" or any(find_secrets(document.text)):
         return "it looks like it holds a secret"
-    return why_dismissed(store, file, "profile-only") or store.format.closed
+    if any(find_hidden_text(document.text)):
+        return "it holds hidden text"
+    return why_nothing_is_copied(store) or why_dismissed(store, file, "profile-only")
 
 
 @shared
@@ -3667,7 +4416,7 @@ def why_index_is_closed(store: Store) -> str:
         return f"the index {OUTSIDE}"
     if not Markdown(f"{store.index.text}\n\nend").prose.endswith("end"):
         return "the index ends inside a code fence that is never closed"
-    return store.format.closed
+    return store.format.closed or why_index_is_retired(store)
 
 
 @shared
@@ -3680,6 +4429,8 @@ def renamed_entries(store: Store) -> dict[str, Link]:
 def why_not_indexed(store: Store, note: Memory, line: str) -> str:
     if reason := why_unlisted(note) or why_index_is_closed(store) or why_dismissed(store, note.file, "orphan"):
         return reason
+    if reason := why_unwanted(note, store.documents):
+        return reason
     if note.file in former_lines(store):
         return "git shows that its line was once removed"
     if old := renamed_entries(store).get(note.file):
@@ -3687,22 +4438,34 @@ def why_not_indexed(store: Store, note: Memory, line: str) -> str:
     links = Markdown(line).links
     if not links or store.links.by_path.get(link_path(INDEX, links[0].target), note.file) != note.file:
         return "no link can spell its name"
-    return "its name looks like a secret" if any(find_secrets(line)) else ""
+    return "its line would hold a secret" if mask_for(store)(line) != line else ""
 
 
-def plan_copies(store: Store) -> Iterator[Action]:
+def plan_copies(store: Store, twin: Store) -> Iterator[Action]:
     planned: dict[str, str] = {}  # Two profile notes can clash with each other as well.
     for file, own in profile_notes(store).items():
-        if store.twin and not own:
-            document = store.twin.documents[file]
-            claims = [nfc(file).casefold(), "\0" + (gist(document) or file)]
+        if not own:
+            claims = [nfc(file).casefold(), "\0" + (gist(twin.documents[file]) or file)]
             rival = next((planned[claim] for claim in claims if claim in planned), "")
-            reason = why_not_copied(store, file, document) or (rival and f"{code(rival)} has its name or its text")
+            reason = why_not_copied(store, twin, file) or (rival and f"{code(rival)} has its name or its text")
             if not reason:
                 planned.update(dict.fromkeys(claims, file))
             yield Action("copy", file, "held" if reason else "planned", reason or "it is only in the profile store")
     for own, _ in differing(store):
         yield Action("copy", own, "held", "it differs between the stores, and a copy never overwrites")
+
+
+def line_for(store: Store, note: Memory) -> str:
+    """The line that the profile's index has for a note, which its owner may have worded; else a new one."""
+    twin = store.twin
+    for entry in twin.links.listed.get((twin.index_file, note.file), ()) if twin else ():
+        line = line_of_its_own(twin_documents(store)[cast("Store", twin).index_file].text, entry)
+        is_plain = [link.target for link in Markdown(line).links] == [link_target(INDEX, note.file)]
+        if entry.hook and is_plain and line.count("**") % 2 == 0 and not UNPRINTABLE.search(line):
+            return line
+        if entry.hook:
+            return index_line(note._replace(description=entry.hook))
+    return index_line(note)
 
 
 def why_spoilt(index: Document, grown: Document, grown_load: Load) -> str:
@@ -3720,17 +4483,17 @@ def why_spoilt(index: Document, grown: Document, grown_load: Load) -> str:
 @shared
 def safe_plan(store: Store) -> Plan:
     """What --apply-safe would add, and what it would hold back. With little room, feedback notes go first."""
-    actions, after = list(plan_copies(store)), store
-    if store.twin and (copies := {a.file: store.twin.documents[a.file] for a in actions if a.status == "planned"}):
+    actions, after = list(plan_copies(store, store.twin)) if store.twin else [], store
+    if copies := {action.file: twin_documents(store)[action.file] for action in actions if action.status == "planned"}:
         after = Store(store.world, store.settings, dict(sorted({**store.documents, **copies}.items())))
     index, load = store.index, store.load or Load(0, 0, 0, None)
     for note in sorted(after.links.orphans, key=lambda note: (note.type != "feedback", note.type != "user", note.file)):
-        line = index_line(note)
+        line = line_for(store, note)
         reason = why_not_indexed(store, note, line)
         if not reason and (load.lines >= LOADED_LINES or load.units + len(line) > LOADED_UNITS):
             reason = NO_ROOM
         if not reason:
-            grown = index.edited([placed(index.text, note.type, line)])
+            grown = index.edited([placed(without_frontmatter(index.text), note.type, line)])
             grown_load = measure_load(grown)
             if not (reason := why_spoilt(index, grown, grown_load)):
                 index, load = grown, grown_load
@@ -3842,26 +4605,16 @@ def excerpt(text: str, start: int, end: int) -> str:
     return code((opening + masked[len(before) :]).lstrip("-*#>| \t").replace("**", ""), 160)
 
 
-def unless_refused(store: Store, finding: Finding) -> Finding:
-    """Try a finding's fix. If no correct patch comes of it, say why and offer none."""
-    try:
-        drafted(store, [finding.fix] if finding.fix else [])
-    except Refusal as refusal:
-        return finding._replace(fix=None, message=f"{finding.message} No patch: {refusal}.")
-    return finding
-
-
 # --- index ------------------------------------------------------------------------------------------------------------
 
 
 def orphan_fix(store: Store, note: Memory, action: Action) -> Fix | None:
-    """Add the line that --apply-safe held back, making room for it if need be."""
-    cramped = action.reason == NO_ROOM or bool(store.load and store.load.fullness >= NEARLY_FULL)
-    if why_index_is_closed(store) or (cramped and not can_make_room(store)):
+    """Add the line that --apply-safe held back."""
+    if why_index_is_closed(store) or why_unwanted(note, store.documents):
         return None
     if old := renamed_entries(store).get(note.file):
         return Relink(store.index_file, [old], note.file)
-    return AddLine(note.file, former_lines(store).get(note.file, action.line), cramped)
+    return AddLine(note.file, former_lines(store).get(note.file, action.line))
 
 
 @rule("index", WARNING, INDEX_CLEANUP, "Index it, or delete it if it is no longer wanted.")
@@ -3964,8 +4717,8 @@ def anchor(text: str, entry: Entry) -> str:
 def duplicate_entry(store: Store) -> Iterator[Finding]:
     """Two entries of one index name the same note.
 
-    A mention inside another entry's text does not count, nor do entries for different `#anchors`. The patch keeps the
-    one that says most.
+    A mention inside another entry's text does not count, nor do entries for different `#anchors`. There is a
+    patch only if one entry says all that the others do.
     """
     for (file, key), entries in store.links.listed.items():
         markdown = store.markdown(file)
@@ -3974,36 +4727,32 @@ def duplicate_entry(store: Store) -> Iterator[Finding]:
         if len(same) > 1:
             message = f"{code(key)} has {len(same)} entries, the first on line {markdown.line_at(same[0].start)}."
             fullest = max(same, key=lambda entry: len(entry.hook))
-            fix = Relink(file, [entry.link for entry in same if entry != fullest]) if len(by_anchor) == 1 else None
+            spare = [entry for entry in same if entry != fullest]
+            said = markdown.text_of(fullest.item).lower()
+            says_more = any(entry.hook.lower() not in " ".join(said.split()) for entry in spare)
+            fix = None if says_more else Relink(file, [entry.link for entry in spare])
             yield at_entry(store, file, same[1], message, key, fix=fix)
 
 
-def new_hook(text: str, file: str, entry: Entry, note: Memory) -> Fix | None:
-    """Put the note's description in place of a hook."""
+def new_hook(store: Store, file: str, entry: Entry, note: Memory) -> Fix | None:
+    """Put the note's description in place of a hook that is empty or older."""
+    text = store.documents[file].text
     old = text[entry.link.end : entry.end].lstrip("*_")  # Those close the link's emphasis.
     start = entry.end - len(old)
-    hook = draft_hook(note, max(SHORTEST_HOOK, ENTRY_LENGTH - len(" — ") - (start - entry.line[0])))
-    if not hook or not entry.alone or "|" in text[entry.line[0] : entry.start]:
+    hook = draft_hook(note, max(SHORTEST_HOOK, ENTRY_LENGTH - len(" — ") - (start - entry.item.start)))
+    if not hook or not entry.alone or entry.item.kind == "row":
+        return None
+    # A hook often says more than the one thing on which the two differ.
+    dropped = {word for word in content_words(entry.hook) - content_words(note.text) if word.isalpha()}
+    if entry.hook and (len(dropped) > SPARE_WORDS or not is_hook_older(store, file, entry, note)):
         return None
     return Replace(file, [Edit(start, entry.end, f" — {hook}")])
 
 
-NOT_DONE = cues(
-    "in_progress pending wip unfinished still_waiting still_open not_started not_yet deferred postponed blocked "
-    "underway ongoing in_arbeit ausstehend noch_offen noch_nicht en_cours en_attente pas_encore à_faire en_curso "
-    "en_progreso pendiente em_andamento pendente",
-    "进行中 進行中 未完成 待办 待辦 尚未 未完了 作業中 未対応 진행.?중 미완료 작업.?중 미해결",
-)
-UNFINISHED = pattern(NOT_DONE)
-STATUS_CUES = {
-    "unfinished": f"{NOT_DONE}|{cues('open(?!.[a-z])')}",
-    "finished": DONE,
-    "in use": cues("active enabled"),
-    "out of use": cues("inactive disabled deprecated retired"),
-}
-STATUSES = {status: pattern(source) for status, source in STATUS_CUES.items()}
-HAS_STATUS = pattern("|".join(STATUS_CUES.values()))
-DIGIT = pattern("[0-9]")
+STATUSES = {"unfinished": "not done", "finished": "done", "in use": "in use", "out of use": "out of use"}
+SUMMARY_LENGTH = 1000  # Characters of a hook or a description that are compared.
+CHECKOUT_SECONDS = 60  # Files whose times are this close were written by one checkout.
+SPARE_WORDS = 2  # A hook may be replaced if it has no more words than this that its note lacks, as "in progress" has.
 COUNTED = pattern(
     r"(?:\b([a-z]{1,20})(?: is|:)? v?)?(?<![\w.#-])(\d[\d.,]{0,12})(?<=\d)(?![\d-])(?= ?([A-Za-z%]{0,20}))"
 )
@@ -4012,29 +4761,30 @@ COUNTED = pattern(
 def checkable_claims(text: str) -> dict[str, set[str]]:
     """The dates, the status and the numbers in a summary, each number under the word that it stands beside."""
     claims = defaultdict(set)
-    text = mask_secrets(text[:1000])
+    text = text[:SUMMARY_LENGTH]
     for day, start, end in list(find_dates(text)):
         claims["the date"].add(day.isoformat())
         text = text[:start] + " " * (end - start) + text[end:]
     for before, number, after in COUNTED.findall(text.lower()):
         for word in (after, before):
             if word == "s" or (word and word.removesuffix("s") not in STOP_WORDS):
-                claims[f"the number beside {code(word)}"].add(number)
-    for status, form in STATUSES.items():
-        if form.search(text):
+                claims[f"the number beside `{word}`"].add(number)
+    for status, meaning in STATUSES.items():
+        if says(text, meaning):
             claims["the status"].add(status)
     return claims
 
 
 def hook_fault(text: str, entry: Entry, note: Memory) -> str:
     if not entry.hook:
-        before = around(text, entry.start, entry.end)[0]
-        said_elsewhere = re.search(r"[^\W\d]|\|", before) or text.startswith("\n  ", entry.end) or entry.link.label[60:]
-        return "" if said_elsewhere or not entry.alone else f"The entry for {code(note.file)} has no hook."
-    has_numbers = DIGIT.search(entry.hook) and DIGIT.search(note.description)
-    if not has_numbers and not HAS_STATUS.search(entry.hook[:1000]):
+        has_sub_items = text.startswith(" ", entry.item.end)
+        said_elsewhere = has_sub_items or re.search(r"[^\W\d]|\|", text[entry.item.start : entry.start])
+        if said_elsewhere or len(entry.link.label) > SHORTEST_HOOK or not entry.alone or entry.link.kind == "import":
+            return ""
+        return f"The entry for {code(note.file)} has no hook."
+    if entry.hook == note.description or not (ours := checkable_claims(entry.hook)):
         return ""
-    ours, theirs = checkable_claims(entry.hook), checkable_claims(note.description)
+    theirs = checkable_claims(note.description)
     for kind, values in ours.items():
         if theirs.get(kind) and values.isdisjoint(theirs[kind]):
             sides = f"{listing(sorted(values))} against {listing(sorted(theirs[kind]))}"
@@ -4042,16 +4792,27 @@ def hook_fault(text: str, entry: Entry, note: Memory) -> str:
     return ""
 
 
+def is_hook_older(store: Store, file: str, entry: Entry, note: Memory) -> bool:
+    """Whether a hook is known to be older than its note's description: by their dates, else by their commits."""
+    days = [max((day for day, _, _ in find_dates(text)), default=None) for text in (entry.hook, note.description)]
+    if days[0] and days[1]:
+        return days[0] < days[1]
+    listed, written = map(store.world.repo.last_change, (file, note.file))
+    is_saved_later = store.documents[file].mtime > store.documents[note.file].mtime + CHECKOUT_SECONDS
+    return bool(listed and written and listed.day < written.day) and not is_saved_later
+
+
 @rule("index", INFO, INDEX_CLEANUP, "Make the hook agree with the note.")
 def hook_mismatch(store: Store) -> Iterator[Finding]:
     """An entry's hook is empty, or disagrees with the note's description on a number, a date or a status.
 
-    The hook is the text after the link. Other differences in wording are normal. The patch takes the description.
+    The hook is the text after the link. Other differences in wording are normal. The patch takes the description,
+    and is offered only if the hook is empty or known to be older.
     """
     for file, entry in store.links.all_entries():
         note, text = store.notes.get(entry.key), store.documents[file].text
         if note and entry.listed and (message := hook_fault(text, entry, note)):
-            yield at_entry(store, file, entry, message, note.file, fix=new_hook(text, file, entry, note))
+            yield at_entry(store, file, entry, message, note.file, fix=new_hook(store, file, entry, note))
 
 
 @rule("index", INFO, None, "Make `name:` and the filename agree.")
@@ -4084,7 +4845,8 @@ def over_budget(store: Store) -> Iterator[Finding]:
     """Lines of MEMORY.md fall past what Claude Code loads.
 
     It loads 200 lines and 25,000 UTF-16 code units, not counting frontmatter and block comments. From 90% of either
-    cap this is a warning. The patch moves whole entries into a linked sub-index, finished project work first.
+    cap this is a warning. The patch moves whole items into a linked sub-index: records and finished work first, and
+    never open work or the newer side of a conflict.
     """
     load, file = store.load, store.index_file
     if not load or load.fullness < NEARLY_FULL:
@@ -4095,15 +4857,13 @@ def over_budget(store: Store) -> Iterator[Finding]:
         lost, start = past_the_cap(store, load.first_lost), store.index_markdown.line_starts[load.first_lost - 1]
         names = listing(lost) or excerpt(store.index.text, start, start)
         message = f"The index has {size}. Claude Code never sees it from this line on: {names}."
-        finding = Finding(file, load.first_lost, lost[0] if lost else file, message, lost, identity=[file])
+        finding = Finding(file, load.first_lost, next(iter(lost), file), message, lost, identity=[file])
     if store.parsed.memories:
         weakest = sorted(store.parsed.memories, key=partial(entry_rank, store.settings.today))[:5]
         step = "Keep one line an entry, with the fields in a linked file, or drop the least confident"
         yield finding._replace(step=f"{step}: {listing(entry.key for entry in weakest)}.")
-    elif can_make_room(store):
-        yield finding._replace(fix=MakeRoom(file))
     else:
-        yield finding._replace(message=f"{finding.message} No patch: {TOO_FULL}.")
+        yield finding._replace(fix=MakeRoom(file))
 
 
 @rule("index", WARNING, INDEX_CLEANUP, "Put the value in double quotes, or mend the block.")
@@ -4156,25 +4916,43 @@ def unreadable(store: Store) -> Iterator[Finding | Unchecked]:
                 yield Unchecked(f"{code(file)} {document.problem}, and was not read.")
             else:
                 yield Finding(file, None, file, f"It {document.problem}.")
+    if not all(entry.key for _, entry in store.links.all_entries()) and (absent := store.world.left_out):
+        yield Unchecked(f"Not on this disk, as in a sparse checkout: {plural(len(absent), 'file')}.")
     if problem := store.world.ignore_file.problem:
         yield Unchecked(f"Nothing is dismissed: `{IGNORE_FILE}` {problem}.")
 
 
 @rule("index", ERROR, None, "Revoke it, then take it out of the store and of git's history.")
 def secret(store: Store) -> Iterator[Finding]:
-    """A memory holds what looks like a live credential.
+    """A file of the store holds what looks like a live credential.
 
-    Known key formats count, and so does a random-looking value after a word such as "password". Placeholders do not.
+    Known key formats count, and so does a random value in a telling place: an assignment, a URL, a header, a command
+    option, a table, or the line after its label. Placeholders, commit hashes and branch names do not. A value that is
+    flagged once is starred out wherever it appears.
     """
+    records, found = {record.key: record for record in store.exported}, dict[object, Finding]()
+    for name, markdown, (kind, start, _) in secrets_in(store):
+        message = f"It holds what looks like {kind}."
+        finding = (
+            about(records[name], message) if name in records else Finding(name, markdown.line_at(start), kind, message)
+        )
+        found.setdefault((name, finding.line), finding)
+    for same in grouped(found.values(), attrgetter("file")).values():
+        yield from sorted(same, key=lambda finding: finding.line or 0)
+
+
+@rule("index", WARNING, None, "Find out who wrote it, and take those characters out.")
+def hidden_text(store: Store) -> Iterator[Finding]:
+    """A memory holds characters that make a model read other words than a person sees.
+
+    These are Unicode tag characters and direction overrides. Joined emoji, flags and the marks of right-to-left
+    scripts are fine. --apply-safe does not copy such a note.
+    """
+    message = "It holds invisible tag characters or a direction override."
     for file in store.files:
-        markdown, found = store.markdown(file), dict[int, str]()
-        for kind, start, _ in find_secrets(markdown.text):
-            found.setdefault(markdown.line_at(start), kind)
-        for line, kind in sorted(found.items()):
-            yield Finding(file, line, kind, f"It holds what looks like {kind}.")
-    for record in store.exported:
-        for kind, _, _ in islice(find_secrets(record.text), 1):
-            yield about(record, f"It holds what looks like {kind}.")
+        for start, _ in islice(find_hidden_text(store.documents[file].text), 1):
+            yield Finding(file, store.markdown(file).line_at(start), file, message)
+    yield from (about(record, message) for record in store.exported if any(find_hidden_text(record.text)))
 
 
 @rule("index", INFO, INDEX_CLEANUP, "Rewrite them in their tidy form.")
@@ -4703,7 +5481,8 @@ def compared(store: Store) -> list[Pair]:
     memories, pairs = set_copies_aside(store.current)
     memories.sort(key=lambda memory: -len(memory.text) // CONTEXT)  # Each looks among longer ones for its double.
     corpus = Corpus(memories)
-    met = corpus.candidates(store.instructions)
+    loaded = [memory for memory, source in store.instructions.items() if source.always_loads]
+    met = corpus.candidates(loaded)
     repeated = (nth for nth, memory in enumerate(memories) if memory.repeated)
     for first, *others in grouped(repeated, lambda nth: memories[nth].key.lower()).values():
         met.update(((first, other), True) for other in others)
@@ -4711,7 +5490,7 @@ def compared(store: Store) -> list[Pair]:
         if second < len(memories):
             pairs += filter(None, [compare_pair(memories[first], memories[second], corpus, echoes)])
         elif first < len(memories):
-            one, other = memories[first], store.instructions[second - len(memories)]
+            one, other = memories[first], loaded[second - len(memories)]
             pairs += [Pair(one, other, 0.0, clash=clash)] if (clash := find_clash(one, other, 0.0, corpus)) else []
     return sorted(pairs, key=lambda pair: -round(pair.similarity, 6))
 
@@ -4754,6 +5533,7 @@ def merge_advice(store: Store, one: Memory, other: Memory, why: str = "") -> tup
     """Which of two memories to retire and which to keep, and a sentence that says why and what would move."""
     if not why:
         merits: dict[str, Callable[[Memory], Any]] = {
+            "the other is a sync tool's copy": lambda memory: not original_of(memory.file, store.documents),
             "it is the one in the index": lambda memory: memory.key in store.links.indexed,
             "it says more": lambda memory: len(memory.body),
             "it is newer": lambda memory: memory.recorded or date.min,
@@ -4866,6 +5646,18 @@ def in_conflict(store: Store) -> set[Memory]:
     return {memory for pair in compared(store) if pair.clash for memory in pair[:2]}
 
 
+@shared
+def corrections(store: Store) -> set[Memory]:
+    """The memories in a conflict that are not known to be its older side."""
+    pairs = [(pair.one, pair.other) for pair in compared(store) if pair.clash]
+    pairs += [(other, one) for one, other in pairs]
+    return {one for one, other in pairs if not is_newer(other, one)}
+
+
+def is_record(note: Memory) -> bool:
+    return bool(YEAR.search(note.file))
+
+
 def topics(store: Store) -> Iterator[tuple[list[Memory], str]]:
     """Groups of notes of one type: by the word after the type in their names, then by wording."""
     by_word = defaultdict(list)
@@ -4911,15 +5703,11 @@ def repeats(statement: Statement, source: Statement) -> bool:
     return covered and agrees and statement.values <= source.values
 
 
-def readme(store: Store) -> Memory:
-    return Memory(normalised(store.world.readme), "README.md", "README.md")
-
-
 @shared
 def instruction_statements(store: Store) -> dict[str, list[tuple[Memory, Statement]]]:
     """The statements of the instructions and the README, under each of their words."""
     by_word = defaultdict(list)
-    for source in [*store.instructions, readme(store)]:
+    for source in store.instructions:
         for statement in parse_statements(source.markdown.visible):
             for word in statement.frame:
                 by_word[word].append((source, statement))
@@ -4941,7 +5729,7 @@ def source_of(store: Store, memory: Memory) -> tuple[Memory, Statement] | None:
 def restatements(store: Store) -> dict[Memory, tuple[Memory, Statement]]:
     """Each memory that only repeats the instructions or the README, with where it comes from."""
     found = {}
-    known = content_words("\n".join(source.text for source in [*store.instructions, readme(store)]))
+    known = content_words("\n".join(source.text for source in store.instructions))
     clashing = {pair.one for pair in compared(store) if pair.clash}
     for memory in store.current if known else ():
         opening = content_words(memory.text[memory.body_start : memory.body_start + 100])
@@ -4987,62 +5775,23 @@ def promotable(store: Store) -> Iterator[Finding]:
 
 # --- dates ------------------------------------------------------------------------------------------------------------
 
-GAP = r"[\s*_:：,(（\[|—–-]{0,8}"
-SMALL_WORDS = cues(
-    "on at in of the is am vom zum per le du de del el es al em a à é au today heute early mid late end anfang mitte "
-    "ende spätestens commit_\\w+ (?:mon|tues|wednes|thurs|fri|satur|sun)day",
-    "は 为 為 是 于 到 至 은 는 更新于",
+# Chinese, Japanese and Korean put these cues after the date. The name of each group is its meaning.
+CUE_AFTER = pattern(
+    r"(?:\([^()]{1,4}\))?[)）\s]{0,2}(?:[말초末初底]\s?)?"  # A weekday, or a part of the month.
+    r"(?:(?P<state>기준|시점|현재|時点|时点|現在|为止|為止|[的の][状狀现現进進]|(?:状态|状態|进度|進捗|현황|상태)[:：])"
+    r"|(?P<expiry>到期|过期|失效|まで有効|까지 유효|에? ?만료)"
+    r"|(?P<deadline>截止|之?前完成|までに|마감(?!.\w))|(?P<until>まで(?!の)|까지(?!의)))"
 )
-LEAD = rf"{GAP}(?:{SMALL_WORDS}{GAP}){{0,3}}\Z"  # What may stand between a cue and the date after it,
-TAIL = r"(?:\([^()]{1,4}\))?[)）\s]{0,2}(?:[말초末初底]\s?)?"  # and between a date and the cue after it.
-AS_OF = cues(
-    "as_of as_at (?-i:Stand|(?:Projekt|Zwischen|Sach|Daten)stand) "
-    "(?<!porté.)(?<!portée.)(?<!prévu.)(?<!prévue.)(?<!fixé.)(?<!')au "
-    "en_date a_fecha a_día al_día",
-    "截至 截止(?![日时時]) 기준일",
-)
-STATE = cues(
-    "status state progress currently current so_far snapshot last_(?:updated|verified|checked|confirmed) re_?verified "
-    "zustand derzeit aktuell(?:e[rs]?)? fortschritt état statut avancement actuel(?:le)?(?:ment)? en_production "
-    "(?<!mise.)(?<!mises.)à_jour(?:_depuis)? in_production estado progreso actual(?:mente)?(?!.[a-z]) situação "
-    "progresso atual(?:mente)?",
-    "状态 狀態 状態 状況 现状 現状 現況 进度 進度 进展 進捗 ステータス 当前 當前 目前 현재 현황 상태 상황",
-)
-AS_OF_BEFORE = pattern(AS_OF + LEAD)
-STATE_BEFORE = pattern(rf"(?:{STATE}|\((?i:updated)){LEAD}")
-STATE_AFTER = pattern(rf"{TAIL}(?:기준|시점|현재|時点|时点|現在|为止|為止|(?:的|の){STATE}|{STATE}(?<![A-Za-zé])[:：])")
-STATE_WORD = pattern(STATE)
+# The rest read text in lower case.
+ASIDE = pattern(r" commit \w+|(?<=deadline) for(?: \w+){1,3}?(?= is|:)")  # It parts a cue from its date.
+MUST_BY = pattern(r"\bmust(?: \w+){1,3} by\b")
+PAST_TENSE = pattern(r"(?<!is|re|be|ys|ns) [a-z]{2,}[a-df-z]ed\b|\w(?:aba|ava|ábamos|ávamos)\b")  # Not "is locked".
+STORY = pattern(r"\A[- ]*(?:we |i )?[a-z]{3,}ed [^:]*\Z|[a-z] [a-z]+ on \Z")  # As in "Moved the state".
+CHECK_ALONE = pattern(r"(?:\A|\()\W*\w+(?: \w\w)?\W*\Z")  # "(verified on", but not "the fix was verified on".
+PERIOD = pattern(r"\bdu [^,;]{1,24} au\W*\Z")
 LABEL_LINE = pattern(r"#+ .{0,120}|\W{0,4}\*\*[^*]{0,100}(?::\*\*|\*\* ?:)")
-EVENT = cues("added created submitted published decided updated? changed since until from before after on and")
-HAPPENED = pattern(rf"(?:{DONE}|{EVENT}){LEAD}")
-EXPIRY = cues(
-    "expires? expiry expiration expiring ends valid_(?:until|till|through|thru|to) gültig_bis läuft(?:_ab)? "
-    "ablaufdatum valable_jusqu'au válid[oa]_(?:hasta|até) caduca vence expira",
-    "有效期 到期(?:时间|日期?) 有効期限 만료일? 유효.?기간",
-)
-UNTIL = cues("(?<!up.)until till bis jusqu'(?:au|à|en) hasta até")
-DEADLINE = cues(
-    "deadline(?:_for(?:_\\w+){1,3})? due(?:_date|_by)? must(?:_\\w+){1,3}_by (?:abgabe)?frist fällig échéance "
-    "date_limite fecha_límite plazo prazo",
-    "截止(?:日期|时间|時間) 必须在 期限 締め?切り? 마감일? 기한",
-)
-DUE_BEFORE = pattern(rf"(?:(?P<expiry>{EXPIRY})|(?P<until>{UNTIL})|{DEADLINE}){LEAD}")
-DUE_AFTER = pattern(
-    TAIL + r"(?:(?P<expiry>到期|过期|失效|まで有効|까지 유효|에? ?만료)"
-    r"|截止|之?前完成|までに|마감(?!.\w)|(?P<until>まで(?!の)|까지(?!의)))"
-)
-SETTLED = pattern(
-    f"{DONE}|" + cues(r"was were had met missed eingehalten war était era", "已 ~~ 았 었 했 였") + r"|\[[xX]\]"
-)
-# "Until" tells of a limit in the present tense, and of history in the past tense or after "from".
-HISTORY = pattern(
-    cues(
-        r"from was were had did went ran took kept covers "
-        r"(?<!is.)(?<!are.)(?<!be.)(?<!ys.)(?<!ns.)(?<!^)[a-z]{2,}[^e\W]ed von waren "
-        r"wurden? lief haben hatten? reich(?:t|en) étaient avait fue foi \w+(?:aba|ava|ábamos|ávamos)",
-        "부터 이후 から でした だった ていた ました",
-    )
-)
+CLAUSE_END = pattern(r"[.;。|] ")
+NEAR = 60  # Characters on each side of a date that can say what it is for.
 EXPIRY_KEYS = ("expires", "expires_at", "expiry", "valid_until", "expiration_date")
 
 
@@ -5055,12 +5804,25 @@ class Dated(NamedTuple):
     end: int
     before: str
     after: str
+    cue: str  # The meaning of the cue beside it, or "".
+
+    @property
+    def opening(self) -> str:
+        """Its clause up to the date, in lower case."""
+        return CLAUSE_END.split(self.before)[-1][-NEAR:].lower()
 
     def finding(self, message: str, **details: Any) -> Finding:
         memory, written = self.memory, self.memory.text[self.start : self.end]
         quote = excerpt(memory.markdown.visible, self.start, self.end)
         identity = (memory.key, quote)
         return within(memory, memory.line_at(self.start), written, f"{message}: {quote}", identity=identity, **details)
+
+
+def cue_beside(before: str, after: str) -> str:
+    if match := CUE_AFTER.match(after):
+        return str(match.lastgroup)
+    lead = before[-NEAR:].lower().replace("(updated", "last updated")
+    return last_meaning(MUST_BY.sub("due", ASIDE.sub("", lead)))
 
 
 @shared
@@ -5074,36 +5836,48 @@ def past_dates(store: Store) -> list[Dated]:
             in_link = re.search(r"\[\[[^\]]*\Z|\]\([^)]*\Z", before[-60:])
             in_name = re.fullmatch("[A-Za-z][_/-]", before[-2:]) or re.match(r"[_/-][A-Za-z]|\.md", after)
             if day < store.settings.today and not in_link and not in_name:
-                found.append(Dated(memory, day, start, end, before, after))
+                found.append(Dated(memory, day, start, end, before, after, cue_beside(before, after)))
     return found
+
+
+def label_around(dated: Dated) -> str:
+    """The heading or bold label in which a date stands, or ""."""
+    label = LABEL_LINE.match(dated.before + " " * (dated.end - dated.start) + dated.after)
+    if label and label.end() > len(dated.before):
+        return FILENAME.sub("", label[0])
+    return ""
 
 
 def is_claim(dated: Dated) -> bool:
     """Whether a date says when something was so, rather than when something happened."""
-    before, after, near = dated.before, dated.after, dated.before[-40:]
-    clause = re.split(r"[.;。|] ", before)[-1][-80:]
-    if AS_OF_BEFORE.search(near) or STATE_AFTER.match(after):
-        is_period = re.search(r"(?i)\bdu [^,;]{1,24} au\W*\Z", near)
-        return not is_period and not re.match(f" [—–-] {DONE}", after)
-    if STATE_BEFORE.search(near):  # But "Moved the state ..." and "... with the real state on ..." tell of events.
-        is_story = re.search(r"\A[- ]*(?:We |I )?[A-Za-z]{3,}ed [^:]*\Z|[a-z] [a-z]+ on \Z", clause)
-        return not is_story and not FINISHED.match(after.lstrip(" —–-:*)"))
-    label = LABEL_LINE.match(before + " " * (dated.end - dated.start) + after)
-    if label and label.end() > len(before) and STATE_WORD.search(FILENAME.sub("", label[0])):
-        return not FINISHED.search(label[0])
-    sentence = clause + " " + ". ".join(after[:100].split(". ")[:2])
-    return bool(UNFINISHED.search(sentence)) and not HAPPENED.search(near) and not SETTLED.search(sentence)
+    opening, rest = dated.opening, dated.after[: 2 * NEAR]
+    if dated.cue == "as of":
+        return not PERIOD.search(opening)
+    if dated.cue == "checked":
+        return bool(CHECK_ALONE.search(opening)) and not says(f"{opening} {rest}", "done", "settled")
+    if dated.cue == "state":
+        outcome = " ".join(cue_words(rest)[:2])
+        is_over = says(outcome, "done") and not says(rest, "not done")
+        return not is_over and not STORY.search(opening)
+    label = label_around(dated)
+    if says(label, "state", "open items"):
+        return not says(label, "done")
+    sentence = f"{opening} {rest}"
+    return dated.cue != "event" and says(sentence, "not done") and not says(sentence, "done", "settled")
 
 
-def due_cue(dated: Dated) -> re.Match[str] | None:
-    """The word that makes a date a deadline or an expiry, unless that was met, moved, or is told as history."""
-    cue = DUE_BEFORE.search(dated.before[-60:].replace("’", "'")) or DUE_AFTER.match(dated.after)
-    if not cue or STATE_AFTER.match(dated.after):
-        return None
-    opening, rest = re.split(r"[.;。] ", dated.before)[-1][-60:], re.split(r"[.;。] ", dated.after)[0]
-    is_moved = any(day > dated.day for day, _, _ in find_dates(rest[:40]))
-    is_history = cue["until"] and (HISTORY.search(f"{opening} {rest}".lstrip("-* ")) or YEAR.search(opening[-30:]))
-    return None if is_moved or is_history or SETTLED.search(f"{opening} {rest[:30]}") else cue
+def is_due(dated: Dated) -> bool:
+    """Whether a date is a deadline or an expiry, and one that was not met, moved, or told as history."""
+    if dated.cue not in ("deadline", "expiry", "until"):
+        return False
+    opening, rest = dated.opening, CLAUSE_END.split(dated.after)[0].lower()
+    if dated.cue == "until":  # It sets a limit in the present tense, and tells history in the past or after "from".
+        clause = f"{opening} {rest}".lstrip("-* ")
+        if says(clause, "past", "settled") or PAST_TENSE.search(clause) or YEAR.search(opening):
+            return False
+    rest = rest[: NEAR // 2]
+    is_moved = any(day > dated.day for day, _, _ in find_dates(rest))
+    return not is_moved and not says(f"{opening} {rest}", "done", "settled")
 
 
 def first_on_each_line(findings: Iterable[Finding]) -> Iterator[Finding]:
@@ -5122,7 +5896,7 @@ def stale_claim(store: Store) -> Iterator[Finding]:
     for dated in past_dates(store):
         age = (store.settings.today - dated.day).days
         severity = {"project": WARNING, "other": INFO}.get(dated.memory.type)
-        if severity and age > store.settings.stale_days and is_claim(dated) and not due_cue(dated):
+        if severity and age > store.settings.stale_days and is_claim(dated) and not is_due(dated):
             findings.append(dated.finding(f"A claim from {age:,} days ago", severity=severity))
     return first_on_each_line(findings)
 
@@ -5154,9 +5928,9 @@ def expired(store: Store) -> Iterator[Finding]:
                 line = field.line if field else memory.line
                 findings.append(pruned(within(memory, line, memory.meta[key], f"It expired on {day}."), memory))
     for dated in past_dates(store):
-        if cue := due_cue(dated):
+        if is_due(dated):
             finding = dated.finding("This date has passed")
-            is_whole = (cue["expiry"] or cue["until"]) and is_all_it_says(dated)
+            is_whole = dated.cue != "deadline" and is_all_it_says(dated)
             findings.append(pruned(finding, dated.memory) if is_whole else finding)
     return first_on_each_line(findings)
 
@@ -5177,7 +5951,7 @@ def says_in_progress(memory: Memory) -> str:
     """The words in which a memory calls itself work in progress. Its status, if it gives one, has the last word."""
     line = STATUS_LINE.search(memory.text[:2000])
     status = memory.meta.get("status", "").replace("_", " ") or (line[0] if line else "")
-    if FINISHED.search(status) and not IN_PROGRESS.search(status):
+    if says(status, "done") and not IN_PROGRESS.search(status):
         return ""
     lines = [line for line in memory.body[:CONTEXT].split("\n") if line][: 2 if memory.body.startswith("#") else 1]
     said = [
@@ -5185,7 +5959,9 @@ def says_in_progress(memory: Memory) -> str:
         *(line.partition(". ")[0] for line in lines),
         "" if memory.is_note else memory.key,
     ]
-    return next(filter(IN_PROGRESS.search, [status, *filterfalse(FINISHED.search, said)]), "").replace("**", "")
+    return next(
+        filter(IN_PROGRESS.search, [status, *(words for words in said if not says(words, "done"))]), ""
+    ).replace("**", "")
 
 
 @rule("dates", WARNING, PRUNE, "Say how it ended, or delete it.")
@@ -5368,6 +6144,29 @@ def run_rule(store: Store, declared: Rule) -> Iterator[Finding | Unchecked]:
         )
 
 
+def proved(store: Store, finding: Finding) -> Finding:
+    """Try a finding's fix. Unless it does no harm and the finding is gone afterwards, say why and offer no patch."""
+    fix = finding.fix
+    if not fix:
+        return finding
+    try:
+        draft = drafted(store, [fix])
+        if needs_room(draft, [fix]) and (reason := why_no_room(store)):
+            raise Refusal(reason)
+        after = checked(draft, [finding.file, *finding.related]) if draft.changed else None
+        if after and finding.file not in after.lacks:
+            again = (found for found in run_rule(after, RULES[finding.rule]) if isinstance(found, Finding))
+            if any(found.id == finding.id for found in again):
+                raise Refusal("the finding would remain")
+    except Refusal as refusal:
+        return finding._replace(fix=None, message=f"{finding.message} No patch: {refusal}.")
+    return finding
+
+
+def with_proofs(result: Result) -> Result:
+    return result._replace(findings=[proved(result.store, finding) for finding in result.findings])
+
+
 def idle_dismissals(store: Store, dismissed: list[Finding]) -> Iterator[str]:
     used = {line for finding in dismissed for line in store.dismissals.matching(finding)}
     for line in filterfalse(used.__contains__, store.dismissals.lines):
@@ -5377,7 +6176,6 @@ def idle_dismissals(store: Store, dismissed: list[Finding]) -> Iterator[str]:
 
 
 def analyse(store: Store, progress: Callable[[str], None]) -> Result:
-    awkward = any(document.symlink or document.encoding != "utf-8" for document in store.documents.values())
     result = Result(store, [], [], {}, [], safe_plan(store).actions if store.format.has_index else [])
     for declared in RULES.values():
         progress(declared.detector)
@@ -5387,7 +6185,7 @@ def analyse(store: Store, progress: Callable[[str], None]) -> Result:
             elif store.dismissals.matching(found):
                 result.dismissed.append(found)
             else:
-                result.findings.append(unless_refused(store, found) if awkward else found)
+                result.findings.append(found)
     result.remarks.extend(idle_dismissals(store, result.dismissed))
     return result
 
@@ -5414,13 +6212,19 @@ def past_store(store: Store, since: str) -> tuple[Store, str]:
         if not (taken := snapshots(place, "manual")):
             raise Refusal(f"there is no snapshot of {place.path}; {remedy}")
         documents = read_documents(place._replace(folder=taken[-1]))
-        return Store(store.world, store.settings, documents), f"snapshot {os.path.basename(taken[-1])}"
+        return earlier_version(store, documents), f"snapshot {os.path.basename(taken[-1])}"
     if not repo.git:
         raise Refusal(f"{place.path} is not in git, so there is no revision {since}; {remedy}")
     documents = repo.git.documents_at(since, repo.prefix, is_note_path if store.format.has_index else place.file.__eq__)
     if not documents:
         raise Refusal(f"git holds nothing of {place.path} at {since}; {remedy}")
-    return Store(store.world, store.settings, documents), since
+    return earlier_version(store, documents), since
+
+
+def earlier_version(store: Store, documents: dict[str, Document]) -> Store:
+    earlier = Store(store.world, store.settings, documents)
+    earlier.lacks = store.documents.keys() - documents.keys()
+    return earlier
 
 
 def own_texts(store: Store) -> dict[str, str]:
@@ -5453,7 +6257,7 @@ def lost_facts(before: Store, store: Store) -> list[Lost]:
     lost = vanished_facts(before, store)
     if lost and (tree := store.world.project):
         lost = {fact: lost[fact] for fact in lost if not ((path := repo_path(fact, tree)) and tree.has(path))}
-        for text in tree.texts_with([fact.partition("\n")[0] for fact in lost], store.place.path) if lost else ():
+        for _, text in tree.texts_with([fact.partition("\n")[0] for fact in lost], store.place.path) if lost else ():
             lost = {fact: lost[fact] for fact in lost if not holds(text, fact)}
     return list(lost.values())
 
@@ -5486,6 +6290,7 @@ def chosen_findings(result: Result, names: str) -> list[Finding]:
         if name not in by_id and name not in RULES:
             raise Refusal(f"no finding or rule is called {name or '(empty)'}; take the id from a fresh report")
         named = [by_id[name]] if name in by_id else [finding for finding in result.findings if finding.rule == name]
+        named = [proved(result.store, finding) for finding in named]
         patches = [finding for finding in named if finding.fix]
         removals = [finding.id for finding in named if isinstance(finding.fix, Retire)]
         if removals and name in RULES:
@@ -5524,6 +6329,11 @@ class Budget(NamedTuple):
 
 EVERYTHING = Budget(sys.maxsize, sys.maxsize)
 SHORT_BUDGETS = (Budget(5, 700), Budget(3, 500), Budget(2, 300), Budget(1, 150), Budget(1, 40))
+
+
+def mask_of(results: list[Result]) -> Mask:
+    """What hides every secret that was found, in the stores as they are and as they were."""
+    return mask_for(*(result.store for result in results), *(result.since.before for result in results if result.since))
 
 
 def location(finding: Finding) -> str:
@@ -5777,10 +6587,18 @@ def store_json(result: Result) -> dict[str, Any]:
     return data
 
 
-def render_json(results: list[Result]) -> str:
+def render_json(results: list[Result], mask: Mask) -> str:
     import json
 
-    return mask_secrets(json.dumps({"version": FORMAT_VERSION, "stores": list(map(store_json, results))})) + "\n"
+    def masked(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: masked(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return list(map(masked, value))
+        return mask(value) if isinstance(value, str) else value
+
+    data = {"version": FORMAT_VERSION, "stores": list(map(store_json, results))}
+    return json.dumps(masked(data) if mask.pieces else data) + "\n"
 
 
 def render_concise(results: list[Result], in_full: bool) -> str:
@@ -5876,10 +6694,25 @@ def staged(path: str, data: bytes, mode: int = 0o666) -> Iterator[str]:
             os.unlink(temporary)
 
 
+def hand_over(path: str) -> None:
+    """Give what root has made to the owner of its folder, who could not use it otherwise."""
+    if sys.platform != "win32" and os.geteuid() == 0:
+        status = os.stat(os.path.dirname(path))
+        with suppress(OSError):
+            os.chown(path, status.st_uid, status.st_gid)
+
+
+def make_folder(folder: str) -> None:
+    for path in reversed(list(takewhile(lambda above: not os.path.isdir(above), parents(folder)))):
+        os.makedirs(path, exist_ok=True)
+        hand_over(path)
+
+
 def create(path: str, data: bytes, mode: int = 0o666) -> bool:
     """Make a file that appears whole or not at all. False if the name is taken."""
-    os.makedirs(os.path.dirname(path), exist_ok=True)
+    make_folder(os.path.dirname(path))
     with staged(path, data, mode) as temporary, suppress(FileExistsError):
+        hand_over(temporary)
         try:
             os.link(temporary, path)
         except OSError:  # Some file systems have no hard links. If the name is taken, this fails too.
@@ -5907,7 +6740,8 @@ def replace_index(path: str, before: bytes | None, after: bytes) -> bool:
     with open(path, "r+b", buffering=0) as old, staged(path, after, 0o600) as temporary:
         status = os.fstat(old.fileno())
         if sys.platform != "win32" and (status.st_uid, status.st_gid) != os.stat(temporary)[4:6]:
-            os.chown(temporary, status.st_uid, status.st_gid)
+            # Only root can give a file away. A teammate keeps the group, through which the owner can still write.
+            os.chown(temporary, status.st_uid if os.geteuid() == 0 else -1, status.st_gid)
         os.chmod(temporary, stat.S_IMODE(status.st_mode))
         if old.read() != before or not os.path.samestat(status, os.stat(path)):
             return False
@@ -6008,12 +6842,27 @@ def index_bytes(store: Store) -> bytes | None:
     return store.index.data() if store.index_file in store.documents else None
 
 
+def check_replaceable(path: str) -> None:
+    """Fail now, before anything is copied, if this user could not replace the index and keep its group."""
+    if not os.path.exists(path):
+        return
+    allowed = os.access(path, os.W_OK) and os.access(os.path.dirname(path), os.W_OK)
+    if sys.platform != "win32" and os.geteuid() != 0:
+        status, folder = os.stat(path), os.stat(os.path.dirname(path))
+        is_sticky = folder.st_mode & stat.S_ISVTX and os.geteuid() not in (status.st_uid, folder.st_uid)
+        allowed &= not is_sticky and status.st_gid in (*os.getgroups(), os.getegid(), folder.st_gid)
+    if not allowed:
+        raise PermissionError(13, "Permission denied", path)
+
+
 def carry_out(store: Store, plan: Plan, copies: dict[str, dict[str, Any]]) -> Iterator[Action]:
     """Copy first and index second: a kill in between leaves an orphan, which the next run indexes."""
     place, planned = store.place, [action for action in plan.actions if action.status == "planned"]
     originals = {a.file: store.twin.documents[a.file].data() for a in planned if a.kind == "copy" and store.twin}
     for file, data in originals.items():
         copies[file] = {"source": os.path.join(place.profile or "", file), "digest": digest(data)}
+    if any(action.kind == "index" for action in planned):
+        check_replaceable(os.path.realpath(os.path.join(place.folder, store.index_file)))
     write_undo_record(store, plan, copies)
     for action in planned:
         if action.kind == "copy":
@@ -6083,15 +6932,41 @@ def apply_safe(place: Place, settings: Settings) -> list[Action]:
     return applied
 
 
-def why_kept(place: Place, file: str, copy: dict[str, Any]) -> str:
-    path = os.path.join(place.folder, file)
+def why_kept(store: Store, file: str, copy: dict[str, Any], record: dict[str, Any]) -> str:
+    path = os.path.join(store.place.folder, file)
     if not os.path.lexists(path):
         return ""
     if os.path.islink(path) or digest(read_bytes(path)) != copy["digest"]:
         return "it was edited since"
     if not os.path.isfile(copy["source"]):
         return "its original is gone"
-    return "its original has changed" if digest(read_bytes(copy["source"])) != copy["digest"] else ""
+    if digest(read_bytes(copy["source"])) != copy["digest"]:
+        return "its original has changed"
+    if store.world.repo.last_change(file):
+        return "it was committed since"
+    return "something links to it now" if is_linked_since(store, file, record) else ""
+
+
+def is_linked_since(store: Store, file: str, record: dict[str, Any]) -> bool:
+    """Whether a copy is named by a file that was saved after it, other than by its own line."""
+    if file not in store.documents:
+        return False
+    made = store.documents[file].mtime
+    for origin, at in store.links.referrers.get(file, ()):
+        if origin == store.index_file:
+            line = store.index.text[at + 1 :].partition("\n")[0]
+            if line != record["lines"].get(file) and line.encode().decode("latin-1") not in (record["before"] or ""):
+                return True
+        elif origin not in record["copies"] and store.documents[origin].mtime >= made:
+            return True
+    return file in names_in_instructions(store.world)
+
+
+def what_undo_keeps(store: Store, record: dict[str, Any]) -> dict[str, str]:
+    """The notes whose copies or lines others may now rely on, each with the reason."""
+    committed = "".join(version.text for version in store.world.repo.versions(store.index_file, 1) if version)
+    kept = {file: "its line was committed since" for file, line in record["lines"].items() if line in committed}
+    return kept | {file: why for file, copy in record["copies"].items() if (why := why_kept(store, file, copy, record))}
 
 
 def undo_index(place: Place, record: dict[str, Any], kept: Collection[str], write: bool) -> Iterator[str]:
@@ -6130,7 +7005,7 @@ def undo(store: Store, write: bool) -> list[str]:
         settle(place)
     if not record:
         raise Refusal(f"there is nothing to undo in {place.path}; --undo takes back only the last --apply-safe")
-    kept = {file: reason for file, copy in record["copies"].items() if (reason := why_kept(place, file, copy))}
+    kept = what_undo_keeps(store, record)
     said = [f"Kept {code(file)} and its line: {reason}." for file, reason in kept.items()]
     said += undo_index(place, record, kept, write)
     copies = [file for file in effects(place, record)[0] if file not in kept]
@@ -6149,7 +7024,7 @@ def undo(store: Store, write: bool) -> list[str]:
 def save_report(path: str, text: str) -> str:
     """A report never overwrites an earlier one: it takes a number instead."""
     data, folder = text.encode("utf-8", "backslashreplace"), os.path.dirname(path)
-    if os.path.basename(folder) == REPORTS and not children(folder):
+    if os.path.basename(folder) == REPORTS and all(TEMPORARY in path for path in children(folder)):
         create(os.path.join(folder, ".gitignore"), b"*\n")  # So that cron leaves the tree clean.
     if os.path.exists(path) and not os.path.isdir(path) and not os.path.getsize(path):  # From mktemp, or a device.
         with open(path, "ab") as stream:
@@ -6423,7 +7298,10 @@ def analyse_all(finder: Finder, settings: Settings) -> list[Result]:
             index = Document(problem=f"is in a store that cannot be read: {code(str(error))}")
             stores.append(Store(World(place, settings.use_git), settings, {INDEX: index}))
     mark_repeats(stores)
-    return [analyse(store, partial(show_progress, f"store {n} of {len(stores)}:")) for n, store in enumerate(stores, 1)]
+    return [
+        with_proofs(analyse(store, partial(show_progress, f"store {n} of {len(stores)}:")))
+        for n, store in enumerate(stores, 1)
+    ]
 
 
 def analyse_one(place: Place, settings: Settings, options: argparse.Namespace) -> Result:
@@ -6439,7 +7317,7 @@ def analyse_one(place: Place, settings: Settings, options: argparse.Namespace) -
     ):
         store = open_store(place, settings)
         since = since and compare(store, options.since)
-    result = analyse(store, show_progress)
+    result = with_proofs(analyse(store, show_progress))
     return result._replace(actions=applied + result.actions, since=since)
 
 
@@ -6455,20 +7333,23 @@ def report_target(place: Place | None, options: argparse.Namespace) -> tuple[str
 
 
 def print_results(results: list[Result], options: argparse.Namespace) -> None:
+    mask = mask_of(results)
     if options.quiet:
         results = [result._replace(findings=[f for f in news(result) if f.severity != INFO]) for result in results]
     if options.format == "json":
-        emit(render_json(results) if not options.quiet or any(result.findings for result in results) else "")
+        emit(render_json(results, mask) if not options.quiet or any(result.findings for result in results) else "")
     elif options.format == "concise" or options.quiet:
-        emit(render_concise(results, in_full=options.all or options.format != "concise"))
+        emit(mask(render_concise(results, in_full=options.all or options.format != "concise")))
     else:
-        emit(render_markdown(results, options.all, options.full))
+        emit(mask(render_markdown(results, options.all, options.full)))
     if options.apply_safe and options.format == "concise":
-        tell(*action_lines(results[0].actions, EVERYTHING))
+        tell(*map(mask, action_lines(results[0].actions, EVERYTHING)))
 
 
 def save_results(results: list[Result], place: Place | None, path: str, quiet: bool) -> None:
-    report = with_ids(render_markdown(results, several=not place, full=True), results, several=not place)
+    report = with_ids(
+        mask_of(results)(render_markdown(results, several=not place, full=True)), results, several=not place
+    )
     try:
         if inside(path, state_folder(place)):
             make_state_folder(place)
