@@ -31,15 +31,16 @@ import sys
 import time
 import unicodedata
 import zlib
+from array import array
 from bisect import bisect_left, bisect_right
-from collections import Counter, defaultdict, deque
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from datetime import date, datetime, timedelta, timezone
 from fnmatch import fnmatchcase
 from functools import cache, cached_property, lru_cache, partial
-from itertools import accumulate, chain, combinations, count, dropwhile, filterfalse, islice, takewhile
-from operator import attrgetter
+from itertools import accumulate, chain, combinations, count, dropwhile, filterfalse, islice, product, repeat, takewhile
+from operator import add, attrgetter
 from typing import Any, NamedTuple, TypeVar, Union, cast
 
 __all__ = ["__version__", "main"]
@@ -971,6 +972,25 @@ CUES = {
         进行中 進行中 未完 待办 待辦 尚未 作業中 未対応 진행중 미완 작업중 미해""",
     "open items": """open_items open_issues open_questions open_tasks known_issues remaining outstanding next_steps todo
         backlog offen offene reste pendientes pendências 下一步 遗留 残課題 남은""",
+    "gone": """deleted deletion removed removal gone dropped renamed moved replaced retired deprecated obsolete
+        superseded formerly former previously used_to no_longer migrated extracted folded merged_into split_into
+        consolidated_into reorganised reorganized does_not_exist doesn't_exist never_existed there_is_no ~~ gelöscht
+        entfernt umbenannt verschoben ersetzt früher ehemals nicht_mehr supprimé supprimée supprimés renommé renommée
+        déplacé déplacée remplacé remplacée n'existe_plus eliminado eliminada eliminados borrado borrada renombrado
+        movido movida ya_no removido removida removidos renomeado não_existe 删 刪 移除 废弃 廢棄 改名 重命名 已迁移
+        迁移到 迁移至 不存在 没有了 取代 削除 廃止 삭제 제거 폐기 대체 통합됨 이전됨 이동됨 통합했 이전했 이동했""",
+    "denied": """no not never without create delete remove replaces e.g. such_as like planned was old legacy instead_of
+        kein keine nicht alte alten statt ancien ancienne sans antiguo antigua antigo antiga sin sem não
+        旧 旧的 例如 기존""",
+    "article": "a an new the separate",
+    "happened": """was were had did added war waren wurde wurden hatte hatten était avait a_été fue fueron había
+        foi foram
+        了 曾 当时 した だった 했 됐 였 었""",
+    "changes": "changes changed history änderungen modifications cambios mudanças 变更 改动 変更 변경",
+    "delivered": "approved implemented behoben",
+    "lesson": """how_to_apply lesson lessons gotcha gotchas pitfall pitfalls next_time next_step waiting immer niemals
+        toujours jamais siempre sempre nunca 教训 必须 不要 次回 教訓 必ず 다음 교훈 반드시 금지""",
+    "pointer": """see in read under at details notes more siehe voir dans ver en em 见 見 参照 참고 →""",
     "urgent": "urgent critical important always current now next open wichtig aktuell 重要 必读 当前 중요",
     "in use": "active enabled",
     "out of use": "inactive disabled deprecated retired",
@@ -1017,8 +1037,8 @@ def cues_for(*meanings: str) -> list[str]:
 
 
 @cache
-def meanings_by_cue() -> dict[str, str]:
-    return {cue: meaning for meaning in CUES if meaning != "urgent" for cue in cues_for(meaning)}
+def meanings_by_cue(*meanings: str) -> dict[str, str]:
+    return {cue: meaning for meaning in meanings for cue in cues_for(meaning)}
 
 
 def says(text: str, *meanings: str) -> bool:
@@ -1027,13 +1047,13 @@ def says(text: str, *meanings: str) -> bool:
     return any(map(words.__contains__, cues_for(*meanings)))
 
 
-def last_meaning(text: str) -> str:
-    """What the cue means that ends a text, fillers aside, or "" if none does."""
+def last_meaning(text: str, meanings: Sequence[str], filler: str = "filler") -> str:
+    """Which of some meanings the cue has that ends a text, fillers aside, or "" if none does."""
     words = cue_words(text)
     for start in range(max(0, len(words) - LONGEST_CUE), len(words)):
-        meaning = meanings_by_cue().get(spaced(words[start:]))
-        if meaning == "filler":
-            return last_meaning(" ".join(words[:start]))
+        meaning = meanings_by_cue(*meanings, filler).get(spaced(words[start:]))
+        if meaning == filler:
+            return last_meaning(" ".join(words[:start]), meanings, filler)
         if meaning:
             return meaning
     return ""
@@ -1246,11 +1266,11 @@ STOP_WORDS = singulars("""
     should must can ca wo could may might to of in on at by for from with as into than then so and or but if when while
     we you i he she they our your my their us them ll re ve there here also just always please all any each every
     which what who how why apply der die das den dem ein eine einen und oder ist sind wird werden im zu mit von für auf
-    immer bitte le la les l un une des du de d et ou est sont dans pour sur par toujours el los las una y es son en con
-    para por que siempre o os um uma e é em da sempre
+    immer bitte le la les l un une des du de d et ou est sont dans pour sur par toujours ne n el los las una y es son en
+    con para por que siempre o os um uma e é em da sempre
 """)
 NEGATIONS = singulars("""
-    not no never cannot avoid dont nicht nie niemals kein keine keinen ne n pas jamais nunca jamás não не никогда нельзя
+    not no never cannot avoid dont nicht nie niemals kein keine keinen pas jamais nunca jamás não не никогда нельзя
 """)
 SWITCHES = singulars("""
     true false enabled disabled enable disable required optional allowed forbidden before after hourly daily weekly
@@ -1271,33 +1291,49 @@ SECONDS = {
 }
 UNITS = word_set("month months k b kb mb gb tb kib mib gib tib bytes px rps qps x").union(SECONDS)
 NOT_FRAME = STOP_WORDS | NEGATIONS | SWITCHES | singulars(" ".join(UNITS) + " instead rather")
+
 UNSPACED = pattern("[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af]+")
 UNSPACED_NEGATION = pattern(
     "不要|不得|不必|不用|禁止|切勿|无需|无须|無需|不|没有|沒有|ないで|ない|ません|^않\\w*|^안$|^마세요|^말$|금지"
 )
 KOREAN_ENDING = pattern("(?<=.)(?:하지|한다|합니다|하세요|지)$")  # The verb's ending changes when it is negated.
-NOT_ASCII = pattern(r"[^\x00-\x7f]+")
+NOT_ASCII = re.compile(rb"([\x80-\xff][\x80-\xff]*)")  # With `+`, the search for the first byte is much slower.
 SOFT_BREAK = pattern(r"\n(?=[a-z]| {1,4}[a-z])")
-WORD_BYTES = bytes(byte if byte > 127 or chr(byte).isalnum() or byte in b"_\n" else 32 for byte in range(256))
-NUMBER = pattern(r"(?<![A-Za-z0-9_.])v?(\d{1,20}(?:[.,:/-]\d{1,9}){0,5}) ?([A-Za-z%]{0,12})")
-QUANTITY = pattern(r"v?\d{1,6}[a-z]{0,8}")  # Not a commit's hash, which names a thing.
-CONTRAST = pattern(r"(?i), not |\b(?:instead of|rather than|over|before|after) ")
-PORTUGUESE = pattern(r"(?i)\b(?:não|os|uma?|é|em)\b")  # There "no" means "in the".
-SETS = word_set("use uses using prefer prefers is are via")
-ORDINAL = pattern(r"(?i)(?:#|§|\b(?:step|phase|stage|part|round|sprint|rule|note|item|issue|pr|no|number) )\d+")
+WORD_BYTES = re.sub(rb"[^\w\n\x80-\xff]", b" ", bytes(range(256))).lower()
 
 
 def character_pairs(match: re.Match[str]) -> str:
     """Scripts that put no spaces between words are compared by overlapping pairs of characters."""
     run, negations = UNSPACED_NEGATION.subn("", match[0])
     run = KOREAN_ENDING.sub("", run)
-    return f" {' '.join(map(str.__add__, run, run[1:])) or run}{' not' if negations else ''} "
+    pairs = " ".join(map(add, run, run[1:]))
+    return f" {pairs or run} not " if negations else f" {pairs or run} "
 
 
-@lru_cache(maxsize=4096)
-def spell_out(run: str) -> str:
-    letters = "".join(char if unicodedata.category(char)[0] in "LMN" else " " for char in run)
-    return UNSPACED.sub(character_pairs, letters)
+@lru_cache(maxsize=20_000)
+def spell_out(run: bytes) -> bytes:
+    """The words in a run of characters from outside ASCII."""
+    text = unicodedata.normalize("NFKC", run.decode()).lower()
+    if not text.isalpha():
+        text = "".join(char if unicodedata.category(char)[0] in "LMN" else " " for char in text)
+    return UNSPACED.sub(character_pairs, text).encode()
+
+
+def wording(text: str) -> str:
+    """The words of a text in lower case and without a final "s", with spaces between them and the line breaks kept."""
+    data = text.replace("’", "'").encode(errors="replace").lower().replace(b"n't", b" not")
+    parts = NOT_ASCII.split(b" " + data + b" ")
+    parts[1::2] = map(spell_out, parts[1::2])
+    return b"".join(parts).translate(WORD_BYTES).replace(b"\n", b" \n ").replace(b"s ", b" ").decode()
+
+
+def content_words(text: str) -> frozenset[str]:
+    return frozenset(wording(text).split()) - STOP_WORDS
+
+
+def telling_words(text: str) -> list[str]:
+    """What a text is about: its words without the negations, the switches, the units and the small words."""
+    return list(filterfalse(NOT_FRAME.__contains__, wording(text).split()))
 
 
 def sentence_lines(text: str) -> str:
@@ -1305,128 +1341,117 @@ def sentence_lines(text: str) -> str:
     return SOFT_BREAK.sub(" ", text).replace(". ", ".\n").replace("。", "\n")
 
 
-def wording(text: str) -> str:
-    """The words of a text in lower case and without a final "s", with spaces between them and the line breaks kept."""
-    text = text.lower()
-    if not text.isascii():
-        text = unicodedata.normalize("NFKC", text.replace("’", "'"))
-        text = NOT_ASCII.sub(lambda match: spell_out(match[0]), text)
-    if "'" in text:
-        text = text.replace("n't", " not")
-    words = f"{text} ".encode().translate(WORD_BYTES).replace(b"\n", b" \n")
-    return words.replace(b"s ", b" ").decode()
+# --- Statements -------------------------------------------------------------------------------------------------------
 
-
-def content_words(text: str) -> frozenset[str]:
-    return frozenset(wording(text).split()) - STOP_WORDS
+# Only a match with a `number` is an amount. The digits of a date, of "step 2" and of `web-1` name something.
+NUMBER = pattern(
+    r"(?ai)\b(?:step|phase|stage|part|round|sprint|rule|note|item|issue|task|pr|no|number) \d+|\d{4}[-/.]\d[\d/.-]*"
+    r"|(?<![\w.#§-])v?(?P<number>\d{1,20}(?:[.,:/-]\d{1,9}){0,5})"
+    rf"(?: ?(?P<unit>{'|'.join(sorted(UNITS))})\b)?"
+)
+CLAUSE_BREAK = pattern(r"[,;] | and ")
+CONTRAST = pattern(r"(?i), not |\b(?:instead of|rather than|over|before|after) ")
+# The one token that a sentence chooses: what is to be used, what something is, or the named place where it is.
+SETTING = pattern(
+    r"(?i)\b(?:uses?|using|prefers?|via) \S+|\b(?:is|are) (?:`\S+|\S+(?<!ed|ly)(?<!ing)$)"
+    r"|\b(?:in|on|to|with) (?:`|[a-z-]+-\d)\S*"
+)
+LIST_LENGTH = 30  # The most sentences between an item and the heading that governs it.
+NEARLY_SAME_FRAME = 0.75  # The share of their words that two sentences need for one to deny the other.
 
 
 class Statement(NamedTuple):
     """A sentence, taken apart into what it is about and what it says of that."""
 
-    offset: int
-    text: str
     frame: frozenset[str]
     values: frozenset[str]
     negated: bool
     rejected: frozenset[str]  # What it puts second: "npm" in "Use pnpm, not npm".
 
 
-def frame_of(words: list[str]) -> frozenset[str]:
-    """What a sentence is about: its words without the negations, the values and the small words."""
-    frame = frozenset(words) - NOT_FRAME
-    return frame if "".join(words).isalpha() else frame - {word for word in frame if QUANTITY.fullmatch(word)}
+class Sentence(NamedTuple):
+    offset: int
+    text: str
+    says: Statement
 
 
-def quantity(number: str, unit: str) -> str:
+def amount(match: re.Match[str]) -> str:
     """One spelling for equal amounts, such as "60 s" and "1 minute"."""
-    number, unit = number.replace(",", ""), unit.lower()
+    number, unit = match["number"].replace(",", ""), (match["unit"] or "").lower()
     if unit in SECONDS and number.replace(".", "", 1).isdigit():
         return f"{float(number) * SECONDS[unit]:g} s"
-    return f"{number} {unit.removesuffix('s')}" if unit in UNITS else number
+    return number + unit.removesuffix("s")
 
 
-def amounts(sentence: str) -> Iterator[str]:
-    """The numbers of a sentence. Where several clauses have some, each number goes with its clause's first word."""
-    clauses = [(clause, found) for clause in re.split(r"[,;] | and ", sentence) if (found := NUMBER.findall(clause))]
-    for clause, numbers in clauses:
-        subject = next(filterfalse(NOT_FRAME.__contains__, wording(clause).split()), "") if clauses[1:] else ""
-        for amount, times in Counter(quantity(*number) for number in numbers).items():
-            yield f"{subject} {amount} x{times}"
+@lru_cache(maxsize=1024)
+def parse_statement(sentence: str, forbidden: bool = False) -> Statement:
+    values, rest = set(), sentence
+    numbers = [match for match in NUMBER.finditer(sentence) if match["number"]]
+    for match in reversed(numbers):
+        rest = rest[: match.start()] + rest[match.end() :]
+        subject = []
+        if len(numbers) > 1:  # Then each goes with the first word of its clause.
+            subject = telling_words(CLAUSE_BREAK.split(sentence[: match.start()])[-1])[:1]
+        values.add(" ".join([*subject, amount(match)]))
+    claim, *second = CONTRAST.split(rest, maxsplit=1)
+    rejected = frozenset(chain.from_iterable(map(telling_words, second)))
+    words = content_words(rest)
+    negations = NEGATIONS & (content_words(claim) if second else words)
+    # Two negations count as none. The Portuguese "no" means "in the", and then stands in both sentences.
+    return Statement(words - NOT_FRAME, words & SWITCHES | values, forbidden or len(negations) == 1, rejected)
 
 
-def parse_statement(offset: int, sentence: str, forbidden: bool) -> Statement:
-    words = wording(sentence).split()
-    values = SWITCHES.intersection(words).union(() if "".join(words).isalpha() else amounts(sentence))
-    claim, *rest = CONTRAST.split(sentence, 1)
-    negations = NEGATIONS.intersection(wording(claim).split() if rest else words)
-    negated = forbidden or bool(negations - {"no"} if negations and PORTUGUESE.search(claim) else negations)
-    return Statement(offset, sentence, frame_of(words), values, negated, frame_of(wording("".join(rest)).split()))
+class Sentences:
+    """The sentences of a text. Each is taken apart only when it is asked for, as most never are."""
 
+    def __init__(self, text: str) -> None:
+        self.lines = sentence_lines(text).split("\n")
+        self.lengths = [0, *accumulate(map(len, self.lines))]
 
-def parse_statements(text: str) -> list[Statement]:
-    """The sentences that are about something. Items under a heading such as "Never do this" count as negated."""
-    statements, forbidden = [], False
-    for match in re.finditer(r"[^\n]+", sentence_lines(mask_secrets(text))):
-        item = ITEM.match(match[0])
-        sentence = match[0][item.end() if item else 0 :][: CONTEXT * 4].strip()
-        statement = parse_statement(match.start(), sentence, forbidden and bool(item))
-        if not item and (sentence.startswith("#") or sentence.rstrip("*").endswith(":")):
-            forbidden = statement.negated and len(statement.frame) < 2
-        if statement.frame and not sentence.startswith(("# ", "##")):
-            statements.append(statement)
-    return statements
-
-
-def overlap(one: frozenset[str], other: frozenset[str]) -> float:
-    return len(one & other) / (len(one | other) or 1)
-
-
-def swaps_setting(one: str, other: str) -> bool:
-    """Whether two sentences differ in one token that reads as a setting: a word after "use" or "is", or code."""
-    ours, theirs = (text.lower().rstrip(". ").split() for text in (one, other))
-    changed = [nth for nth, (a, b) in enumerate(zip(ours, theirs)) if a.strip("`*,") != b.strip("`*,")]
-    if len(ours) != len(theirs) or len(changed) != 1 or not changed[0]:
+    def is_forbidden(self, nth: int) -> bool:
+        """Whether an item stands under a heading that is a bare negation, such as "Never do this"."""
+        for line in reversed(self.lines[max(0, nth - LIST_LENGTH) : nth]):
+            if line.startswith("#") or (line.rstrip("*").endswith(":") and not ITEM.match(line)):
+                heading = parse_statement(line[:CONTEXT])
+                return heading.negated and len(heading.frame) < 2
         return False
-    lead, tokens = ours[changed[0] - 1], (ours[changed[0]], theirs[changed[0]])
-    if all(re.search(r"`|[a-z]-\d", token) for token in tokens):
-        return lead in SETS or lead in ("in", "on", "to", "with") or lead.endswith((":", "="))
-    return lead in SETS and not any(token.endswith(("ed", "ing", "ly")) or not content_words(token) for token in tokens)
+
+    def at(self, nth: int) -> Sentence:
+        line = self.lines[nth][: 4 * CONTEXT]
+        item = ITEM.match(line)
+        text = line[item.end() if item else 0 :].strip()
+        return Sentence(self.lengths[nth] + nth, text, parse_statement(text, bool(item) and self.is_forbidden(nth)))
+
+    def __iter__(self) -> Iterator[Sentence]:
+        for nth, line in enumerate(self.lines):
+            if line and not line.startswith(("# ", "##")) and (sentence := self.at(nth)).says.frame:
+                yield sentence
 
 
-def disagree(one: Statement, other: Statement) -> bool:
-    """Whether two statements are nearly equal but for a negation, a value or the order of a choice.
+def diverge(one: frozenset[str], other: frozenset[str]) -> bool:
+    """Whether each has something that the other lacks."""
+    return not (one <= other or other <= one)
 
-    If they differ in two of those ways, they can both be true.
+
+def disagreement(one: Sentence, other: Sentence) -> str:
+    """How two sentences on one subject differ: by "order", "negation", "value" or "setting".
+
+    It is empty if they differ in no such way or in two, for then both can be true.
     """
-    swapped = one.frame == other.frame and bool(one.rejected - other.rejected) and bool(other.rejected - one.rejected)
-    if one.negated == other.negated and one.values == other.values:
-        return swapped or (not one.negated and len(one.frame - other.frame) < 3 and swaps_setting(one.text, other.text))
-    if swapped or overlap(one.frame, other.frame) < 0.75 or ORDINAL.findall(one.text) != ORDINAL.findall(other.text):
-        return False
-    if one.negated != other.negated:
-        return one.values == other.values
-    return one.frame == other.frame and bool(one.values - other.values) and bool(other.values - one.values)
-
-
-def sharing_rarest_words(statement: Statement, by_word: dict[str, list[T]], most: int) -> Iterator[T]:
-    """The first of what is filed under the statement's two rarest words."""
-    holders = sorted((by_word[word] for word in sorted(statement.frame) if word in by_word), key=len)
-    return islice(chain(*holders[:2]), most)
-
-
-def disagreements(ours: list[Statement], theirs: list[Statement]) -> Iterator[tuple[Statement, Statement]]:
-    """The pairs that disagree, leaving out whatever both sides say."""
-    shared = {statement[2:] for statement in ours} & {statement[2:] for statement in theirs}
-    by_word = defaultdict(list)
-    for statement in theirs:
-        for word in statement.frame if statement[2:] not in shared else ():
-            by_word[word].append(statement)
-    for statement in ours:
-        if statement[2:] not in shared:
-            for other in dict.fromkeys(sharing_rarest_words(statement, by_word, 8)):
-                if disagree(statement, other):
-                    yield statement, other
+    ours, theirs = one.says, other.says
+    shared = len(ours.frame & theirs.frame)
+    if ours.values != theirs.values:
+        alike = ours.frame == theirs.frame and ours.negated == theirs.negated
+        return "value" if alike and len(ours.values) == len(theirs.values) else ""
+    if ours.negated != theirs.negated:
+        alike = shared >= NEARLY_SAME_FRAME * len(ours.frame | theirs.frame)
+        return "negation" if alike and ours.rejected == theirs.rejected else ""
+    if ours.frame == theirs.frame:
+        return "order" if diverge(ours.rejected, theirs.rejected) else ""
+    if ours.negated or shared < max(2, len(ours.frame) / 2):
+        return ""
+    rests = {frozenset(telling_words(SETTING.sub("", said.text.rstrip("."), count=1))) for said in (one, other)}
+    return "setting" if len(rests) == 1 and diverge(ours.frame, theirs.frame) else ""
 
 
 FACT = pattern(
@@ -1474,6 +1499,8 @@ class Memory(NamedTuple):
     confidence: int | None = None  # Out of 10.
     shelf_life: int | None = None  # Days after which its age is a warning.
     repeated: bool = False  # It was recorded more than once.
+    pinned: bool = False  # It is never merged away or pruned.
+    fact: str = ""  # Of a fact written in the index, which has no key of its own: its words.
     flaws: Sequence[Flaw] = ()
     cited: Sequence[tuple[str, int]] = ()  # The files that it says it is about, each with its line.
     relations: Sequence[Relation] = ()
@@ -1637,6 +1664,90 @@ def essence(document: Document) -> tuple[str, ...]:
     front = parse_frontmatter(text)
     fields = (f"{key}: {value}" for key, value in front.meta.items() if value and key not in BOOKKEEPING_KEYS)
     return (text[front.end :].strip(), *sorted(fields))
+
+
+# --- Guidance or record -----------------------------------------------------------------------------------------------
+
+RECORD = 2  # Text whose signs add up to this tells what happened: two hints, or one plain statement.
+LONG_NOTE = 8000  # Characters: about twice what recall shows. Notes get there by being appended to.
+STAMP_SPACING = 500  # A log has a date, a commit or a pull request at least once in this many characters.
+FEW_STAMPS = 3  # Any note may have fewer.
+
+DATED_NAME = pattern(r"20\d\d[-_]?[01]\d")
+# A date, the number of a pull request, or a commit's hash.
+STAMP = pattern(r"20\d\d(?:[-/.]\d\d?[-/.]\d| ?[年년])|\d[./]20\d\d|#\d{2,5}\b|\b(?=[a-f]*\d)[0-9a-f]{7,12}\b")
+TITLE = pattern(r"(?im)^(?:#|\W{0,9}(?:status|statut|estado|stand|状态|状態|상태)\b).*")
+ARROW = pattern(f"[ *]*(?:→|->)[ *]*{HIDDEN}")
+
+# --- Mentions ---------------------------------------------------------------------------------------------------------
+
+SCRIPT_SUFFIXES = word_set("sh bash zsh ps1 bat cmd py rb pl js mjs cjs ts php")
+FILE_SUFFIXES = SCRIPT_SUFFIXES | word_set("""
+    md mdx rst txt json jsonl yml yaml toml ini cfg conf env xml csv sql html css scss tsx jsx vue svelte go rs c h cc
+    cpp hpp cs csproj java kt kts swift m scala dart ex exs lua r ipynb tf proto graphql gradle lock mk svg png pdf
+""")
+PATH_CHARACTERS = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_./-"
+PATH_END = pattern(r"(?a)/[\w.-]{1,80}\.[A-Za-z]\w{0,7}(?![\w/<{-]|\.\w)")  # A suffix tells it from "and/or".
+NOT_A_START = ("](", *"\\~$@:*>}%+")  # What follows these is a link's target, or only the end of something.
+RUNNERS = {
+    "script": pattern(r"(?:npm|yarn|bun) run ([A-Za-z][\w:-]*)(?![\w:*<{./-])"),
+    "target": pattern(r"(?:^|[;&] )make ([A-Za-z][\w-]*)(?![\w=*<{./-])"),
+    "command": pattern(r"^/([a-z][a-z0-9-]+)(?: |$)"),
+}
+REFERENCE = pattern(r"(?a)[@$]?([A-Za-z_]\w*(?:(?:\.|::|->)\w+)*)(?:\(.*\))?")  # `name`, `Owner.name` or `name(a, b)`.
+COMPOUND = pattern(r"[a-z0-9][A-Z]|[A-Za-z0-9]_[A-Za-z0-9]")  # A name of one word is too common to be traced.
+
+
+class Mention(NamedTuple):
+    """Something that a memory names, and that the project may hold."""
+
+    memory: Memory
+    kind: str  # Of a path: "span", "word" or "link". Of a name: "symbol", "script", "target" or "command".
+    token: str  # As it is written.
+    start: int
+    end: int
+    path: str = ""  # What it means from the project's root, or the end of such a path.
+
+    def score(self) -> int:
+        return record_score(self.memory, (self.start, self.end))
+
+
+def is_file_name(path: str) -> bool:
+    name, _, suffix = path.rpartition("/")[2].rpartition(".")
+    return bool(name) and suffix.lower() in FILE_SUFFIXES
+
+
+def path_mentions(memory: Memory) -> Iterator[Mention]:
+    """What could be a path: a whole code span, a link's target, or a word with a folder in a sentence or a command."""
+    markdown, text, whole = memory.markdown, memory.markdown.visible, set()
+    for start, span in markdown.spans():
+        if " " not in span and ("." in span or "/" in span or "\\" in span):
+            start = text.find(span, start)
+            whole.add(start)
+            yield Mention(memory, "span", span, start, start + len(span))
+    for link in markdown.links:
+        if link.kind == "link":
+            whole.add(link.at)
+            yield Mention(memory, "link", link.target, link.start, link.end)
+    for match in PATH_END.finditer(text):
+        window = max(0, match.start() - CONTEXT)
+        before = text[window : match.start()].rstrip(PATH_CHARACTERS)
+        start = window + len(before)
+        if start not in whole and not before.removesuffix("**").endswith(NOT_A_START):
+            yield Mention(memory, "word", text[start : match.end()], start, match.end())
+
+
+def name_mentions(memory: Memory) -> Iterator[Mention]:
+    """The identifiers, npm scripts, make targets and slash commands in code spans."""
+    for start, span in memory.markdown.spans():
+        end = start + len(span) + 2
+        reference = REFERENCE.fullmatch(span)
+        if not reference:
+            for kind, runner in RUNNERS.items():
+                yield from (Mention(memory, kind, name, start, end) for name in runner.findall(span))
+        elif COMPOUND.search(span) and not is_file_name(span):
+            names = re.findall(r"\w+", reference[1])
+            yield from (Mention(memory, "symbol", name, start, end) for name in names if COMPOUND.search(name))
 
 
 # --- Typed entries ----------------------------------------------------------------------------------------------------
@@ -2221,7 +2332,7 @@ class Instruction(NamedTuple):
     name: str  # From the project's root, or from `~`: ids hash it, so it holds no path of this machine.
     path: str
     document: Document
-    always_loads: bool
+    kind: str  # It loads "always", or is a "scoped" rule, a "skill" or the "readme".
 
 
 def markdown_below(folder: str) -> list[str]:
@@ -2265,13 +2376,15 @@ def read_instructions(root: str | None) -> list[Instruction]:
         for path in paths:
             if path not in found and (document := read_document(path)).text:
                 is_scoped = not hop and "paths" in parse_frontmatter(document.text).meta
-                found[path] = Instruction(instruction_name(path, root), path, document, not is_scoped)
+                found[path] = Instruction(
+                    instruction_name(path, root), path, document, "scoped" if is_scoped else "always"
+                )
                 imports += [import_path(path, link) for link in Markdown(document.text).imports() if not is_scoped]
         paths = [path for path in imports if path.endswith(".md") or inside(os.path.realpath(path), root)]
     for home in homes:
         for path in (os.path.join(skill, "SKILL.md") for skill in children(os.path.join(home, "skills"))):
             if (document := read_document(path)).text:
-                found.setdefault(path, Instruction(instruction_name(path, root), path, document, False))
+                found.setdefault(path, Instruction(instruction_name(path, root), path, document, "skill"))
     return list(found.values())
 
 
@@ -2281,38 +2394,21 @@ def read_instructions(root: str | None) -> list[Instruction]:
 GIT_KEPT = ("GIT_CONFIG_GLOBAL", "GIT_CONFIG_SYSTEM", "GIT_CONFIG_NOSYSTEM", "GIT_EXEC_PATH")
 GIT_SET = {"GIT_NO_LAZY_FETCH": "1", "GIT_ALLOW_PROTOCOL": "", "GIT_OPTIONAL_LOCKS": "0", "LC_ALL": "C"}
 GIT_DIFF = ("--no-textconv", "--no-ext-diff", "--ignore-submodules", "-r")
-GIT_CHANGE = pattern(r"\x01(\w+) ([\d-]+)[\0\n]+|R\d*\0([^\0]+)\0([^\0]+)\0|([A-Z])\d*\0([^\0]+)\0")
 
 
 class Change(NamedTuple):
-    """The last thing that happened to a path."""
+    """How a path went."""
 
     commit: str  # Empty if it is not committed yet.
     day: str
-    removed: bool
     new_path: str = ""
 
-    def describe(self, new_path: str = "") -> str:
+    def describe(self) -> str:
         when = f"in {self.commit} on {self.day}" if self.commit else "in a change that is not committed yet"
-        return f"renamed to {code(new_path)} {when}" if new_path else f"deleted {when}"
+        return f"renamed to {code(self.new_path)} {when}" if self.new_path else f"deleted {when}"
 
 
-UNCOMMITTED_DELETION = Change("", "", True)
-
-
-def parse_changes(output: str) -> dict[str, Change]:
-    """Read git's name-status output, newest commit first."""
-    changes: dict[str, Change] = {}
-    touched = Change("", "", False)
-    for commit, day, old, new, status, path in GIT_CHANGE.findall(nfc(output)):
-        if commit:
-            touched = Change(commit, day, False)
-        elif old:
-            changes.setdefault(old, touched._replace(removed=True, new_path=new))
-            changes.setdefault(new, touched)
-        else:
-            changes.setdefault(path, touched._replace(removed=True) if status == "D" else touched)
-    return changes
+UNCOMMITTED_DELETION = Change("", "")
 
 
 def literal(path: str) -> str:
@@ -2324,6 +2420,16 @@ def git_top(path: str) -> str | None:
     markers = (os.path.join(folder, ".git") for folder in parents(path))
     marker = next((m for m in markers if os.path.isfile(m) or os.path.lexists(os.path.join(m, "HEAD"))), None)
     return marker and os.path.dirname(marker)
+
+
+class Commit(NamedTuple):
+    id: str  # Empty for what is only staged.
+    time: float
+    day: str
+    diff: str  # As git prints it.
+
+    def __hash__(self) -> int:
+        return hash(self.id)
 
 
 class Git:
@@ -2368,35 +2474,6 @@ class Git:
             self.gaps.append(Unchecked("The repo has no commit yet, so there is no history."))
         return ("unreadable", "empty", "whole")[len(answer)]
 
-    def commits(self, *paths: str) -> str:
-        if self.state not in ("whole", "shallow"):
-            return ""
-        commits = self.text("rev-list", f"--max-count={MAX_COMMITS}", "HEAD", "--", *paths)
-        if commits.count("\n") == MAX_COMMITS:
-            self.gaps.append(Unchecked(f"Only the last {MAX_COMMITS:,} commits were read."))
-        return commits
-
-    def changes(self, commits: str, *arguments: str) -> dict[str, Change]:
-        """What the commits did. The first commit of a shallow clone only seems to add every file, and is left out."""
-        if not commits:
-            return {}
-        command = ["diff-tree", "--stdin", *GIT_DIFF, "-z", "--name-status", "--format=%x01%h %cd", "--date=short"]
-        command += ["--abbrev", *(["--root"] if self.state == "whole" else [])]
-        output = self.run(*command, "-M", "-l400", *arguments, stdin=commits)
-        if output is None:  # A clone without blobs can still show the renames that changed nothing.
-            return parse_changes(self.text(*command, "-M100%", *arguments, stdin=commits))
-        return parse_changes(output.decode("utf-8", "surrogateescape"))
-
-    @cached_property
-    def removals(self) -> dict[str, Change]:
-        """Every path that was deleted or renamed, whether that is committed or only staged."""
-        commits = self.commits()
-        changes = self.changes(commits, "--diff-filter=DR")
-        if commits:
-            staged = ("diff-index", "--cached", *GIT_DIFF, "-z", "--name-status", "-M100%", "--diff-filter=DR", "HEAD")
-            changes.update(parse_changes(self.text(*staged)))
-        return {path: change for path, change in changes.items() if change.removed}
-
     def ignored(self, paths: Collection[str]) -> set[str]:
         """Those of the paths that git ignores. It gives up on a path through a symlink, so none is passed."""
         asked = [
@@ -2431,17 +2508,17 @@ class Git:
             return None
         return {path.strip("\x01\n") for path in nfc(os.fsdecode(output)).split("\0")}
 
-    def blobs(self, names: Sequence[str]) -> list[Document | None]:
-        """The files with these object names; None for one that is absent, or that this clone lacks."""
-        output = self.run("cat-file", "--batch", stdin="".join(f"{name}\n" for name in names)) or b""
-        documents: list[Document | None] = []
-        start = 0
-        for _ in names:
-            end = output.find(b"\n", start) + 1 or len(output)
-            size = re.fullmatch(rb"\w+ \w+ (\d+)\n", output[start:end])
-            start = end + int(size[1]) + 1 if size else end
-            documents.append(decode(output[end : start - 1]) if size else None)
-        return documents
+    def blobs(self, names: Iterable[str]) -> dict[str, bytes]:
+        """The contents of the blobs that this clone has."""
+        stdin = "".join(f"{name}\n" for name in dict.fromkeys(names))
+        output = self.run("cat-file", "--batch", "--buffer", stdin=stdin) if stdin else None
+        found, start = {}, 0
+        while output and (end := output.find(b"\n", start) + 1):
+            name, kind, *size = output[start:end].decode().split()
+            start = end
+            if kind == "blob":
+                found[name], start = output[end : end + int(size[0])], end + int(size[0]) + 1
+        return found
 
     def documents_at(self, revision: str, prefix: str, wanted: Callable[[str], bool]) -> dict[str, Document]:
         answer = self.run("cat-file", "--batch-check", stdin=revision.replace("\n", " ") + "^{commit}\n") or b""
@@ -2450,11 +2527,186 @@ class Git:
         tree = self.text("ls-tree", "-r", "-z", answer.split()[0].decode(), "--", literal(prefix))
         rows = ((path[len(prefix) :], blob) for blob, path in re.findall(r"100\d+ blob (\w+)\t([^\0]+)\0", tree))
         names = {file: blob for file, blob in rows if wanted(file)}
-        documents = {file: document for file, document in zip(names, self.blobs([*names.values()])) if document}
+        contents = self.blobs(names.values())
+        documents = {file: decode(contents[blob]) for file, blob in names.items() if blob in contents}
         if len(documents) < len(names):
             raise Refusal(f"this clone lacks the store's contents at {revision}; fetch them, or use a snapshot")
         return documents
 
+
+# --- The history ------------------------------------------------------------------------------------------------------
+
+MAX_SOURCE_BYTES = 512 << 10  # A larger file is data, or generated.
+MAX_PRESENT_BYTES = 4 * MAX_SOURCE_BYTES  # So that a file does not lose its names by growing.
+MAX_OLD_BYTES = 16 << 20  # Of older code, for one question: a few tenths of a second of unpacking and searching.
+RENAME_HOPS = 4  # A path is followed through this many renames, at no more than two git processes each.
+RENAME_SHARE = 0.5  # As in git: a new file that has this much of a removed one's text is that file, renamed.
+FOLDER_SAMPLE = 12  # A folder went where most of this many of its files went.
+
+RAW_DIFF = (*GIT_DIFF, "-z", "--raw", "--no-renames", "--no-abbrev", "--no-color")
+# A merge has a mode, a blob and a letter for each parent, and lists only the files that differ from them all.
+RAW_DELETION = pattern(r" 000000 (\w+) [\w ]+ D+\0([^\0]+)")
+RAW_ADDITION = pattern(r" (\w+) A+\0([^\0]+)")
+RAW_FORMER = pattern(r":100\d+ \d+ (\w+) \w+ ([DM])\0([^\0]+)")
+SUBMODULES_CHANGED = "\0.gitmodules\0"  # What such a diff deletes may have moved to where it cannot be seen.
+
+
+class Version(NamedTuple):
+    commit: Commit
+    blob: str  # What the file held after the commit; after a removal, what it last held.
+
+
+class History:
+    """One walk through the commits. Renames are costly to find, so they are sought only for the paths asked about."""
+
+    def __init__(self, git: Git) -> None:
+        self.git = git
+
+    @cached_property
+    def commits(self) -> list[Commit]:
+        """The staged changes, and then each commit, newest first."""
+        if self.git.state not in ("whole", "shallow"):
+            return []
+        commits = [Commit("", math.inf, "", nfc(self.git.text("diff-index", "--cached", *RAW_DIFF, "HEAD", "--")))]
+        form = ("--format=%x00%x01%H %ct %cd", "--date=short", "--encoding=UTF-8")
+        log = self.git.text("log", f"--max-count={MAX_COMMITS}", "--root", "-c", *RAW_DIFF, *form, "HEAD", "--")
+        for entry in log.split("\0\x01")[1:]:
+            header, _, diff = entry.partition("\0")
+            commit, seconds, day = header.split(" ")
+            commits.append(Commit(commit, int(seconds), day, nfc(diff)))
+        if len(commits) > MAX_COMMITS:
+            self.git.gaps.append(Unchecked(f"Only the last {MAX_COMMITS:,} commits were read."))
+        return commits
+
+    @cached_property
+    def removals(self) -> dict[str, Version]:
+        """The last removal of each file, be it by deletion or by a rename."""
+        removals = {}
+        for commit in reversed(self.commits):
+            if "D\0" in commit.diff:
+                for blob, path in RAW_DELETION.findall(commit.diff):
+                    removals[path] = Version(commit, blob)
+        return removals
+
+    @cached_property
+    def removed_in_order(self) -> list[str]:
+        return sorted(self.removals)
+
+    def touches(self, prefix: str) -> dict[str, list[Version]]:
+        """The versions of each file that a folder has held, newest first."""
+        in_folder = re.compile(f"\0{re.escape(prefix)}([^\0:][^\0]*)")
+        touches = defaultdict(list)
+        for commit in self.commits[1:]:
+            for match in in_folder.finditer(commit.diff):
+                blob = commit.diff[max(0, match.start() - CONTEXT) : match.start()].rsplit(" ", 2)[1]
+                touches[match[1]].append(Version(commit, blob))
+        return dict(touches)
+
+    def read(self, blobs: Iterable[str]) -> dict[str, bytes]:
+        """The contents of the blobs, in order up to the bound, but for large ones and those that the clone lacks."""
+        asked = "".join(f"{blob}\n" for blob in dict.fromkeys(blobs))
+        if not asked:
+            return {}
+        listing = self.git.text("cat-file", "--batch-check", "--buffer", stdin=asked)
+        if " missing\n" in listing:
+            self.git.gaps.append(Unchecked("The clone lacks some older files, so a rename or a name may go unnoticed."))
+        wanted, room = [], MAX_OLD_BYTES
+        for blob, size in re.findall(r"(\w+) blob (\d+)\n", listing):
+            if int(size) <= MAX_SOURCE_BYTES:
+                room -= int(size)
+                if room < 0:
+                    self.git.gaps.append(Unchecked(f"Only {MAX_OLD_BYTES >> 20} MiB of older code was read."))
+                    break
+                wanted.append(blob)
+        return self.git.blobs(wanted)
+
+    def heirs(self, file: str, added: dict[str, str]) -> dict[str, str]:
+        """Those that could be a removed file, of the paths and blobs that were added with its removal."""
+        name = posixpath.basename(file)
+        stem, suffix = posixpath.splitext(name)
+        unchanged = {path: blob for path, blob in added.items() if blob == self.removals[file].blob}
+        namesakes = {path: blob for path, blob in (unchanged or added).items() if f"/{path}".endswith(f"/{name}")}
+        alike = {path: blob for path, blob in added.items() if path.endswith(suffix) or f"/{stem}." in f"/{path}"}
+        return namesakes or unchanged or alike
+
+    def renames(self, files: Iterable[str]) -> dict[str, str]:
+        """The next name of each removed file that has just one."""
+        heirs, edited = {}, []
+        for commit, removed in grouped(files, lambda file: self.removals[file].commit).items():
+            added = {path: blob for blob, path in RAW_ADDITION.findall(commit.diff)}
+            for file in removed:
+                heirs[file] = self.heirs(file, added)
+                if heirs[file] and self.removals[file].blob not in heirs[file].values():
+                    edited += [self.removals[file].blob, *heirs[file].values()]
+        lines = {blob: set(data.splitlines()) for blob, data in self.read(edited).items()}
+        renames = {}
+        for file, candidates in heirs.items():
+            shares = {path: shared_text(self.removals[file].blob, blob, lines) for path, blob in candidates.items()}
+            enough = max([RENAME_SHARE, *shares.values()])
+            best = [path for path, share in shares.items() if share >= enough]
+            if len(best) == 1:
+                renames[file] = best[0]
+        return renames
+
+    def files_of(self, path: str) -> list[str]:
+        """The removed file of this name, or else the last files to leave the folder of this name."""
+        if path in self.removals:
+            return [path]
+        first, last = (bisect_left(self.removed_in_order, path + end) for end in "/0")  # "0" follows "/".
+        files = self.removed_in_order[first:last]
+        return sorted(files, key=lambda file: -self.removals[file].commit.time)[:FOLDER_SAMPLE]
+
+    def last_removal(self, path: str) -> Commit:
+        return self.removals[self.files_of(path)[0]].commit
+
+    def follow(self, files: Iterable[str], exists: Callable[[str], bool]) -> dict[str, Change]:
+        """The last commit to rename or delete each removed file, and its path if it still has one."""
+        ends, latest = {}, {file: file for file in files}
+        for _ in range(RENAME_HOPS):
+            renames = self.renames(sorted(set(latest.values())))
+            for file, name in list(latest.items()):
+                commit, new = self.removals[name].commit, renames.get(name, "")
+                ends[file] = Change(commit.id[:7], commit.day, new)
+                if not new or exists(new):
+                    del latest[file]
+                elif new in self.removals:
+                    latest[file] = new
+                else:
+                    ends[file] = UNCOMMITTED_DELETION
+                    del latest[file]
+        if latest:
+            self.git.gaps.append(Unchecked(f"A path was followed through only {RENAME_HOPS} renames."))
+        return {file: end for file, end in ends.items() if file not in latest}
+
+    def fates(self, paths: Iterable[str], exists: Callable[[str], bool]) -> dict[str, Change]:
+        """What became of removed files and folders."""
+        members = {path: self.files_of(path) for path in paths}
+        ends = self.follow(chain.from_iterable(members.values()), exists)
+        fates: dict[str, Change] = {}
+        for path, files in members.items():
+            homes = defaultdict(list)
+            for file in filter(ends.__contains__, files):
+                end, tail = ends[file], file[len(path) :]
+                fates.setdefault(path, end._replace(new_path=""))
+                if end.new_path.endswith(tail):
+                    homes[end.new_path.removesuffix(tail)].append(end)
+            for home, moves in homes.items():
+                if 2 * len(moves) > len(files):
+                    fates[path] = moves[0]._replace(new_path=home)
+        return fates
+
+
+def shared_text(one: str, other: str, lines: dict[str, set[bytes]]) -> float:
+    """The share of the longer of two blobs that is in lines which both have."""
+    if one == other:
+        return 1
+    if one not in lines or other not in lines:
+        return 0
+    longer = max(sum(map(len, lines[one])), sum(map(len, lines[other])), 1)
+    return sum(map(len, lines[one] & lines[other])) / longer
+
+
+# --- A repo -----------------------------------------------------------------------------------------------------------
 
 LOCATION = pattern(r"(?:::|#|:(?=L?\d)|(?<=\.[a-z])[:]|(?<=\.[a-z]{2})[:]|(?<=\.[a-z]{3}):).*")  # As in `a.py:12`.
 OWN_OUTPUT = pattern(r'diff --git |# Memory dream, |\{\s*"version": \d+,\s*"stores"')
@@ -2467,11 +2719,12 @@ NOT_A_FILE = pattern(
 class Repo:
     """A repo as seen from one of its folders: its files, and with git their past."""
 
-    def __init__(self, root: str, git: Git | None) -> None:
-        self.root, self.git = root, git
-        self.top = git.top if git else root
+    def __init__(self, root: str, history: History | None) -> None:
+        self.root, self.history, self.git = root, history, history.git if history else None
+        self.top = self.git.top if self.git else root
         self.prefix = relative(root, self.top)
         self.complete = True
+        self.known_fates: dict[str, Change | None] = {}
 
     @cached_property
     def files(self) -> dict[str, bool]:
@@ -2487,12 +2740,12 @@ class Repo:
         return paths_by_name(self.files)
 
     @cached_property
-    def removed_by_name(self) -> dict[str, list[str]]:
-        return paths_by_name(self.git.removals if self.git else ())
+    def by_folded_path(self) -> dict[str, str]:
+        return {path.casefold(): path for paths in self.by_name.values() for path in paths}
 
     @cached_property
-    def by_own_words(self) -> dict[tuple[str, ...], list[str]]:
-        return grouped(self.files, own_words)
+    def removed_by_name(self) -> dict[str, list[str]]:
+        return paths_by_name(self.history.removals if self.history else ())
 
     @cached_property
     def submodules(self) -> tuple[str, ...]:
@@ -2500,11 +2753,20 @@ class Repo:
         return tuple(path.strip() + "/" for path in re.findall(r"(?m)^[ \t]*path ?=(.+)", text))
 
     def on_disk(self, path: str) -> bool:
-        return os.path.lexists(os.path.join(self.top, path))
+        """A folder that was left behind with no file in it does not count."""
+        full = os.path.join(self.top, path)
+        if os.path.isdir(full) and not os.path.islink(full):
+            return any(files for _, _, files in os.walk(full)) or not os.access(full, os.R_OK)
+        return os.path.lexists(full)
+
+    @cached_property
+    def events(self) -> dict[str, list[Version]]:
+        """The versions of each file that the folder has ever held, newest first."""
+        return self.history.touches(self.prefix) if self.history else {}
 
     def has(self, path: str) -> bool:
         """Whether the path exists from the root, or ends a path in the project. One in a submodule is given credit."""
-        if self.on_disk(self.prefix + path) or (self.prefix + path).startswith(self.submodules):
+        if self.on_disk(self.prefix + path) or f"{self.prefix}{path}/".startswith(self.submodules):
             return True
         return any(self.files.get(known) or self.on_disk(known) for known in ending_in(path, self.by_name))
 
@@ -2513,52 +2775,39 @@ class Repo:
         asked = {posixpath.normpath(self.prefix + path) + slash: path for path in paths for slash in ("", "/")}
         return {asked[path] for path in self.git.ignored(asked)} if self.git else set()
 
-    @cached_property
-    def commits(self) -> str:
-        return self.git.commits(literal(self.prefix)) if self.git else ""
-
-    @cached_property
-    def history(self) -> dict[str, Change]:
-        """The last change of every file that the folder has ever held, by its path from the top."""
-        return self.git.changes(self.commits, "--", literal(self.prefix)) if self.git else {}
-
-    def last_change(self, file: str) -> Change | None:
-        return self.history.get(self.prefix + nfc(file))
+    def last_change(self, file: str) -> Commit | None:
+        """The first commit of a shallow clone only seems to add every file, and does not count."""
+        versions = self.events.get(nfc(file))
+        if not versions or (self.history and self.is_partial and versions[0].commit is self.history.commits[-1]):
+            return None
+        return versions[0].commit
 
     @property
     def is_partial(self) -> bool:
-        """Whether git has history of the folder that could not be read."""
-        unread = self.commits.count("\n") == MAX_COMMITS or (bool(self.commits) and not self.history)
-        return self.git is not None and (self.git.state in ("shallow", "unreadable") or unread)
+        """Whether git has history that could not be read."""
+        if not self.history:
+            return False
+        is_cut = not 1 < len(self.history.commits) <= MAX_COMMITS
+        return self.history.git.state != "empty" and (is_cut or self.history.git.state != "whole")
 
-    def follow(self, path: str, changes: dict[str, Change]) -> str:
-        """Follow a path through its renames to a file that exists; empty if it was deleted on the way."""
-        for _ in changes:
-            path = changes[path].new_path if path in changes else ""
-            if not path or self.on_disk(path):
-                return path
-        return ""
+    def fates(self, paths: Iterable[str]) -> dict[str, Change]:
+        """What git saw happen to absent files and folders. Ask for many at once: that takes no more processes."""
+        full = {path: posixpath.normpath(self.prefix + path) for path in paths}
+        if self.history and (new := set(full.values()) - self.known_fates.keys()):
+            found = self.history.fates(sorted(new), self.on_disk)
+            for path in new:
+                change = found.get(path, UNCOMMITTED_DELETION if path in self.files else None)
+                if change and change.new_path:
+                    change = change._replace(new_path=path_between(self.prefix, change.new_path))
+                self.known_fates[path] = change
+        return {path: change for path in full if (change := self.known_fates.get(full[path]))}
 
-    def fate(self, file: str) -> tuple[str, str]:
-        """What git saw happen to an absent file, and its name now. Both may be empty."""
-        path, changes = posixpath.normpath(self.prefix + file), self.history
-        change = changes.get(path)
-        if self.git and (file.startswith("../") or (change and not change.removed)):
-            changes = self.git.removals
-            change = changes.get(path) or (change and UNCOMMITTED_DELETION)
-        if not change:
-            return "", ""
-        moved = self.follow(path, changes)
-        now = moved and path_between(self.prefix, moved)
-        return change.describe(now), now
-
-    def versions(self, file: str, most: int) -> list[Document | None]:
-        """A file as each of its commits left it, newest first. None stands for one that was not read."""
-        if not self.git or not self.last_change(file):
-            return []
-        commits = self.git.commits(literal(self.prefix + file)).split()
-        read = self.git.blobs([f"{commit}:{self.prefix}{file}" for commit in commits[:most]])
-        return read + [None] * len(commits[most:])
+    def versions(self, most: Mapping[str, int]) -> dict[str, list[Document | None]]:
+        """The latest versions of files, up to a number for each. None stands for one that was not read."""
+        blobs = {file: [version.blob for version in self.events.get(nfc(file), ())] for file in most}
+        wanted = (blob for file in most for blob in blobs[file][: most[file]] if blob.strip("0"))
+        documents = {blob: decode(data) for blob, data in self.git.blobs(wanted).items()} if self.git else {}
+        return {file: [documents.get(blob) for blob in blobs[file]] for file in most}
 
     def texts_with(self, facts: Collection[str], store: str, suffix: str = "") -> Iterator[tuple[str, str]]:
         """The project's files that may hold one of the facts, but for the store and what this tool printed about it."""
@@ -2571,13 +2820,6 @@ class Repo:
         for path in (os.path.normpath(os.path.join(self.top, file)) for file in files):
             if not inside(path, store) and not OWN_OUTPUT.match(text := read_document(path, MAX_TEXT_BYTES).text):
                 yield path, text
-
-
-def own_words(path: str) -> tuple[str, ...]:
-    """A file's name without the words of its folders, which change when it is filed elsewhere."""
-    folder, _, name = path.lower().rpartition("/")
-    folder_words = re.findall(r"[^\W_]+", folder)
-    return tuple(word for word in re.findall(r"[^\W_]+", name) if word not in folder_words)
 
 
 @lru_cache(maxsize=4096)
@@ -2606,6 +2848,145 @@ def paths_by_name(files: Collection[str]) -> dict[str, list[str]]:
 
 def ending_in(path: str, by_name: dict[str, list[str]]) -> list[str]:
     return [known for known in by_name.get(path.rpartition("/")[2], ()) if f"/{known}".endswith(f"/{path}")]
+
+
+# --- Names in the code ------------------------------------------------------------------------------------------------
+
+FEW_NAMES = 20  # Searching a file for this many names costs about as much as splitting it into words.
+SOURCE_SUFFIXES = SCRIPT_SUFFIXES | word_set("""
+    jsx tsx vue svelte astro go rs c h cc cpp hpp cs java kt kts swift m scala dart ex exs lua r sql tf proto graphql
+    gradle nix yml yaml toml
+""")
+# Prose, logs and media. A name in any other file is not gone, whatever its language.
+INERT_SUFFIXES = word_set("""
+    md mdx rst txt log jsonl csv tsv lock map pdf png jpg jpeg gif webp svg ico mp3 mp4 wav ttf woff woff2 zip gz
+""")
+TEST_FILE = pattern(r"(?i)(?:^|[/_.-])(?:tests?|specs?|fixtures)[/_.-]")
+COMMAND_FILE = pattern(r"(?:^|/)(?:commands|skills)/(?:[^/]+/)*?([^/]+)(?:/SKILL)?\.md$")
+NPM_SCRIPTS = pattern(r'"scripts"\s*:\s*\{((?:[^"{}]|"(?:[^"\\]|\\.)*")*)')
+# What stands on its line before a name that is being declared: keywords and types, or a receiver.
+DECLARER = pattern(
+    r"(?!(?:return|await|new|throw|import|from|use|if|else|case)\b)\w[\w<>\[\]?*&, ]* [*&$]?|func \(.*\) "
+)
+DECLARED = pattern(r" *(?:=(?!=)|:(?!:)|\(.*\{)")  # Or, with nothing before it, what follows.
+NAME_BYTES = bytes(byte if bytes([byte]).isalnum() or byte in b"_" else 32 for byte in range(256))
+
+
+class Name(NamedTuple):
+    kind: str  # As of a Mention.
+    text: str
+
+
+class Source(NamedTuple):
+    path: str
+    data: bytes
+
+
+@lru_cache(maxsize=MAX_FILES)
+def kind_of_code(path: str) -> str:
+    """The kind of name that a file gives; empty for documents, data and what is generated."""
+    *folders, name = path.split("/")
+    if not GENERATED.isdisjoint(folders) or ".min." in name or "-lock." in name:
+        return ""
+    if name == "package.json":
+        return "script"
+    if name.lower().endswith(("makefile", ".mk")):
+        return "target"
+    if name.rpartition(".")[2] in SOURCE_SUFFIXES:
+        return "symbol"
+    return "command" if COMMAND_FILE.search(path) else ""
+
+
+def runnables(source: Source) -> set[Name]:
+    """The npm scripts, make targets or slash command that a file defines."""
+    kind, names = kind_of_code(source.path), []
+    if kind == "script":
+        names = re.findall(r'"([^"]+)"\s*:', "".join(NPM_SCRIPTS.findall(source.data.decode("latin-1"))))
+    elif kind == "target":
+        names = " ".join(re.findall(r"(?m)^([\w .-]+):(?!=)", source.data.decode("latin-1"))).split()
+    elif kind == "command":
+        names = COMMAND_FILE.findall(source.path)
+    return {Name(kind, name) for name in names}
+
+
+def occurrences(word: bytes, data: bytes) -> Iterator[re.Match[bytes]]:
+    if word in data:  # This spares compiling a pattern for most words.
+        yield from re.finditer(rb"%s\b(?<!\w%s)" % (word, word), data)
+
+
+def lacking(names: Collection[Name], sources: Iterable[Source]) -> set[Name]:
+    """Those of the names that no source has. It stops reading when none is left."""
+    symbols = {name.text.encode() for name in names if name.kind == "symbol"}
+    others = {name for name in names if name.kind != "symbol"}
+    for source in sources:
+        if len(symbols) > FEW_NAMES:
+            symbols.difference_update(source.data.translate(NAME_BYTES).split())
+        else:
+            symbols = {symbol for symbol in symbols if not any(occurrences(symbol, source.data))}
+        if others:
+            others -= runnables(source)
+        elif not symbols:
+            break
+    return others | {Name("symbol", symbol.decode()) for symbol in symbols}
+
+
+def defines(source: Source, name: Name) -> bool:
+    """Whether a name is a file's own. One that it only uses may be a library's, and outlive that use."""
+    if name.kind != "symbol":
+        return name in runnables(source)
+    for match in occurrences(name.text.encode(), source.data):
+        if name.text.isupper():  # A variable of the environment is only ever used.
+            return True
+        start, end = match.span()
+        before = source.data[max(0, start - CONTEXT) : start].decode("latin-1").rpartition("\n")[2].lstrip()
+        after = source.data[end : end + CONTEXT].decode("latin-1")
+        if DECLARER.fullmatch(before) or (before in ("", "self.", "this.") and DECLARED.match(after)):
+            return True
+    return False
+
+
+def present_code(tree: Repo, first: Iterable[str]) -> Iterator[Source]:
+    """The files on disk that could hold a name, beginning with those that are likeliest to."""
+    for path in dict.fromkeys(chain(first, tree.files)):
+        if path.rpartition(".")[2].lower() not in INERT_SUFFIXES or COMMAND_FILE.search(path):
+            with suppress(OSError):
+                yield Source(path, read_file(os.path.join(tree.top, path), MAX_PRESENT_BYTES)[0])
+
+
+def former_code(history: History, commits: Iterable[Commit]) -> dict[str, list[Source]]:
+    """The code that each commit had, and that has since changed: no other file can have lost a name."""
+    # If the bound is reached, the oldest have been read, and they have lost the most.
+    ids = [commit.id for commit in sorted(set(commits), key=attrgetter("time", "id"))]
+    pairs = "".join(f"{history.commits[1].id} {commit}\n" for commit in ids)
+    log = history.git.text("diff-tree", "--stdin", "--always", "--format=%x00%x01", *RAW_DIFF, stdin=pairs)
+    versions = []
+    for commit, diff in zip(ids, nfc(log).split("\0\x01")[1:]):
+        statuses = "M" if SUBMODULES_CHANGED in diff else "DM"
+        for blob, status, path in RAW_FORMER.findall(diff):
+            if status in statuses and kind_of_code(path) and not TEST_FILE.search(path):
+                versions.append((commit, path, blob))
+    contents = history.read(blob for _, _, blob in versions)
+    former: dict[str, list[Source]] = {commit: [] for commit in ids}
+    for commit, path, blob in versions:
+        if blob in contents:
+            former[commit].append(Source(path, contents[blob]))
+    return former
+
+
+def vanished_names(
+    project: Repo, history: History, cited: Mapping[Memory, Collection[Name]], commits: Mapping[Memory, Commit]
+) -> Iterator[tuple[Memory, Name, str]]:
+    """Each name that a file defined at its memory's commit and that no file has now, with that file."""
+    if not cited:
+        return
+    former = former_code(history, commits.values())
+    sources = dict.fromkeys(chain.from_iterable(former.values()))
+    named = set[Name]().union(*cited.values())
+    gone = lacking(named - lacking(named, sources), present_code(project, (source.path for source in sources)))
+    for memory, names in cited.items():
+        for name in filter(gone.__contains__, names):
+            holders = (source.path for source in former[commits[memory].id] if defines(source, name))
+            yield from ((memory, name, holder) for holder in islice(holders, 1))
 
 
 # --- Finding the stores -----------------------------------------------------------------------------------------------
@@ -2692,7 +3073,7 @@ def recorded_projects(store: str) -> list[str]:
 
 def folders_with_slug(name: str) -> list[str]:
     """The folders on this machine that give a slug. It cannot be decoded, but it can be followed down from the top."""
-    found, pending = [], [f"{name[0].upper()}:\\" if os.name == "nt" else os.sep]
+    found, pending = list[str](), [f"{name[0].upper()}:\\" if os.name == "nt" else os.sep]
     for folder in pending:
         for path in children(folder):
             own = slug(path).capitalize()
@@ -2921,7 +3302,7 @@ class World:
     def repo(self) -> Repo:
         """The repo that holds the store, seen from the store."""
         top = git_top(self.place.folder) if self.use_git and self.place.file != "-" else None
-        return Repo(self.place.folder, Git(top) if top else None)
+        return Repo(self.place.folder, History(Git(top)) if top else None)
 
     @cached_property
     def project(self) -> Repo | None:
@@ -2932,7 +3313,7 @@ class World:
         top = git_top(root) if self.use_git else None
         if not top:
             return Repo(root, None)
-        return Repo(root, git if git and git.top == top else Git(top))
+        return Repo(root, self.repo.history if git and git.top == top else History(Git(top)))
 
     def git_gaps(self) -> Iterator[Unchecked]:
         for repo in (self.repo, self.project):
@@ -3001,7 +3382,7 @@ class World:
         if not self.place.root:
             return []
         path = os.path.join(self.place.root, "README.md")
-        return [Instruction("README.md", path, read_document(path), False)]
+        return [Instruction("README.md", path, read_document(path), "readme")]
 
     @cached_property
     def ignore_file(self) -> Document:
@@ -3091,12 +3472,45 @@ def other_project(world: World) -> str:
     return listing([user for user in users if nfc(real(user)) != nfc(own)] or (siblings if is_nested else []))
 
 
+def dead_imports(world: World) -> Iterator[tuple[Instruction, Link]]:
+    """The imports in the project's instructions that load nothing. One from a home folder is each user's choice."""
+    for source in world.instructions:
+        if source.kind == "always" and world.project and inside(source.path, world.place.root):
+            for link in Markdown(source.document.text).imports():
+                path = import_path(source.path, link)
+                if is_file_name(link.target) and inside(path, world.place.root) and not os.path.exists(path):
+                    file = relative(path, world.project.root)[:-1]
+                    if not world.project.files.get(world.project.prefix + file) and not world.project.ignored([file]):
+                        yield source, link
+
+
+def project_path(world: World, origin: str, target: str) -> str:
+    """The path from the project's root that a link out of the store means; empty for any other link."""
+    full, root = os.path.normpath(os.path.join(world.place.folder, link_path(origin, target))), world.place.root
+    return relative(full, root)[:-1] if root and inside(full, root) and not inside(full, world.place.folder) else ""
+
+
+def store_relative(world: World, path: str) -> str:
+    """How the store must spell a path from the project's root."""
+    full = os.path.join(world.place.root or "", path)
+    with suppress(ValueError):  # On Windows it may be on another drive.
+        return relative(full, world.place.folder)[:-1]
+    return full
+
+
+def is_behind_symlink(repo: Repo, path: str) -> bool:
+    return any(os.path.islink(os.path.join(repo.top, above)) for above in parents(path))
+
+
 # ======================================================================================================================
 # 6. The store
 # ======================================================================================================================
 
 # For a result that several rules need. A run works on a store and a few variants of it at a time.
 shared = lru_cache(maxsize=8)
+SUBSTANCE_KEYS = ("name", "description", "type", "status")
+VERSIONS_READ = (2, 400)  # Of a note: first to see whether its last commit said anything, then to find one that did.
+FACT_WORDS = 3  # A line of the index with fewer telling words is no fact.
 
 
 class Store:
@@ -3184,8 +3598,8 @@ class Store:
     def last_touched(self, memory: Memory) -> tuple[date, str]:
         if memory.recorded:
             return memory.recorded, "its own date"
-        if change := self.world.repo.last_change(memory.file):
-            return parse_date(change.day) or self.settings.today, "its last commit"
+        if commit := last_writings(self.whole or self).get(memory.file):
+            return parse_date(commit.day) or self.settings.today, "its last commit"
         with suppress(OverflowError, OSError, ValueError):
             if memory.line and (mtime := self.documents[memory.file].mtime):
                 return date.fromtimestamp(mtime), "its file time"
@@ -3219,6 +3633,61 @@ class Store:
 
 def open_store(place: Place, settings: Settings) -> Store:
     return Store(World(place, settings.use_git), settings, read_documents(place))
+
+
+def substance(document: Document | None) -> object:
+    """What a version of a note says. Tools keep counters and stamps in its other keys."""
+    if not document:
+        return object()
+    front = parse_frontmatter(document.text)
+    return document.text[front.end :].split(), [front.meta.get(key) for key in SUBSTANCE_KEYS]
+
+
+@shared
+def last_writings(store: Store) -> dict[str, Commit]:
+    """For each file of the store, the last commit that changed more than its bookkeeping."""
+    repo = store.world.repo
+    found = {file: commit for file in store.documents if (commit := repo.last_change(file))}
+    doubtful = [file for file in found if file in store.pages and store.pages[file].meta.keys() - SUBSTANCE_KEYS]
+    for depth in VERSIONS_READ:
+        versions = repo.versions({file: depth for file in doubtful if len(repo.events[nfc(file)]) > 1})
+        doubtful = []
+        for file, (newest, *older) in versions.items():
+            said = substance(newest)
+            unchanged = next((nth for nth, version in enumerate(older) if substance(version) != said), len(older))
+            if unchanged:
+                found[file] = repo.events[nfc(file)][unchanged].commit
+                doubtful.append(file)
+    return found
+
+
+@shared
+def inline_text(store: Store) -> list[Memory]:
+    """What the index says by itself, with its entries blanked out."""
+    if store.parsed.memories or not store.format.has_index:
+        return []
+    markdown = store.index_markdown
+    items = {entry.item.start: entry.item for entry in store.links.entries[store.index_file] if entry.listed}
+    blanks = (Edit(start, item.end, blank(markdown.text[start : item.end], " ")) for start, item in items.items())
+    text = normalised(Document(markdown.text).edited(blanks).text)
+    return [Memory(text, store.index_file, store.index_file, type="project")]
+
+
+@shared
+def inline_facts(store: Store) -> list[Memory]:
+    """Each item and paragraph that the index has of its own, as a memory. One under "Never:" starts with that line."""
+    facts = []
+    for index in inline_text(store):
+        markdown = index.markdown
+        for block in markdown.blocks:
+            text, line = markdown.text_of(block), markdown.line_at(block.start)
+            if block.kind in ("item", "text") and len(content_words(text)) >= FACT_WORDS:
+                labels = [markdown.text_of(parent) for parent in block.parents if parent.kind != "title"]
+                fact = index._replace(fact=" ".join(text.split()), section="".join(labels))
+                if labels and FORBIDS.search(labels[-1]):
+                    text, line = labels[-1] + text, line - labels[-1].count("\n")
+                facts.append(fact._replace(markdown=Markdown(text), line=line))
+    return facts
 
 
 def file_texts(store: Store) -> dict[str, str]:
@@ -3269,6 +3738,11 @@ def link_items(note: Memory) -> int:
     return len(items) if is_list or (share > MIXED_LIST_SHARE and len(items) >= MIXED_LIST_ITEMS) else 0
 
 
+def other_titles(memory: Memory) -> list[str]:
+    aliases = ",".join(memory.meta.get(key, "") for key in ("aliases", "alias")).split(",")
+    return [nfc(title) for written in [memory.meta.get("title", ""), *aliases] if (title := written.strip(" []\"'"))]
+
+
 class Links:
     """What the names in a store mean, and what its index reaches."""
 
@@ -3294,7 +3768,8 @@ class Links:
     def by_name(self) -> dict[str, Memory]:
         """What `[[x]]` means. The better claim to a name is entered last."""
         memories = [*self.store.pages.values(), *self.store.parsed.memories][::-1]
-        names = {nfc(memory.key): memory for memory in memories}
+        names = {alias: memory for memory in memories for alias in other_titles(memory)}
+        names.update((nfc(memory.key), memory) for memory in memories)
         names.update((nfc(stem(memory.key)), memory) for memory in memories)
         names.update((nfc(memory.meta["name"]), memory) for memory in memories if memory.meta.get("name"))
         return names
@@ -3461,23 +3936,27 @@ def links_by_note(store: Store, file: str) -> Mapping[str | None, list[Link]]:
     return grouped(chain(markdown.links, markdown.names()), partial(store.links.resolve, file))
 
 
+def link_fates(store: Store, links: Iterable[tuple[str, Link]]) -> dict[tuple[str, str], Change]:
+    """What git saw happen to the absent targets of links, by the file and the target of each."""
+    paths = {}
+    for origin, link in links:
+        path = link_path(origin, link.target)
+        if link.kind == "wiki":
+            path = former_names(store.whole or store).get(loose_name(path), "")
+        paths[origin, link.target] = path
+    fates = store.world.repo.fates(filter(None, paths.values()))
+    return {link: fates[path] for link, path in paths.items() if path in fates}
+
+
 @shared
 def former_names(store: Store) -> dict[str, str]:
-    repo = store.world.repo
-    files = (path.removeprefix(repo.prefix) for path in repo.history)
-    return {loose_name(file): file for file in files if file not in store.links.by_path}
-
-
-def link_fate(store: Store, origin: str, link: Link) -> tuple[str, str]:
-    """What git saw happen to the absent target of a link, and its name now. Both may be empty."""
-    if link.kind == "wiki":
-        return store.world.repo.fate(former_names(store).get(loose_name(link.target), ""))
-    return store.world.repo.fate(link_path(origin, link.target))
+    return {loose_name(file): file for file in store.world.repo.events if file not in store.links.by_path}
 
 
 @shared
 def former_indexes(store: Store) -> list[Document | None]:
-    return store.world.repo.versions(store.index_file, 1 + MAX_FILE_BYTES // max(LOADED_UNITS, len(store.index.text)))
+    most = 1 + MAX_FILE_BYTES // max(LOADED_UNITS, len(store.index.text))
+    return store.world.repo.versions({store.index_file: most})[store.index_file]
 
 
 @shared
@@ -3490,6 +3969,415 @@ def former_lines(store: Store) -> dict[str, str]:
             if entry.listed and (key := store.links.resolve(store.index_file, entry.link)):
                 former.setdefault(key, line_of_its_own(line, entry))
     return former
+
+
+# --- Comparing memories -----------------------------------------------------------------------------------------------
+
+# Similarity is the cosine of two sets of words, each word weighted by its rarity in the store.
+CLOSE = 0.125  # From here a pair is worth reading. Real duplicates are reworded, so all these figures are low.
+ALIKE = 0.25  # From here it is a duplicate, provided that it
+STANDS_OUT = 1.25  # is this many times as close as either memory is to any third,
+SAME_STRESS = 0.3  # and is this similar by how often each word is used.
+SAME = 0.5  # From this similarity it need not stand out, so that three of a kind are found.
+COPY = 0.8  # From here one is a copy of the other, even in a numbered series.
+CONTAINED = 0.85  # The share of a memory's words that another must hold to cover it.
+CLOSE_WORDS = 2  # Short texts are similar by chance, so they must share this many words' worth to be close,
+ALIKE_WORDS = 6  # and this many to be duplicates.
+CATCH_ALL = 600  # Notes with this many different words are alike by their sheer length.
+
+# These keep the time linear in the size of the store.
+SAMPLE = 200  # The most memories in which words are counted.
+FILINGS = 15_000  # The memories share this many places in the search, each filed under its rarest words,
+RARE_WORDS = 12  # but under no fewer than this.
+CROWD = 8  # Under each word a memory meets this many others, those nearest in length,
+FEWEST_MET = 3  # drops those that it meets fewer times than this,
+NEIGHBOURS = 3  # and is compared in full with the best of the rest.
+TEMPLATE = 8  # A sentence that stands in more places than this is a form, and its values are meant to differ.
+SENTENCES_COMPARED = 40  # Of two memories that are alike, each with each. Later ones must have equal frames.
+
+SUBJECT_WORDS = 4  # A later sentence needs this many to name its own subject, and fewer the more alike the notes are.
+PLACEHOLDER_USES = 3  # A short body that more memories have is a placeholder.
+NUMERAL = pattern(r" v?[0-9]\w*")
+CHOICE = pattern(r" (?:use|prefer) +\w+(?= +(?:for|to|in) )(?!.{0,99} (?:not|instead|rather) )")
+SPLIT_SUFFIX = pattern(r"(?i)[_ .-](?:history|archive|details?|part[_ -]?\d+)$")
+
+
+class Clash(NamedTuple):
+    ours: Sentence
+    theirs: Sentence
+    how: str
+
+
+class Pair(NamedTuple):
+    one: Memory
+    other: Memory
+    similarity: float
+    kind: str = "close"  # Or "same", "contained" if `other` holds what `one` says, or "conflict".
+    clash: Clash | None = None
+
+    @property
+    def members(self) -> frozenset[Memory]:
+        return frozenset((self.one, self.other))
+
+
+class Vector(NamedTuple):
+    weights: dict[str, float]
+    length: float
+
+
+def vector_of(weights: dict[str, float]) -> Vector:
+    return Vector(weights, math.hypot(*sorted(weights.values())))  # Sorted, so that it rounds alike in every run.
+
+
+def cosine(one: Vector, other: Vector) -> float:
+    shared = one.weights.keys() & other.weights.keys()
+    return math.fsum(one.weights[word] * other.weights[word] for word in shared) / (one.length * other.length)
+
+
+def name_words(memory: Memory) -> list[str]:
+    return re.split("[-_ ]", without_type(stem(memory.key).lower()))
+
+
+def spelled(memory: Memory) -> str:
+    """The wording by which memories are compared, a sentence a line. Numbers mostly tell when and not what."""
+    return NUMERAL.sub("", wording(sentence_lines(memory.markdown.visible)))
+
+
+def frames_of(text: str) -> list[frozenset[str]]:
+    """What each sentence is about. "Use A for B" is about B, so that it meets "Use C for B"."""
+    return [frozenset(line.split()) - NOT_FRAME for line in CHOICE.sub("", text).split("\n")]
+
+
+class Corpus:
+    """How rare each word is in a store, and which memories are worth comparing. All pairs would take minutes."""
+
+    def __init__(self, texts: dict[Memory, str]) -> None:
+        self.texts = texts
+        sample = list(texts.values())[:: len(texts) // SAMPLE + 1]
+        self.holders = Counter(chain.from_iterable(set(text.split()) for text in sample))
+        total = len(sample) + 10  # As if there were a few more, so that shared words still count in a store of two.
+        self.rarity = [math.log(total / (holders + 0.5)) for holders in range(total)]
+        self.vector = lru_cache(maxsize=SAMPLE)(self.weigh)
+        self.common = {word for word, holders in self.holders.items() if holders > 1}
+        self.frames: dict[Memory, array[int]] = {}  # A hash for each sentence.
+        self.filed: dict[str, list[Memory]] = defaultdict(list)
+        self.pairs: list[Pair] = []
+        for memory in sorted(texts, key=lambda memory: -len(memory.text)):
+            self.add(memory)
+
+    def add(self, memory: Memory) -> None:
+        """Pair a memory with those before it that have most of its rare words."""
+        frames = frames_of(self.texts[memory])
+        self.frames[memory] = array("q", map(hash, frames))
+        crowds = [self.filed[word] for word in self.rare_words(set().union(*frames))]
+        met = Counter(chain.from_iterable(crowd[-CROWD:] for crowd in crowds))
+        fewest = min(FEWEST_MET, len(crowds) / FEWEST_MET)
+        often = [other for other, times in met.items() if times >= fewest]
+        for other in sorted(often, key=met.__getitem__)[-NEIGHBOURS:]:
+            self.pairs.append(Pair(memory, other, cosine(self.vector(memory), self.vector(other))))
+        for crowd in crowds:
+            crowd.append(memory)
+
+    def rare_words(self, words: set[str]) -> list[str]:
+        """Ties go by the alphabet, so that two copies choose alike."""
+        most = max(RARE_WORDS, FILINGS // len(self.texts))
+        if len(self.texts) < SAMPLE:  # Every word was counted, so the others are known to lead nowhere.
+            words &= self.common
+        elif len(rare := words - self.common) >= most:
+            return sorted(rare)[:most]
+        return sorted(sorted(words), key=self.holders.__getitem__)[:most]
+
+    def weigh(self, memory: Memory) -> Vector:
+        """Each word by its rarity, and twice that if it is also in the name or the description."""
+        words = set(self.texts[memory].split()) - NOT_FRAME
+        weights = {word: self.rarity[self.holders.get(word, 0)] for word in words}
+        for word in words.intersection(wording(" ".join([memory.description, *name_words(memory)])).split()):
+            weights[word] *= 2
+        return vector_of(weights)
+
+    def stress(self, memory: Memory) -> Vector:
+        """Each word by its rarity and by how often it is used: TF-IDF."""
+        uses = Counter(filterfalse(NOT_FRAME.__contains__, self.texts[memory].split()))
+        return vector_of({word: self.rarity[self.holders[word]] * (1 + math.log(uses[word])) for word in uses})
+
+
+def are_split(one: Memory, other: Memory) -> bool:
+    """Whether two memories are apart on purpose, as `X` and `X_history` are, or the records of two users."""
+    if not one.is_note or not other.is_note:
+        return one.meta.get("user_id") != other.meta.get("user_id")
+    names = {stem(one.file), stem(other.file)}
+    wholes = {loose_name(SPLIT_SUFFIX.sub("", name)) for name in names}
+    return len(wholes) < len(names) and any(map(SPLIT_SUFFIX.search, names))
+
+
+def series_name(memory: Memory) -> str:
+    return re.sub(r"\d+", "0", memory.file)
+
+
+def in_series(one: Memory, other: Memory) -> bool:
+    return one.file != other.file and series_name(one) == series_name(other)
+
+
+def are_two_things(one: Memory, other: Memory, series: Counter[str]) -> bool:
+    """Whether two notes describe different things of one kind, whose numbers are meant to differ.
+
+    They are in a long or a dated series, or are named like `db_staging` and `db_prod` and each speaks of its own.
+    """
+    if in_series(one, other) and (series[series_name(one)] > 2 or YEAR.search(one.file.replace("_", " "))):
+        return True
+    ours, theirs = (content_words(" ".join(name_words(memory))) for memory in (one, other))
+    return bool(ours & theirs) and diverge(ours & content_words(one.body), theirs & content_words(other.body))
+
+
+def opens_with(memory: Memory, sentence: Sentence) -> bool:
+    return sentence.text in memory.description or sentence.text in memory.untitled_body[: len(sentence.text) + 4]
+
+
+def holds_now(memory: Memory, sentence: Sentence) -> bool:
+    """Whether a sentence is told as holding now. Code, headings, tables and dated events are not."""
+    has_prose = re.search(r"\w", memory.markdown.prose[sentence.offset : sentence.offset + len(sentence.text)])
+    is_layout = memory.text.startswith(("#", "|"), sentence.offset)
+    is_event = YEAR.search(sentence.text) and not opens_with(memory, sentence)
+    return bool(has_prose) and not is_layout and not is_event
+
+
+def clashes(ours: Iterable[Sentence], theirs: Iterable[Sentence]) -> Iterator[Clash]:
+    """The sentences of two texts that disagree, leaving out whatever both say."""
+    sides = [{sentence.says: sentence for sentence in islice(side, SENTENCES_COMPARED)} for side in (ours, theirs)]
+    shared = sides[0].keys() & sides[1].keys()
+    for one, other in product(sides[0].values(), sides[1].values()):
+        if one.says not in shared and other.says not in shared and (how := disagreement(one, other)):
+            yield Clash(one, other, how)
+
+
+def echoes(frames: dict[Memory, array[int]]) -> dict[tuple[Memory, Memory], list[tuple[int, int]]]:
+    """The statement index: for each pair of texts, the numbers of their sentences that have one frame."""
+    uses = Counter(chain.from_iterable(frames.values()))
+    del uses[hash(frozenset())]
+    repeated = {frame for frame, times in uses.items() if 1 < times <= TEMPLATE}
+    places: dict[int, list[tuple[Memory, int]]] = defaultdict(list)
+    found = defaultdict(list)
+    for memory, hashes in frames.items():
+        for nth, frame in enumerate(hashes):
+            if frame in repeated:
+                for earlier, its_nth in places[frame]:
+                    if earlier is not memory:
+                        found[earlier, memory].append((its_nth, nth))
+                places[frame].append((memory, nth))
+    return found
+
+
+def sentences_of(memory: Memory) -> Sentences:
+    return Sentences(memory.markdown.visible)
+
+
+def disputes(frames: dict[Memory, array[int]], alike: list[Pair]) -> Iterator[tuple[Pair, Clash]]:
+    """Each disagreement between memories that are alike, or between sentences that have one frame."""
+    sentences = lru_cache(maxsize=SAMPLE)(sentences_of)
+    for pair in alike:
+        one, other = sorted(pair.members, key=attrgetter("file", "line", "key"))
+        for clash in clashes(sentences(one), sentences(other)):
+            yield Pair(one, other, pair.similarity), clash
+    for (one, other), places in echoes(frames).items():
+        ours, theirs = zip(*places)
+        for clash in clashes(map(sentences(one).at, ours), map(sentences(other).at, theirs)):
+            yield Pair(one, other, 0.0), clash
+
+
+def find_conflicts(corpus: Corpus, close: list[Pair], instructions: list[Memory]) -> Iterator[Pair]:
+    """The disputes that are worth a warning. A record tells what was, and so contradicts nothing."""
+    series = Counter(map(series_name, corpus.texts))
+    guidance = {memory: corpus.frames[memory] for memory in corpus.texts if not is_record(memory)}
+    alike = [pair for pair in close if pair.similarity >= ALIKE and pair.members <= guidance.keys()]
+    frames = guidance | {source: array("q", map(hash, frames_of(spelled(source)))) for source in instructions}
+    for pair, clash in disputes(frames, alike):
+        one, other = pair.one, pair.other
+        if one not in guidance or (other in guidance and are_split(one, other)):
+            continue
+        if clash.how == "value" and are_two_things(one, other, series):
+            continue
+        leads = opens_with(one, clash.ours) and (other not in guidance or opens_with(other, clash.theirs))
+        if clash.how == "setting":  # The weakest sign: further down, two uses of one form look the same.
+            has_subject = leads or pair.similarity >= SAME
+        else:
+            has_subject = leads or len(clash.ours.says.frame) >= SUBJECT_WORDS * (1 - pair.similarity)
+        if has_subject and holds_now(one, clash.ours) and holds_now(other, clash.theirs):
+            yield pair._replace(kind="conflict", clash=clash)
+
+
+def links_to(one: Memory, other: Memory) -> bool:
+    return any(stem(link.target) == stem(other.key) for link in one.markdown.links)
+
+
+def figures(memory: Memory) -> frozenset[str]:
+    """The amounts and the numbered names in a short memory."""
+    says = parse_statement(memory.untitled_body[:CONTEXT])
+    return frozenset(filterfalse(str.isalpha, says.frame | says.values))
+
+
+def likeness(pair: Pair, rival: float, corpus: Corpus) -> str:
+    """The kind of a pair, or nothing. `rival` is the closest that either memory comes to a third."""
+    one, other, similarity = pair.one, pair.other, pair.similarity
+    words = corpus.vector(one).weights
+    if similarity < min(COPY, CLOSE_WORDS / len(words)) or len(words) < CLOSE_WORDS:
+        return ""
+    if len(other.untitled_body) < CONTEXT and diverge(figures(one), figures(other)):
+        return "" if in_series(one, other) else "close"
+    if links_to(one, other) and links_to(other, one):
+        return "close"
+    if similarity >= COPY:
+        return "same"
+    if in_series(one, other) or is_record(one) or is_record(other) or len(words) >= CATCH_ALL:
+        return "close"
+    if len(words.keys() & corpus.vector(other).weights.keys()) >= CONTAINED * len(words):
+        return "contained"
+    if similarity < max(ALIKE, ALIKE_WORDS / len(words), min(SAME, STANDS_OUT * rival)):
+        return "close"
+    return "same" if cosine(corpus.stress(one), corpus.stress(other)) >= SAME_STRESS else "close"
+
+
+def copy_key(memory: Memory, uses: Counter[str]) -> object:
+    """What is equal in two copies: the body, or all the text where the body is a placeholder."""
+    body = memory.untitled_body
+    if len(body) > CONTEXT or (uses[body] <= PLACEHOLDER_USES and len(content_words(body)) > 2):
+        return body
+    if len(content_words(memory.text)) > 1:
+        return " ".join(memory.text.split())
+    return memory
+
+
+def find_copies(memories: list[Memory]) -> dict[Memory, Memory]:
+    """Each exact copy with its first original, so that equal notes cost no more than different ones."""
+    uses = Counter(memory.untitled_body for memory in memories)
+    copies = {}
+    for first, *others in grouped(memories, lambda m: (copy_key(m, uses), m.meta.get("user_id"))).values():
+        copies.update({other: first for other in others if not are_split(first, other)})
+    return copies
+
+
+def find_pairs(texts: dict[Memory, str], instructions: list[Memory]) -> list[Pair]:
+    """Every conflict with a memory or an instruction, then every pair of memories that is close, closest first."""
+    copies = find_copies(list(texts))
+    corpus = Corpus({memory: text for memory, text in texts.items() if memory not in copies})
+    close = [pair for pair in corpus.pairs if pair.similarity >= CLOSE and not are_split(pair.one, pair.other)]
+    close.sort(key=attrgetter("similarity"), reverse=True)
+    pairs = list(find_conflicts(corpus, close, instructions))
+    pairs += [Pair(copy, original, 1.0, "same") for copy, original in copies.items()]
+    for first, *others in grouped(texts, lambda memory: memory.key.lower()).values():
+        pairs += [Pair(other, first, 1.0, "same") for other in others if other.repeated]
+    ranked = defaultdict(list)
+    for pair in close:
+        ranked[pair.one].append(pair)
+        ranked[pair.other].append(pair)
+    for pair in close:
+        nearest = ranked[pair.one][:2] + ranked[pair.other][:2]
+        rival = max((near.similarity for near in nearest if near is not pair), default=0.0)
+        if kind := likeness(pair, rival, corpus):
+            pairs.append(pair._replace(kind=kind))
+    return [first for first, *_ in grouped(pairs, attrgetter("members")).values()]
+
+
+# --- What the instructions say already --------------------------------------------------------------------------------
+
+MOST = 0.4  # The share of a memory's runs of three words that one source must have. A changed word breaks three.
+FEWEST_RUNS = 20  # Their number, which is more than one stock sentence has.
+PROBES = 20  # The runs that are tried first. Most memories have none of them in any source.
+OWN_WORDS = 3  # A title and a description may have this many new words and still add nothing.
+
+
+class Origin(NamedTuple):
+    source: Memory
+    start: Sentence | None  # Where the source begins to say all that the memory does. None if it says only most.
+
+
+def word_runs(words: list[str], step: int = 1) -> Iterator[tuple[str, str, str]]:
+    return zip(words[::step], words[1::step], words[2::step])
+
+
+def repeats(ours: Statement, theirs: Statement) -> bool:
+    is_within = ours.frame <= theirs.frame and ours.values <= theirs.values and ours.rejected <= theirs.rejected
+    return is_within and ours.negated == theirs.negated
+
+
+def first_repeated(memory: Memory, source: list[Sentence]) -> Sentence | None:
+    """Where the first sentence of a memory comes from, if all of them come from the source."""
+    first = None
+    for ours in Sentences(memory.body):
+        theirs = next((sentence for sentence in source if repeats(ours.says, sentence.says)), None)
+        if not theirs:
+            return None
+        first = first or theirs
+    return first
+
+
+def find_origins(texts: dict[Memory, str], sources: list[Memory]) -> Iterator[tuple[Memory, Origin]]:
+    """Each memory of which all or most stands in one source. A run counts for the first source that has it."""
+    said_by: dict[tuple[str, str, str], Memory] = {}
+    known = set(NOT_FRAME)
+    for source in reversed(sources):
+        words = spelled(source).split()
+        said_by.update(zip(word_runs(words), repeat(source)))
+        known.update(words)
+    sentences = lru_cache(maxsize=None)(lambda source: list(sentences_of(source)))
+    for memory, text in texts.items():
+        words = text.split()
+        if not any(map(said_by.get, word_runs(words, len(words) // PROBES + 1))):
+            continue
+        source, shared = Counter(filter(None, map(said_by.get, word_runs(words)))).most_common(1)[0]
+        new = set(words) - known
+        adds_nothing = len(new) <= OWN_WORDS and new.isdisjoint(content_words(memory.untitled_body))
+        if adds_nothing and (start := first_repeated(memory, sentences(source))):
+            yield memory, Origin(source, start)
+        elif shared >= max(FEWEST_RUNS, MOST * len(words)):
+            yield memory, Origin(source, None)
+
+
+@shared
+def wordings(store: Store) -> dict[Memory, str]:
+    return {memory: spelled(memory) for memory in store.current}
+
+
+def instructions_of(store: Store, *kinds: str) -> list[Memory]:
+    return [memory for memory, source in store.instructions.items() if source.kind in kinds]
+
+
+@shared
+def compared(store: Store) -> list[Pair]:
+    """The pairs among the store's memories. Its instructions and the facts in its index count only in conflicts."""
+    return find_pairs(wordings(store), instructions_of(store, "always") + inline_facts(store))
+
+
+@shared
+def compared_inline(store: Store) -> list[Pair]:
+    """The pairs among the facts in the index. Under two headings, two values are about two things."""
+    if not inline_facts(store):
+        return []
+    pairs = find_pairs({fact: spelled(fact) for fact in inline_facts(store)}, instructions_of(store, "always"))
+    return [
+        pair
+        for pair in pairs
+        if pair.one.section == pair.other.section
+        or pair.other in store.instructions
+        or (pair.clash.how == "negation" if pair.clash else len(content_words(pair.one.text)) >= ALIKE_WORDS)
+    ]
+
+
+@shared
+def in_conflict(store: Store) -> set[Memory]:
+    return {memory for pair in compared(store) if pair.clash for memory in pair.members}
+
+
+@shared
+def corrections(store: Store) -> set[Memory]:
+    """The memories in a conflict that are not known to be its older side."""
+    found = set()
+    for pair in compared(store):
+        if pair.clash:
+            newest = max(
+                store.last_touched(memory)[0] for memory in pair.members if memory.is_note or memory is pair.one
+            )
+            found |= {memory for memory in pair.members if memory.is_note and store.last_touched(memory)[0] == newest}
+    return found
 
 
 # --- Dismissals -------------------------------------------------------------------------------------------------------
@@ -4011,8 +4899,7 @@ def tidy_entry(store: Store, twins: list[Memory]) -> Tidied:
 def mergeable(entries: Sequence[Memory]) -> Iterator[list[Memory]]:
     """The entries by key. Those that contradict each other are for a person to settle, and stay apart."""
     for twins in grouped(entries, lambda entry: entry.key.lower()).values():
-        statements = [parse_statements(entry.text) for entry in twins[:10]]
-        if any(any(disagreements(*pair)) for pair in combinations(statements, 2)):
+        if any(any(clashes(Sentences(a.text), Sentences(b.text))) for a, b in combinations(twins[:10], 2)):
             yield from ([entry] for entry in twins)
         else:
             yield twins
@@ -4275,9 +5162,6 @@ def draft_diff(draft: Draft) -> bytes:
     return b"".join(parts)
 
 
-# --- Patches ----------------------------------------------------------------------------------------------------------
-
-
 def patch_for(store: Store, findings: list[Finding]) -> bytes:
     """One diff for all the findings. If that cannot be, the refusal names the ids at fault."""
     try:
@@ -4393,8 +5277,8 @@ def why_not_copied(store: Store, twin: Store, file: str) -> str:
         return reason
     if (said := gist(document)) and (same := files_by_gist(store).get(said)):
         return f"the repo store has the same text in {code(same)}"
-    if fate := world.repo.fate(nfc(file))[0]:
-        return f"git shows that it was {fate}, and a copy would undo that"
+    if fate := world.repo.fates([nfc(file)]).get(nfc(file)):
+        return f"git shows that it was {fate.describe()}, and a copy would undo that"
     if path := (former_notes(world) or {}).get(nfc(posixpath.basename(file)).casefold()):
         return f"the repo has had it as {code(path)}, on some branch or in another store"
     if mask_for(store)(f"{file} {document.text}") != f"{file} {document.text}" or any(find_secrets(document.text)):
@@ -4422,8 +5306,10 @@ def why_index_is_closed(store: Store) -> str:
 @shared
 def renamed_entries(store: Store) -> dict[str, Link]:
     """Each note that git shows was renamed, with the index's link to its old name."""
-    dead = (entry.link for entry in store.links.entries[store.index_file] if entry.listed and not entry.key)
-    return {link_fate(store, store.index_file, link)[1]: link for link in dead}
+    file = store.index_file
+    dead = {entry.link.target: entry.link for entry in store.links.entries[file] if entry.listed and not entry.key}
+    fates = link_fates(store, ((file, link) for link in dead.values()))
+    return {fate.new_path: dead[target] for (_, target), fate in fates.items()}
 
 
 def why_not_indexed(store: Store, note: Memory, line: str) -> str:
@@ -4443,6 +5329,7 @@ def why_not_indexed(store: Store, note: Memory, line: str) -> str:
 
 def plan_copies(store: Store, twin: Store) -> Iterator[Action]:
     planned: dict[str, str] = {}  # Two profile notes can clash with each other as well.
+    store.world.repo.fates(nfc(file) for file, own in profile_notes(store).items() if not own)  # All at once.
     for file, own in profile_notes(store).items():
         if not own:
             claims = [nfc(file).casefold(), "\0" + (gist(twin.documents[file]) or file)]
@@ -4572,18 +5459,23 @@ def a_twin(store: Store) -> str:
 
 
 def about(memory: Memory, message: str, **details: Any) -> Finding:
-    """A finding about a whole memory. One that shares its file with others is named in the message."""
-    if memory.is_note:
-        return Finding(memory.file, None, memory.key, message, **details)
-    return Finding(memory.file, memory.line, memory.key, f"{code(memory.key)}: {message}", **details)
+    """A finding about a whole memory. One that has a key of its own in a shared file is named in the message."""
+    if memory.key != memory.file:
+        message = f"{code(memory.key)}: {message}"
+    return Finding(memory.file, None if memory.is_note else memory.line, memory.key, message, **details)
 
 
 def within(memory: Memory, line: int | None, subject: str, message: str, **details: Any) -> Finding:
     """A finding about something that a memory says."""
     details.setdefault("identity", (memory.key, subject))
-    if not memory.is_note and not details.get("related"):
+    if memory.key != memory.file and not details.get("related"):
         details["related"] = [memory.key]
     return about(memory, message, **details)._replace(line=line, subject=subject)
+
+
+def identity_of(*memories: Memory) -> list[str]:
+    """A fact in the index has no key of its own, and goes by its text."""
+    return sorted(memory.fact or memory.key for memory in memories)
 
 
 def at_entry(store: Store, file: str, entry: Entry, message: str, *related: str, **details: Any) -> Finding:
@@ -4642,31 +5534,38 @@ def orphan(store: Store) -> Iterator[Finding | Unchecked]:
         yield Unchecked("Not every earlier index was read, so a removed line may go unnoticed.")
 
 
-POINTER = pattern(cues("see in read under at siehe voir dans ver en em", "见 見 参照 참고 →") + r"[ :*]*\Z")
-
-
 def is_absent(store: Store, file: str, entry: Entry) -> bool:
     """Whether an entry names neither a note nor another file. A `[[link]]` in a sentence is no entry."""
-    link, path, project = entry.link, link_path(file, entry.link.target), store.world.project
+    link, project = entry.link, store.world.project
     if entry.key or (link.kind == "wiki" and not entry.listed):
         return False
-    if link.kind == "name" and not entry.listed:  # A sentence may name any file: it must send the reader to a note.
-        markdown = store.markdown(file)
-        sent = POINTER.search(around(markdown.text, link.start, link.end)[0]) or TYPE_PREFIX.match(path)
-        if "/" in path or stem(path).isupper() or NOT_A_FILE.search(path):
-            return False
-        if not (sent or store.world.repo.last_change(path)) or says_gone(markdown, link.start, link.end):
-            return False
+    path = link_path(file, link.target)
+    if link.kind == "name" and not entry.listed and not points_to_a_note(store, file, link):
+        return False
     in_project = link.kind == "name" and project and project.has(path)
-    return not store.links.may_exist(file, link) and not in_project
+    return not in_project and not store.links.may_exist(file, link)
 
 
-def judge_entry(store: Store, file: str, same: list[Entry], ignored: bool) -> Finding:
+def points_to_a_note(store: Store, file: str, link: Link) -> bool:
+    """A sentence may name any file. Whether it sends the reader to this one as to a note."""
+    markdown, path = store.markdown(file), link_path(file, link.target)
+    if "/" in path or stem(path).isupper() or NOT_A_FILE.search(path):
+        return False
+    is_sent = last_meaning(around(markdown.text, link.start, link.end)[0], ["pointer"], "article")
+    if not (is_sent or TYPE_PREFIX.match(path) or path in store.world.repo.events):
+        return False
+    sentence = Memory(markdown, "", "")
+    return record_score(sentence, (link.start, link.end)) - record_score(sentence) < RECORD
+
+
+def judge_entry(store: Store, file: str, same: list[Entry], fate: Change | None, ignored: bool) -> Finding:
     """The finding for the entries of a file that have one absent target."""
     entry, repo = same[0], store.world.repo
-    target, (fate, now) = code(entry.link.target), link_fate(store, file, entry.link)
+    target, now = code(entry.link.target), fate.new_path if fate else mended_target(store, file, entry.link)
     if fate:
-        message = f"{target} was {fate}."
+        message = f"{target} was {fate.describe()}."
+    elif now:
+        message = f"{target} is not there, but {code(now)} is."
     elif ignored:
         return at_entry(store, file, entry, f"{target} is not here, but git ignores it.", severity=INFO)
     elif repo.git and not repo.is_partial:
@@ -4675,12 +5574,26 @@ def judge_entry(store: Store, file: str, same: list[Entry], ignored: bool) -> Fi
         message = f"{target} is not there."
     finding = at_entry(store, file, entry, message, now)
     if now:
-        is_listed = any((origin, now) in store.links.listed for origin in store.links.entries)
+        is_listed = (file, now) in store.links.listed and not entry.hook
         fix = Relink(file, [entry.link for entry in same], "" if is_listed and entry.listed else now)
         return finding._replace(fix=fix, step="Use the new name.")
     if entry.link.kind == "name" and not entry.listed:
         return finding._replace(step="Reword the sentence that names it.")
     return finding._replace(fix=Relink(file, [entry.link for entry in same]))
+
+
+def mended_target(store: Store, origin: str, link: Link) -> str:
+    """The file that a dead link would reach but for the number of its `../` or its letter case."""
+    tail, project = re.sub(r"^(?:\.\./)+", "", link_path("", link.target)).casefold(), store.world.project
+    if link.kind != "link":
+        return ""
+    if note := (store.whole or store).links.by_path.get(tail):
+        return note
+    if project and ("/" in tail or link.target.startswith("../")):
+        for path in (project.prefix + tail, f"{project.prefix}.claude/{tail}"):
+            if found := project.by_folded_path.get(path.casefold()):
+                return store_relative(store.world, path_between(project.prefix, found))
+    return ""
 
 
 def differs_in_case(origin: str, link: Link, key: str) -> str:
@@ -4705,8 +5618,9 @@ def missing_target(store: Store) -> Iterator[Finding]:
             fix = Relink(file, [entry.link], entry.key)
             yield at_entry(store, file, entry, message, entry.key, fix=fix, step="Match the case.")
     ignored = store.world.repo.ignored(link_path(file, target) for file, target in absent)
+    fates = link_fates(store, ((file, same[0].link) for (file, _), same in absent.items()))
     for (file, target), same in absent.items():
-        yield judge_entry(store, file, same, link_path(file, target) in ignored)
+        yield judge_entry(store, file, same, fates.get((file, target)), link_path(file, target) in ignored)
 
 
 def anchor(text: str, entry: Entry) -> str:
@@ -4868,21 +5782,60 @@ def over_budget(store: Store) -> Iterator[Finding]:
 
 @rule("index", WARNING, INDEX_CLEANUP, "Put the value in double quotes, or mend the block.")
 def frontmatter(store: Store) -> Iterator[Finding]:
-    """Frontmatter is unclosed or blank, or has a value that YAML would reject or cut at ` #`.
+    """Frontmatter is unclosed or blank, lacks a description, or has a value that YAML would reject or cut at ` #`.
 
-    Claude Code picks notes by name and description, and has blanked frontmatter that it could not parse. A note with
-    none is info. Malformed typed entries, mneme cells and mem0 records are reported here too.
+    Claude Code picks notes by name and description, and has blanked frontmatter that it could not parse. The patch
+    quotes the value, or takes the description from the index's hook. No frontmatter or no description is info.
+    Malformed typed entries, mneme cells and mem0 records are reported here too.
     """
     for memory in store.memories:
         for flaw in memory.flaws:
             if flaw.severity != INFO or not (memory.key in store.links.sub_indexes or why_unlisted(memory)):
-                yield flaw_finding(memory.file, flaw)._replace(identity=(memory.key, flaw.message))
+                is_value = memory.is_note and flaw.subject in memory.meta
+                fix = set_value(store, memory, flaw.subject, memory.meta[flaw.subject]) if is_value else None
+                yield flaw_finding(memory.file, flaw)._replace(identity=(memory.key, flaw.message), fix=fix)
+        if memory.is_note:
+            yield from description_faults(store, memory)
     for flaw in store.parsed.flaws:
         yield flaw_finding(store.index_file, flaw)
 
 
+STUB = pattern(r"(?i)(?:\S+ ){0,3}(?:PRs?|issue|pull request|ticket)|bug|fix|fixes")
+
+
 def flaw_finding(file: str, flaw: Flaw) -> Finding:
     return Finding(file, flaw.line, flaw.subject, flaw.message, severity=flaw.severity, step=flaw.step)
+
+
+def quoted(value: str) -> str:
+    return '"' + value.replace("\\", "\\\\").replace('"', '\\"') + '"'
+
+
+def set_value(store: Store, note: Memory, key: str, value: str) -> Fix | None:
+    """Put a value in double quotes in place of a field's, or if there is no such field add one."""
+    markdown, front = store.markdown(note.file), parse_frontmatter(store.documents[note.file].text)
+    if key not in front.fields:
+        at = markdown.line_starts[min(field.line for field in front.fields.values()) - 1]
+        return Replace(note.file, [Edit(at, at, f"{key}: {quoted(value)}\n")])
+    field = front.fields[key]
+    written = re.compile(r"[^:\n]*:([ \t]*" + r"\s*".join(map(re.escape, field.lines)) + ")")
+    match = written.match(markdown.text, markdown.line_starts[field.line - 1])
+    return Replace(note.file, [Edit(*match.span(1), f" {quoted(value)}")]) if match else None
+
+
+def description_faults(store: Store, note: Memory) -> Iterator[Finding]:
+    """A description that is missing, or that YAML has already cut at a ` #`. The index's hook can stand in."""
+    hook = next((entry.hook for entry in store.links.listed.get((store.index_file, note.file), ())), "")
+    said, hook = note.description, INLINE_LINK.sub(r"\1", hook).replace("**", "")
+    is_cut = said and (hook.startswith(f"{said} #") or STUB.fullmatch(said))
+    if is_cut:
+        message = f"Its description, {code(said)}, was cut at a ` #`."
+    elif not said and note.meta and not note.flaws and not why_unlisted(note):
+        message = "It has no description, so recall has only its name to go by."
+    else:
+        return
+    finding = within(note, 1, "description", message, severity=WARNING if is_cut else INFO, step="Write one line.")
+    yield finding._replace(fix=set_value(store, note, "description", hook) if len(hook) > len(said) else None)
 
 
 @rule("index", INFO, None, "Put what matters first, or split the note.")
@@ -4987,71 +5940,101 @@ def partial_view(store: Store) -> Iterator[Finding]:
 # --- backlinks --------------------------------------------------------------------------------------------------------
 
 
+NEAR_NAME = 0.87  # As alike as two names of eight letters that differ in one.
+
+
 @shared
 def sorted_names(store: Store) -> tuple[list[str], list[str]]:
     return sorted(store.links.by_loose_name), sorted(name[::-1] for name in store.links.by_loose_name)
 
 
-def nearly_named(store: Store, target: str) -> Memory | None:
+def nearly_named(store: Store, origin: Memory, link: Link) -> Memory | None:
     """A memory whose name is a slip of the pen away. It sorts next to the target, read forwards or backwards."""
     from difflib import get_close_matches
 
-    name, (forwards, backwards) = loose_name(target), sorted_names(store)
+    if link_path(origin.file, link.target).startswith("../"):
+        return None
+    name, (forwards, backwards) = loose_name(link.target), sorted_names(store)
     ahead, behind = bisect_left(forwards, name), bisect_left(backwards, name[::-1])
     near = forwards[max(0, ahead - 2) : ahead + 2] + [n[::-1] for n in backwards[max(0, behind - 2) : behind + 2]]
     near = [other for other in near if re.findall(r"\d+", other) == re.findall(r"\d+", name)]
-    return next((store.links.by_loose_name[other] for other in get_close_matches(name, near, 1, 0.87)), None)
+    return next((store.links.by_loose_name[other] for other in get_close_matches(name, near, 1, NEAR_NAME)), None)
 
 
 def dangling_links(store: Store) -> Iterator[tuple[Memory, Link]]:
-    """The links to notes that lead nowhere, but for entries, which are left to `missing-target`."""
+    """The links that lead nowhere, but for entries and for source files that went, which other rules report."""
     links = store.links
     dead = ((file, entry) for file, entry in links.all_entries() if not entry.key)
     entries = {(file, nfc(entry.link.target)) for file, entry in dead if entry.listed or entry.link.kind == "link"}
     for memory in [*store.memories, *store.index_as_note]:
         for link in memory.markdown.links:
+            if links.resolve(memory.file, link) or (memory.key, link.target) in entries:
+                continue
             is_to_note = link.kind == "wiki" or link.target.lower().endswith(".md")
-            is_live = not is_to_note or links.resolve(memory.file, link) or links.may_exist(memory.file, link)
-            if not is_live and (memory.key, link.target) not in entries:
+            if not links.may_exist(memory.file, link) and (is_to_note or mended_target(store, memory.file, link)):
                 yield memory, link
 
 
-def judge_link(store: Store, memory: Memory, link: Link) -> Finding:
-    fate, now = link_fate(store, memory.file, link)
-    near = None if fate or link_path(memory.file, link.target).startswith("../") else nearly_named(store, link.target)
+def judge_link(store: Store, memory: Memory, link: Link, fate: Change | None) -> Finding:
     shown = code(f"[[{link.target}]]" if link.kind == "wiki" else link.target)
     found = partial(within, memory, memory.line_at(link.start), link.target)
-    if near and near is not memory:
+    if fate:
+        now, evidence = fate.new_path, f"its target was {fate.describe()}"
+    elif now := mended_target(store, memory.file, link):
+        evidence = f"{code(now)} is there"
+    elif (near := nearly_named(store, memory, link)) and near is not memory:
         now, evidence = near.key, f"{code(near.key)} is nearly that name"
-    elif fate:
-        evidence = f"its target was {fate}"
     else:
         return found(f"{shown} leads nowhere.", severity=INFO, step="Write that note, or unlink it.")
-    fix = relink(store, memory, link.target, now) if not near or near.is_note else None
     step = "Point it there." if now else "Unlink it, or restore the note."
-    return found(f"{shown} leads nowhere; {evidence}.", related=[now] if now else [], fix=fix, step=step)
+    fix = relink(store, memory, link.target, now)
+    return found(f"{shown} leads nowhere; {evidence}.", related=list(filter(None, [now])), fix=fix, step=step)
 
 
 def relink(store: Store, memory: Memory, target: str, to: str) -> Fix | None:
-    if not memory.is_note:
+    if not memory.is_note or (memory.file != store.index_file and is_record(memory)):
         return None
     return Relink(memory.file, [link for link in store.markdown(memory.file).links if nfc(link.target) == target], to)
 
 
 @rule("backlinks", WARNING, STALE_REF, "Correct the link, or take it out.", needs=linked_memories)
 def broken_link(store: Store) -> Iterator[Finding]:
-    """A `[[link]]`, a relative link to a note or a mneme link resolves to nothing.
+    """A `[[link]]`, a relative link, a mneme link or an `@import` in the project's instructions leads nowhere.
 
-    `[[x]]` resolves by `name:`, then by filename, then by either without regard to case, separators and the type
-    prefix. With no deleted, renamed or nearly equal target it is only info, because Claude Code allows links to notes
-    that are not written yet.
+    `[[x]]` resolves by `name:`, filename, `title:` or `aliases:`, and then without regard to case, separators and the
+    type prefix. With no deleted, renamed or nearly equal target it is only info, because Claude Code allows links to
+    notes that are not written yet. The patch also mends a link that only has the wrong depth or letter case.
     """
-    for same in grouped(dangling_links(store), lambda pair: (pair[0].key, pair[1].target)).values():
-        yield judge_link(store, *same[0])
+    dead = [same[0] for same in grouped(dangling_links(store), lambda pair: (pair[0].key, pair[1].target)).values()]
+    fates = link_fates(store, ((memory.file, link) for memory, link in dead))
+    yield from (judge_link(store, memory, link, fates.get((memory.file, link.target))) for memory, link in dead)
     for memory in store.everything:
         for kind, target, line, required, _ in memory.relations:
             if required and not store.links.named(target):
                 yield within(memory, line, target, f"Its {code(kind)} names {code(target)}, which does not exist.")
+        if memory.key not in store.links.entries:
+            yield from links_in_the_wrong_case(store, memory)
+    if not store.whole and not store.place.file:
+        yield from (dead_import(store, source, link) for source, link in dead_imports(store.world))
+
+
+def links_in_the_wrong_case(store: Store, memory: Memory) -> Iterator[Finding]:
+    for link in {link.target: link for link in memory.markdown.links if link.kind == "link"}.values():
+        key = store.links.resolve(memory.file, link) or ""
+        if message := differs_in_case(memory.file, link, key):
+            fix = relink(store, memory, link.target, key)
+            yield within(memory, memory.line_at(link.start), link.target, message, related=[key], fix=fix)
+
+
+def dead_import(store: Store, source: Instruction, link: Link) -> Finding:
+    return Finding(
+        store_relative(store.world, source.name),
+        Markdown(source.document.text).line_at(link.start),
+        link.target,
+        f"{code(source.name)} imports {code(link.target)}, which is not there, so nothing loads.",
+        step="An import resolves from the folder of the file that holds it: correct it, or take it out.",
+        identity=(source.name, link.target),
+    )
 
 
 @rule("backlinks", WARNING, RESOLVE, "Record it on both sides, or on neither.", needs=linked_memories)
@@ -5070,160 +6053,171 @@ def one_sided_supersede(store: Store) -> Iterator[Finding]:
 
 # --- paths ------------------------------------------------------------------------------------------------------------
 
-SCRIPT_SUFFIXES = word_set("sh bash zsh ps1 bat cmd py rb pl js mjs cjs ts php")
-FILE_SUFFIXES = SCRIPT_SUFFIXES | word_set("""
-    md mdx rst txt json jsonl yml yaml toml ini cfg conf env xml csv sql html css scss tsx jsx vue svelte go rs c h cc
-    cpp hpp cs csproj java kt kts swift m scala dart ex exs lua r ipynb tf proto graphql gradle lock mk svg png pdf
-""")
-GONE = pattern(
-    cues(
-        "deleted deletion removed removal gone dropped renamed moved replaced retired deprecated obsolete superseded "
-        "formerly former previously used_to no_longer migrated extracted folded (?:merged|split|consolidated)_into "
-        "(?:does_not|doesn't|never)_exist(?:ed)? there_is_no gelöscht entfernt umbenannt verschoben ersetzt früher "
-        "ehemals nicht_mehr supprimée?s? renommée?s? déplacée?s? remplacée?s? n'existe_plus eliminad[oa]s? "
-        "borrad[oa]s? renombrad[oa] movid[oa] ya_no removid[oa]s? renomead[oa] não_existe",
-        "删 刪 移除 废弃 廢棄 改名 重命名 已迁移 迁移[到至] 不存在 没有了 取代 削除 廃止 삭제 제거 폐기 대체 "
-        "(?:통합|이전|이동)[됨되했된] (?<![가-힣])구(?![가-힣]) ~~",
-    )
-)
-# These say so only right before the path.
-NOT_THERE = pattern(
-    cues(
-        "no not never without create delete remove replaces e\\.g\\. such_as like planned was old legacy instead_of",
-        "旧的?",
-    )
-    + r"(?: (?:a|an|new|the|separate))?[ *]*\Z"
-)
+WRITTEN_AFTER = 1  # A sign from git: a note begun after a path went is more likely to tell of it than to rely on it.
+MANY_NAMESAKES = 3  # A path that ends this many removed ones could mean any of them, or none.
+PLACES_READ = 20  # Of one note's mentions of one thing.
+FEW_CITED, FEW_PRESENT = (
+    20,
+    0.2,
+)  # With this many files cited and under this share there, it is another project's store.
+LIVES_ON = "/"  # For a former path: it went behind a symlink or into a submodule, so it may well be there.
 
 
-def says_gone(markdown: Markdown, start: int, end: int) -> bool:
-    """Whether the words around a path say that it is not there: beside it, or in the heading or lead-in above."""
-    before, after = around(markdown.prose, start, end)
-    if NOT_THERE.search(before) or re.match(f"[ *]*(?:→|->)[ *]*{HIDDEN}", after):
-        return True
-    above = markdown.prose[max(0, start - 4 * CONTEXT) : start].split("\n")[::-1]
-    lead_in = next((line for line in above if line.strip() and not ITEM.match(line)), "") if ITEM.match(before) else ""
-    lead_in = lead_in if lead_in.rstrip("* ").endswith((":", "：")) else ""
-    before, after = before.rpartition(". ")[2], ". ".join(after.split(". ")[:2])  # This sentence and the next.
-    return bool(GONE.search(f"{before} {after}\n{lead_in}\n{markdown.heading_above(start)}"))
+class Absence(NamedTuple):
+    """A path that guidance names and the project lacks."""
+
+    mention: Mention
+    fate: Change | None  # None if git never saw it.
 
 
-def is_file_name(path: str) -> bool:
-    name, _, suffix = path.rpartition("/")[2].rpartition(".")
-    return bool(name) and suffix.lower() in FILE_SUFFIXES
-
-
-class Citation(NamedTuple):
-    memory: Memory
-    token: str
-    path: str
-    offset: int
-    went: str = ""  # The evidence that it is gone.
-    now: str = ""  # Its path now, where git shows that.
-
-
-def cited_paths(store: Store, tree: Repo) -> Iterator[Citation]:
-    """The backticked tokens that could be paths in this project. In the index, a note's name is an entry instead."""
-    entries = {
-        entry.start for entry in store.links.entries[store.index_file] if entry.listed or "/" not in entry.link.target
-    }
-    for memory in [*store.current, *store.index_as_note]:
-        for offset, token in memory.markdown.spans() if "`" in memory.text else ():
-            path = repo_path(token, tree) if "." in token or "/" in token or "\\" in token else ""
-            is_entry = memory.key == store.index_file and offset in entries
-            if path and not is_entry:
-                yield Citation(memory, token, path, offset)
-
-
-def with_evidence(cited: Citation, tree: Repo) -> Citation:
-    """Look for a sign that a missing path was once there."""
-    matches = ending_in(cited.path, tree.removed_by_name)
-    if tree.prefix + cited.path in matches:
-        matches = [tree.prefix + cited.path]
-    if tree.git and cited.path == cited.token and "/" not in cited.path:  # A dotted name is rarely meant as a folder.
-        matches = [match for match in matches if match in tree.git.removals]
-    if tree.git and 0 < len(matches) < 3:  # A name that many files have had could be any of them, or none.
-        old, removals = matches[0], tree.git.removals
-        change = removals.get(old) or next(change for path, change in removals.items() if path.startswith(f"{old}/"))
-        now = tree.follow(old, removals) if not matches[1:] else ""
-        now = now[len(tree.prefix) :] if now.startswith(tree.prefix) else ""
-        return cited._replace(went=f"was {change.describe(now)}", now=now)
-    if ending_in(cited.path, tree.by_name):  # Git tracks it, and the disk lacks it.
-        return cited._replace(went=f"was {UNCOMMITTED_DELETION.describe()}")
-    words, folder = own_words(cited.path), posixpath.dirname(cited.path)
-    if len(words) > 2 and folder and is_file_name(cited.path) and tree.has(folder):
-        alike = tree.by_own_words.get(words, [])
-        if len(alike) == 1 and tree.on_disk(alike[0]):
-            return cited._replace(went=f"is not in that folder, and seems to have moved to {code(alike[0])}")
-    return cited
-
-
-def unexcused(missing: list[Citation]) -> list[Citation]:
-    """Each memory's first citation of each token, unless it says anywhere that the file is gone."""
-    found: list[Citation] = []
-    for same in grouped(missing, lambda cited: (cited.memory, posixpath.basename(cited.path))).values():
-        if not any(says_gone(c.memory.markdown, c.offset, c.offset + len(c.token) + 2) for c in same[:20]):
-            found += (citations[0] for citations in grouped(same, lambda cited: cited.token).values())
-    return found
+def paths_in(store: Store, project: Repo, memory: Memory) -> Iterator[Mention]:
+    """The mentions that could be paths in this project. A link to a Markdown file is left to `broken-link`."""
+    for mention in path_mentions(memory):
+        token = mention.token
+        if mention.kind == "link":
+            token = "" if token.lower().endswith(".md") else project_path(store.world, memory.file, token)
+        if path := repo_path(token, project):
+            yield mention._replace(path=path)
 
 
 @shared
-def missing_paths(store: Store) -> tuple[list[Citation], list[Unchecked]]:
-    """The cited paths that are not there, though neither git nor their notes say that they should not be."""
-    if not (tree := store.world.project):
-        return [], []
-    cited, gaps = list(cited_paths(store, tree)), []
-    paths = {citation.path for citation in cited}
-    absent = {path for path in paths if not store.world.has(path) and not tree.has(path)}
-    missing = unexcused([citation for citation in cited if citation.path in absent])
-    ignored = tree.ignored({citation.path for citation in missing})
-    missing = [citation for citation in missing if citation.path not in ignored]
-    files = set(filter(is_file_name, paths))
-    if len(files) >= 20 and 5 * len(files - absent) < len(files):
-        share = f"{len(files - absent)} of the {len(files)} cited files"
-        gaps.append(Unchecked(f"Only {share} are in this project, so the store describes another tree."))
-        missing = [citation for citation in missing if tree.git and tree.prefix + citation.path in tree.git.removals]
-    if not tree.git:
-        cause = "The project is not in git" if store.settings.use_git else "Git was turned off"
-        gaps.append(Unchecked(f"{cause}, so deleted and renamed files are not recognised."))
-    if not tree.complete:
-        gaps.append(Unchecked(f"Only the first {MAX_FILES:,} files of the project were listed."))
-    return [with_evidence(citation, tree) for citation in missing], gaps
+def cited_paths(store: Store, project: Repo) -> list[Mention]:
+    """In the index, a note's name is an entry instead."""
+    own = store.links.entries[store.index_file]
+    entries = {(store.index_file, entry.link.at) for entry in own if entry.listed or "/" not in entry.link.target}
+    mentions = (paths_in(store, project, memory) for memory in [*store.current, *store.index_as_note])
+    return [mention for mention in chain(*mentions) if (mention.memory.key, mention.start) not in entries]
 
 
-def dead_file_findings(store: Store, tree: Repo, entry: Memory) -> Iterator[Finding]:
-    dead = [(item, line) for item, line in entry.cited if item in dead_files(store)]
-    prune = (
-        {"proposal": PRUNE, "step": "All its files are gone: drop the entry."} if len(dead) == len(entry.cited) else {}
-    )
-    for item, line in dead:
-        went = with_evidence(Citation(entry, item, listed_path(store, item), 0), tree).went
-        yield within(entry, line, item, f"{code(item)} in its `Files` {went or 'is not there'}.", **prune)
+def former_path(mention: Mention, project: Repo, history: History) -> str:
+    """The one path that git saw go and that a mention can mean, from the top of the repo."""
+    exact = project.prefix + mention.path
+    matches = ending_in(mention.path, project.removed_by_name)
+    if "/" not in mention.path:  # One word means a folder only if it is written as one, and then from the root.
+        is_folder = mention.token != mention.path
+        matches = [match for match in matches if match in history.removals or (is_folder and match == exact)]
+    if exact in matches:
+        matches = [exact]
+    if not 0 < len(matches) < MANY_NAMESAKES:
+        return next(iter(ending_in(mention.path, project.by_name)), "")  # Git tracks it, and the disk lacks it.
+    for match in matches:
+        if is_behind_symlink(project, match) or SUBMODULES_CHANGED in history.last_removal(match).diff:
+            return LIVES_ON
+    return matches[0]
+
+
+def is_checkable(mention: Mention) -> bool:
+    """Whether a mention is surely of a file, even if git never saw one."""
+    path = mention.path
+    is_library = re.fullmatch(r"[A-Za-z]+\.js", path)  # Such as Node.js.
+    is_script = path.rpartition(".")[2] in SCRIPT_SUFFIXES and not is_library
+    return mention.kind == "span" and is_file_name(path) and ("/" in path or is_script) and "[" not in path
+
+
+def is_guidance(mentions: Sequence[Mention], head_start: int = 0) -> bool:
+    """Whether a memory presents something as current wherever it mentions it."""
+    return all(head_start + mention.score() < RECORD for mention in mentions[:PLACES_READ])
+
+
+def is_written_after(store: Store, memory: Memory, former: str) -> bool:
+    repo = store.world.repo
+    versions = repo.events.get(nfc(memory.file))
+    if not versions or not repo.history or not former or not repo.history.files_of(former):
+        return False
+    return repo.history.last_removal(former).time <= versions[-1].commit.time
+
+
+def describes_another_tree(store: Store, project: Repo) -> str:
+    mentions = cited_paths(store, project)
+    files = {mention.path for mention in mentions if mention.kind == "span" and is_file_name(mention.path)}
+    present = files - absent_paths(store, project)
+    if len(files) >= FEW_CITED and len(present) < FEW_PRESENT * len(files):
+        return f"Only {len(present)} of the {len(files)} cited files are in this project, so it describes another tree."
+    return ""
+
+
+@shared
+def absent_paths(store: Store, project: Repo) -> set[str]:
+    paths = {mention.path for mention in cited_paths(store, project)}
+    return {path for path in paths if not project.has(path) and not store.world.has(path)}
+
+
+@shared
+def absences(store: Store, project: Repo) -> list[Absence]:
+    """Each memory's first mention of each path that is not there, though neither it nor git gives a reason why."""
+    absent, history = absent_paths(store, project), project.history
+    missing = (mention for mention in cited_paths(store, project) if mention.path in absent)
+    former = {mention: former_path(mention, project, history) if history else "" for mention in missing}
+    kept = [mention for mention, path in former.items() if path != LIVES_ON and (path or is_checkable(mention))]
+    if describes_another_tree(store, project):
+        kept = [mention for mention in kept if former[mention] == project.prefix + mention.path]
+    found: list[Mention] = []
+    for same in grouped(kept, lambda mention: (mention.memory, posixpath.basename(mention.path))).values():
+        if is_guidance(same, WRITTEN_AFTER * is_written_after(store, same[0].memory, former[same[0]])):
+            found += (mentions[0] for mentions in grouped(same, attrgetter("token")).values())
+    ignored = project.ignored({mention.path for mention in found})
+    sought = {m: former[m] and path_between(project.prefix, former[m]) for m in found if m.path not in ignored}
+    fates = project.fates(filter(None, sought.values()))
+    return [Absence(mention, fates.get(path)) for mention, path in sought.items()]
+
+
+def new_path_fix(store: Store, project: Repo, mention: Mention, now: str) -> Fix | None:
+    """Use a path's new name wherever a note has the old one. A link's label changes only with its target."""
+    if not mention.memory.is_note:
+        return None
+    file, edits = mention.memory.file, list[Edit]()
+    markdown = store.markdown(file)
+    links = {link.start: link for link in markdown.links}
+    labels = [match.span() for match in INLINE_LINK.finditer(markdown.prose)]
+    for place in paths_in(store, project, Memory(markdown, file, file)):
+        if place.path == mention.path and place.kind == "link":
+            edits += retargeted(file, links[place.start], store_relative(store.world, now))
+        elif place.path == mention.path and not any(start < place.start < end for start, end in labels):
+            token = nfc(place.token).replace("\\", "/")
+            lead = "./" if token.startswith("./") else ""  # A shell needs it.
+            edits.append(Edit(place.start, place.end, lead + now + token.partition(place.path)[2]))
+    return Replace(file, edits) if edits else None
+
+
+def dead_file_findings(store: Store, project: Repo) -> Iterator[Finding]:
+    fates = project.fates(listed_path(store, item) for item in dead_files(store))
+    for entry in store.current:
+        dead = [(item, line) for item, line in entry.cited if item in dead_files(store)]
+        for item, line in dead:
+            fate = fates.get(listed_path(store, item))
+            went = f"was {fate.describe()}" if fate else "is not there"
+            finding = within(entry, line, item, f"{code(item)} in its `Files` {went}.")
+            if len(dead) == len(entry.cited):
+                finding = finding._replace(proposal=PRUNE, step="All its files are gone: drop the entry.")
+            yield finding
 
 
 @rule("paths", WARNING, STALE_REF, "Correct the path, or drop what the note says about it.", needs=a_project)
 def stale_path(store: Store) -> Iterator[Finding | Unchecked]:
-    """A backticked path is not there, and evidence says that it went.
+    """Guidance names a path that is not there, and git shows that it went.
 
-    A path exists if it does from the root or the store, or ends a path in the project. The evidence is a deletion or a
-    rename in git, or a file of the same distinctive name in another folder. Ignored, generated, absolute and home
-    paths, globs and URLs are never stale, and neither is a path that the note itself says is gone. Any missing file in
-    a typed entry's `Files` counts.
+    The path may be in backticks, in a command, in a sentence or a link's target. It exists if it does from the root or
+    the store, or ends a path in the project. Ignored, generated, absolute and home paths, globs and URLs are never
+    stale, and neither is a path in a record of what happened. Any missing file in a typed entry's `Files` counts.
     """
-    for memory, token, path, offset, went, now in missing_paths(store)[0]:
-        finding = within(memory, memory.line_at(offset), token, f"{code(token)} {went}.")
-        if now and memory.is_note:
-            new_token = now + token.replace("\\", "/").partition(path)[2]
-            markdown = store.markdown(memory.file)
-            spans = ((markdown.text.index(span, at), span) for at, span in markdown.spans() if nfc(span) == token)
-            fix = Replace(memory.file, [Edit(at, at + len(span), new_token) for at, span in spans])
-            yield finding._replace(related=[now], fix=fix, step="Use the new path.")
-        elif went:
+    project = cast("Repo", store.world.project)
+    for mention, fate in absences(store, project):
+        if fate:
+            memory, token, now = mention.memory, mention.token, fate.new_path
+            finding = within(memory, memory.line_at(mention.start), token, f"{code(token)} was {fate.describe()}.")
+            meanings = ending_in(mention.path, project.removed_by_name)
+            if now and not now.startswith("../") and (len(meanings) == 1 or project.prefix + mention.path in meanings):
+                fix = new_path_fix(store, project, mention, now)
+                finding = finding._replace(related=finding.related or [now], fix=fix, step="Use the new path.")
             yield finding
-    for memory in store.current:
-        if memory.cited and store.world.project:
-            yield from dead_file_findings(store, store.world.project, memory)
-    yield from missing_paths(store)[1]
+    yield from dead_file_findings(store, project)
+    if reason := describes_another_tree(store, project):
+        yield Unchecked(reason)
+    if not project.git:
+        cause = "The project is not in git" if store.settings.use_git else "Git was turned off"
+        yield Unchecked(f"{cause}, so deleted and renamed files and names are not recognised.")
+    if not project.complete:
+        yield Unchecked(f"Only the first {MAX_FILES:,} files of the project were listed.")
     yield from store.world.git_gaps()
 
 
@@ -5233,269 +6227,52 @@ def unverified_path(store: Store) -> Iterator[Finding]:
 
     It may live on a server or in another repo, so this only asks for a check.
     """
-    for memory, token, path, offset, went, _ in missing_paths(store)[0]:
-        is_library = re.fullmatch(r"[A-Za-z]+\.js", path)  # Such as Node.js.
-        is_script = path.rpartition(".")[2] in SCRIPT_SUFFIXES and not is_library
-        if not went and is_file_name(path) and ("/" in path or is_script) and "[" not in path:
-            yield within(memory, memory.line_at(offset), token, f"{code(token)} is not in this project.")
+    for mention, fate in absences(store, cast("Repo", store.world.project)):
+        if not fate:
+            memory, token = mention.memory, mention.token
+            yield within(memory, memory.line_at(mention.start), token, f"{code(token)} is not in this project.")
 
 
-# --- duplicates: comparing memories -----------------------------------------------------------------------------------
-
-LARGE_STORE = 500  # Above this many memories, thoroughness gives way to speed; see `Corpus`.
-SAMPLE = 100  # In a large store: the fewest memories in which words are counted,
-RARE_WORDS = 12  # the words of each that are looked for in the others,
-OPENING_SENTENCES = 2  # and the sentences.
-CROWD = 16  # Memories met through one word: those nearest in length. A word in more of them says little.
-NEIGHBOURS = 5  # The closest memories with which each is compared in full.
-CLOSE, SAME, NEARLY_EQUAL = 0.25, 0.4, 0.8  # The similarity of notes on one topic, of duplicates, and of copies.
-CATCH_ALL = 600  # Notes with this many different words are alike by their sheer length.
-SPLIT_SUFFIX = pattern(r"(?i)[_ .-](?:history|archive|details?|part[_ -]?\d+)$")
+def written_at(store: Store, history: History, memory: Memory) -> Commit | None:
+    """The commit that the code was at when a memory was last written."""
+    if store.world.repo.history is history and (commit := last_writings(store).get(memory.file)):
+        return commit
+    saved = store.documents[memory.file].mtime
+    if memory.recorded and not memory.is_note:
+        saved = datetime.combine(memory.recorded, datetime.max.time()).timestamp()
+    return next((commit for commit in history.commits if commit.time <= saved), None)
 
 
-class Pair(NamedTuple):
-    one: Memory
-    other: Memory
-    similarity: float
-    kind: str = ""  # "same", "contained" if `other` holds what `one` says, or empty if they are only close.
-    clash: tuple[Statement, Statement] | None = None
+@rule("paths", WARNING, STALE_REF, "Find what replaced it, or drop what the note says about it.", needs=a_project)
+def stale_symbol(store: Store) -> Iterator[Finding | Unchecked]:
+    """Guidance names something that the code had when the note was written, and has no longer.
 
-
-def series_name(memory: Memory) -> str:
-    return re.sub(r"\d+", "0", stem(memory.file))
-
-
-class Corpus:
-    """How rare each word is in a store, and which of its memories are worth comparing.
-
-    Comparing all pairs would take minutes on a large store. Two memories meet only if they share rare words, or a
-    sentence that is the same but for its negation and its values.
+    It may be an identifier of several words, an npm script, a make target or a slash command, in backticks. A name
+    that the code never defined, or only in tests, is left alone, and so is one in a record of what happened. At most
+    16 MiB of older code is read.
     """
-
-    def __init__(self, memories: list[Memory]) -> None:
-        self.memories, self.is_large = memories, len(memories) > LARGE_STORE
-        sample = memories[:: min(30, len(memories) // SAMPLE)] if self.is_large else memories
-        self.frequency = Counter(chain.from_iterable(content_words(memory.markdown.visible) for memory in sample))
-        total = len(sample) + 10  # As if there were a few more, so that shared words still count in a store of two.
-        self.rarity = [math.log(total / (holders + 0.5)) for holders in range(total)]
-        self.common = STOP_WORDS | {word for word, holders in self.frequency.items() if holders > 1}
-        self.vector = lru_cache(LARGE_STORE)(lambda memory: self.weights(memory.markdown.visible))
-        self.statements = lru_cache(LARGE_STORE // 5)(lambda memory: parse_statements(memory.markdown.visible))
-
-    @cached_property
-    def series(self) -> Counter[str]:
-        return Counter(map(series_name, self.memories))
-
-    def weights(self, text: str) -> dict[str, float]:
-        """TF-IDF."""
-        rarity, frequency = self.rarity, self.frequency.get
-        return {
-            word: rarity[frequency(word, 0)] * (1 + math.log(times) if times > 1 else 1)
-            for word, times in Counter(wording(text).split()).items()
-            if word not in STOP_WORDS
-        }
-
-    def telling_words(self, text: str) -> list[str]:
-        """The words by which a memory is matched. Ties go by the alphabet, so that two copies choose alike."""
-        words = set(text.split())
-        if self.is_large and len(rare := words - self.common) >= RARE_WORDS:
-            return sorted(rare)[:RARE_WORDS]
-        usable = (words if self.is_large else words & self.common) - STOP_WORDS
-        return sorted(sorted(usable), key=self.frequency.__getitem__)[: RARE_WORDS if self.is_large else CATCH_ALL]
-
-    def candidates(self, instructions: list[Memory]) -> dict[tuple[int, int], bool]:
-        """The pairs that meet, by position, and whether they met by a sentence."""
-        met: dict[tuple[int, int], bool] = {}
-        holders: dict[str, deque[int]] = defaultdict(lambda: deque(maxlen=CROWD))
-        wordings: dict[int, dict[int, int]] = defaultdict(dict)  # For each frame, who first worded it each way.
-        for nth, memory in enumerate([*self.memories, *instructions]):
-            text, is_memory = wording(sentence_lines(memory.markdown.visible)), nth < len(self.memories)
-            if is_memory:
-                crowds = list(map(holders.__getitem__, self.telling_words(text)))
-                met.update(((earlier, nth), False) for earlier in self.neighbours(crowds))
-                for crowd in crowds:
-                    crowd.append(nth)
-            for frame, line in islice(frames(text), OPENING_SENTENCES if self.is_large and is_memory else None):
-                wordings[frame].setdefault(line if is_memory else -1, nth)
-        for ways in wordings.values():
-            if 1 < len(ways) <= 4:  # A sentence worded in more ways is a template, and its values are meant to differ.
-                met.update(dict.fromkeys(combinations(sorted(set(ways.values())), 2), True))
-        return met
-
-    def neighbours(self, crowds: list[deque[int]]) -> list[int]:
-        """The memories that are in most of the crowds for their length, each crowd being the holders of one word."""
-        least = min(len(crowds), max(2, len(crowds) // 3 if self.is_large else 0))
-        hits = Counter(chain.from_iterable(crowds))
-        if max(hits.values(), default=0) < least:
-            return []
-        shares = {nth: times / len(self.memories[nth].text) ** 0.5 for nth, times in hits.items() if times >= least}
-        return sorted(shares, key=shares.__getitem__)[-NEIGHBOURS:]
+    project = store.world.project
+    if not project or not project.history:
+        return
+    if any(project.files.values()):
+        yield Unchecked("The checkout is sparse, so names were not checked against the code.")
+        return
+    cited, commits = {}, {}
+    for memory in [*store.current, *store.index_as_note]:
+        names = grouped(name_mentions(memory), lambda mention: Name(mention.kind, mention.token))
+        if names and not is_record(memory) and (commit := written_at(store, project.history, memory)):
+            cited[memory], commits[memory] = names, commit
+    for memory, name, holder in vanished_names(project, project.history, cited, commits):
+        if is_guidance(cited[memory][name]):
+            then = f"was in {code(holder)} at {commits[memory].id[:7]} on {commits[memory].day}, when this was written"
+            message = f"{code(name.text)} {then}, and is no longer in the code."
+            yield within(memory, memory.line_at(cited[memory][name][0].start), name.text, message)
+    yield from store.world.git_gaps()
 
 
-def frames(text: str) -> Iterator[tuple[int, int]]:
-    """For each line of a wording, a hash of what it is about and a hash of how it is worded."""
-    for line in re.finditer(r"\w[^\n]*", text):
-        words = line[0].split()
-        if frame := frame_of(words):
-            yield hash(frame), hash(tuple(words))
+# --- duplicates -------------------------------------------------------------------------------------------------------
 
-
-def cosine(one: dict[str, float], other: dict[str, float]) -> float:
-    product = math.fsum(one[word] * other[word] for word in one.keys() & other.keys())
-    return product and product / math.hypot(*one.values()) / math.hypot(*other.values())
-
-
-def coverage(one: dict[str, float], other: Collection[str]) -> float:
-    return math.fsum(weight for word, weight in one.items() if word in other) / (math.fsum(one.values()) or 1)
-
-
-def parts(memory: Memory) -> list[str]:
-    """The sections of a memory, or else its paragraphs."""
-    text, starts = memory.markdown.visible, [start for start, _, _ in memory.markdown.headings]
-    return [text[start:end] for start, end in zip([0, *starts], [*starts, len(text)])] if starts else text.split("\n\n")
-
-
-def name_words(memory: Memory) -> list[str]:
-    return without_type(stem(memory.key).lower()).replace("-", "_").replace(" ", "_").split("_")
-
-
-def share_a_subject(one: Memory, other: Memory, corpus: Corpus) -> bool:
-    """Whether their names and descriptions are alike. `mail_agent` and `chat_agent` are two things of one kind."""
-    names = name_words(one), name_words(other)
-    if len(names[0]) == len(names[1]) > 1 and names[0][1:] == names[1][1:]:
-        return False
-    summaries = (corpus.weights(" ".join([memory.description, *name])) for memory, name in zip((one, other), names))
-    return bool(one.description and other.description) and cosine(*summaries) >= 0.2
-
-
-def likeness(small: Memory, large: Memory, similarity: float, corpus: Corpus) -> str:
-    """The kind of a pair. A few shared words make short texts alike, so the shorter they are, the more it takes."""
-    ours, theirs = corpus.vector(small), corpus.vector(large)
-    margin, covered = 1.5 / (len(ours) + 1), coverage(ours, theirs)
-    if (similarity >= NEARLY_EQUAL and len(ours) > 1) or (small.repeated and small.key.lower() == large.key.lower()):
-        return "same"
-    if len(large.text) < CONTEXT and len(ours) > 2:  # Short enough to be one statement in two spellings.
-        claims = [{said[2:] for said in corpus.statements(memory)} for memory in (small, large)]
-        if claims[0] and claims[0] == claims[1]:
-            return "same"
-    if covered >= 0.9 and len(ours) > 2 and (len(ours) >= 20 or len(theirs) <= 4 * len(ours)):
-        return "contained"
-    if min(len(ours), len(theirs)) >= CATCH_ALL:
-        return ""
-    if similarity >= SAME + margin or (similarity >= CLOSE + 2 * margin and share_a_subject(small, large, corpus)):
-        return "same"
-    if covered >= SAME and any(cosine(ours, corpus.weights(part)) >= SAME + 0.05 + 2 * margin for part in parts(large)):
-        return "contained"
-    return ""
-
-
-ENVIRONMENTS = word_set("dev local staging prod production windows linux macos android ios")
-
-
-def kinship(one: Memory, other: Memory) -> str:
-    """Why two memories may be alike on purpose.
-
-    "split": `X` and `X_history`, `db_staging` and `db_prod`, or the records of two users. "series": their names differ
-    only by a number or a date.
-    """
-    if not one.is_note or not other.is_note:
-        return "split" if one.meta.get("user_id") != other.meta.get("user_id") else ""
-    names = {stem(one.file), stem(other.file)}
-    if len(names) == 1:
-        return ""
-    if any(map(SPLIT_SUFFIX.search, names)) and len({loose_name(SPLIT_SUFFIX.sub("", name)) for name in names}) == 1:
-        return "split"
-    ours, theirs = (ENVIRONMENTS.intersection(name_words(memory)) for memory in (one, other))
-    if ours - theirs and theirs - ours:
-        return "split"
-    return "series" if series_name(one) == series_name(other) else ""
-
-
-def are_parallel(one: Memory, other: Memory) -> bool:
-    """Whether two short notes differ only in naming themselves or each other, as two uses of a template do."""
-    if not one.is_note or max(len(one.text), len(other.text)) > 2 * CONTEXT:
-        return False
-    names = set(wording(" ".join([*name_words(one), *name_words(other), stem(one.file), stem(other.file)])).split())
-    ours, theirs = (wording(memory.untitled_body).split() for memory in (one, other))
-    changed = [pair for pair in zip(ours, theirs) if pair[0] != pair[1]]
-    return len(ours) == len(theirs) and bool(changed) and names.issuperset(chain(*changed))
-
-
-def find_clash(one: Memory, other: Memory, similarity: float, corpus: Corpus) -> tuple[Statement, Statement] | None:
-    """Two statements that disagree. The less else the memories share, the more words the statements must."""
-    for ours, theirs in disagreements(corpus.statements(one), corpus.statements(other)):
-        sides = ((one, ours), (other, theirs))
-        is_all = any(len(memory.untitled_body) < len(said.text) + 4 for memory, said in sides)
-        is_gist = any(said.text in f"{m.description} {m.untitled_body[: len(said.text) + 4]}" for m, said in sides)
-        is_story = any(YEAR.search(said.text) or said.text.startswith(("**Why", "|")) for _, said in sides)
-        if similarity >= NEARLY_EQUAL:
-            least = 1
-        elif is_gist:
-            least = 3 if is_story else 1 if is_all or similarity >= CLOSE / 2 else 2
-        else:
-            least = sys.maxsize if is_story else 3 if similarity >= CLOSE else 4
-        if len(ours.frame & theirs.frame) >= least:
-            return ours, theirs
-    return None
-
-
-def compare_pair(one: Memory, other: Memory, corpus: Corpus, echoes: bool) -> Pair | None:
-    one, other = sorted((one, other), key=lambda memory: (memory.file, memory.line or 0, memory.key))
-    kin, similarity = kinship(one, other), cosine(corpus.vector(one), corpus.vector(other))
-    if kin == "split":
-        return None
-    if (echoes or similarity >= CLOSE) and (clash := find_clash(one, other, similarity, corpus)):
-        # The values of a dated or a long series are meant to differ.
-        is_log = kin == "series" and (YEAR.search(one.file.replace("_", " ")) or corpus.series[series_name(one)] > 2)
-        return None if is_log and clash[0].negated == clash[1].negated else Pair(one, other, similarity, clash=clash)
-    if (kin == "series" and similarity < NEARLY_EQUAL) or are_parallel(one, other):
-        return None
-    small, large = sorted((one, other), key=lambda memory: len(memory.text))
-    kind = likeness(small, large, similarity, corpus)
-    return Pair(small, large, similarity, kind) if kind or similarity >= CLOSE else None
-
-
-def set_copies_aside(memories: list[Memory]) -> tuple[list[Memory], list[Pair]]:
-    """Pair each exact copy with its first original alone, so that equal notes cost no more than different ones.
-
-    A short body that many memories have is a placeholder, and then their descriptions must be equal too.
-    """
-    originals, copies, bodies = [], [], [memory.untitled_body for memory in memories]
-    short = Counter(body for body in bodies if len(body) <= 60)
-    firsts: dict[tuple[str, str | None], Memory] = {}
-    for memory, body in zip(memories, bodies):
-        telling = body not in short or (short[body] <= 3 and len(content_words(body)) > 2)
-        first = firsts.setdefault(
-            (body if telling else " ".join(memory.text.split()), memory.meta.get("user_id")), memory
-        )
-        if first is memory or kinship(memory, first) == "split":
-            originals.append(memory)
-        elif telling or len(content_words(memory.text)) > 1:
-            copies.append(Pair(memory, first, 1.0, "same"))
-    return originals, copies
-
-
-@shared
-def compared(store: Store) -> list[Pair]:
-    """Every pair of memories that is close or that disagrees, closest first."""
-    memories, pairs = set_copies_aside(store.current)
-    memories.sort(key=lambda memory: -len(memory.text) // CONTEXT)  # Each looks among longer ones for its double.
-    corpus = Corpus(memories)
-    loaded = [memory for memory, source in store.instructions.items() if source.always_loads]
-    met = corpus.candidates(loaded)
-    repeated = (nth for nth, memory in enumerate(memories) if memory.repeated)
-    for first, *others in grouped(repeated, lambda nth: memories[nth].key.lower()).values():
-        met.update(((first, other), True) for other in others)
-    for (first, second), echoes in sorted(met.items()):
-        if second < len(memories):
-            pairs += filter(None, [compare_pair(memories[first], memories[second], corpus, echoes)])
-        elif first < len(memories):
-            one, other = memories[first], loaded[second - len(memories)]
-            pairs += [Pair(one, other, 0.0, clash=clash)] if (clash := find_clash(one, other, 0.0, corpus)) else []
-    return sorted(pairs, key=lambda pair: -round(pair.similarity, 6))
-
-
-# --- duplicates: the rules --------------------------------------------------------------------------------------------
+READING = 0.5  # The most close pairs to list for each note of the store.
 
 # Code replaces things too, so the link must be the verb's object. Only notes are said to be superseded.
 REPLACES = pattern(
@@ -5509,7 +6286,7 @@ REPLACED = pattern(r"\s?(?:[을를] 대체|を置き換え)")
 def replaced_links(memory: Memory) -> Iterator[Link]:
     """The links in sentences such as "This supersedes [[x]]"."""
     text, markdown = memory.text, memory.markdown
-    for link in chain(markdown.links if "[" in text else (), markdown.names() if "upersedes" in text else ()):
+    for link in chain(markdown.links, markdown.names()):
         clause = max(0, link.start - 50, text.rfind("\n", max(0, link.start - 50), link.start))
         if REPLACES.search(text, clause, link.start) or REPLACED.match(text, link.end):
             yield link
@@ -5529,83 +6306,113 @@ def replacements(store: Store) -> list[tuple[Memory, Memory]]:
     return pairs
 
 
-def merge_advice(store: Store, one: Memory, other: Memory, why: str = "") -> tuple[Memory, Memory, str]:
-    """Which of two memories to retire and which to keep, and a sentence that says why and what would move."""
-    if not why:
-        merits: dict[str, Callable[[Memory], Any]] = {
-            "the other is a sync tool's copy": lambda memory: not original_of(memory.file, store.documents),
-            "it is the one in the index": lambda memory: memory.key in store.links.indexed,
-            "it says more": lambda memory: len(memory.body),
-            "it is newer": lambda memory: memory.recorded or date.min,
-            "it comes first": lambda memory: memory is min((one, other), key=lambda m: (m.line or 0, m.key)),
-        }
-        why, merit = next((why, merit) for why, merit in merits.items() if merit(one) != merit(other))
-        one, other = (one, other) if merit(other) > merit(one) else (other, one)
-    known = content_words(other.text)
-    extra = [line for line in one.body.split("\n") if not content_words(line) <= known]
-    first = next((line for line in extra if line[0] != "#"), "".join(extra[:1])).replace("**", "").lstrip("-> ")
-    more = f" and {plural(len(extra) - 1, 'more line')}" if extra[1:] else ""
-    moves = f"Only {code(one.key)} says {code(first, 100)}{more}." if extra else "The other adds no new word."
-    text = "" if other.line else f" ({code(other.text, 400)})"
-    return one, other, f"Keep {code(other.key)}{text}, as {why}. {moves}"
+class Merge(NamedTuple):
+    retired: Memory
+    kept: Memory
+    why: str
+    similarity: float = 0.0
 
 
-def how_alike(one: Memory, other: Memory, similarity: float) -> str:
-    if one.key.lower() == other.key.lower():
-        return "The key is repeated."
-    if one.body.split() == other.body.split():
-        return "They are word for word the same."
-    return f"They are {min(similarity, 0.99):.0%} alike." if similarity else "They are alike."
+def choose_keeper(store: Store, pair: Pair) -> Merge:
+    merits: dict[str, Callable[[Memory], Any]] = {
+        "the other is a sync tool's copy": lambda memory: not original_of(memory.file, store.documents),
+        "it is pinned": lambda memory: memory.pinned,
+        "it is guidance, and the other a record": lambda memory: not is_record(memory),
+        "it is the one in the index": lambda memory: memory.key in store.links.indexed,
+        "recall shows all of it": lambda memory: len(memory.text.encode(errors="replace")) <= RECALLED_BYTES,
+        "it covers the other": lambda memory: pair.kind == "contained" and memory is pair.other,
+        "less has to move": lambda memory: len(memory.body),
+        "it is newer": lambda memory: (memory.recorded or date.min, memory.moment),
+    }
+    kept, retired = sorted((pair.one, pair.other), key=attrgetter("line", "key"))
+    for why, merit in merits.items():
+        if merit(kept) < merit(retired):
+            return Merge(kept, retired, why, pair.similarity)
+        if merit(kept) > merit(retired):
+            return Merge(retired, kept, why, pair.similarity)
+    return Merge(retired, kept, "it comes first", pair.similarity)
+
+
+def merge_advice(merge: Merge) -> str:
+    """Which memory to keep and why, and what would move into it."""
+    known = content_words(merge.kept.text)
+    extra = [line for line in merge.retired.body.split("\n") if not known.issuperset(content_words(line))]
+    text = "" if merge.kept.line else f" ({code(merge.kept.text, 400)})"
+    keep = f"Keep {code(merge.kept.key)}{text}, as {merge.why}."
+    if not extra:
+        return f"{keep} The other adds no new word."
+    first = min(extra, key=lambda line: line.startswith("#")).replace("**", "").lstrip("-> ")
+    more = f" and {plural(len(extra) - 1, 'more line')}" if len(extra) > 1 else ""
+    return f"{keep} Only {code(merge.retired.key)} says {code(first, 100)}{more}."
+
+
+def how_alike(merge: Merge) -> str:
+    if merge.retired.key.lower() == merge.kept.key.lower():
+        return "The key is repeated. "
+    if merge.retired.body.split() == merge.kept.body.split():
+        return "They are word for word the same. "
+    return f"They are {min(merge.similarity, 0.99):.0%} alike. " if merge.similarity else ""
+
+
+def one_keeper(merges: list[Merge]) -> Iterator[Merge]:
+    """A plan that deletes by id must keep one record of each cluster, and never name that one for deletion."""
+    for cluster in connected(merges, lambda merge: (merge.retired.key, merge.kept.key)):
+        members = dict.fromkeys(memory for merge in cluster for memory in (merge.retired, merge.kept))
+        keeper = max(members, key=lambda memory: (memory.pinned, len(memory.body), memory.moment))
+        for memory in members:
+            if memory is not keeper and not memory.pinned:
+                why = "it is the fullest" if len(keeper.body) > len(memory.body) else "it is the newest"
+                yield Merge(memory, keeper, "it is pinned" if keeper.pinned else why)
+
+
+def merge_fix(merge: Merge, heading: str) -> Fix | None:
+    """A record is never rewritten, so only an exact copy of one is merged."""
+    retired, kept = merge.retired, merge.kept
+    if not retired.is_note or not kept.is_note or (is_record(kept) and retired.body != kept.body):
+        return None
+    return Retire(retired.file, kept.file, heading)
 
 
 @shared
-def duplicate_pairs(store: Store) -> list[tuple[Memory, Memory, str]]:
-    """The memory to retire, the one to keep and the evidence, closest first."""
-    found = {}
-    for one, other in replacements(store):
-        found[frozenset((one, other))] = merge_advice(store, one, other, "it says that it replaces the other")
-    for one, other, similarity, kind, clash in compared(store):
-        pair = frozenset((one, other))
-        if clash:
-            found.pop(pair, None)
-        elif kind and pair not in found:
-            why = "it covers the other" if kind == "contained" else ""
-            retired, kept, advice = merge_advice(store, one, other, why)
-            found[pair] = retired, kept, f"{how_alike(one, other, similarity)} {advice}"
-    return one_keeper(store, list(found.values())) if store.format.is_export else list(found.values())
-
-
-def one_keeper(store: Store, pairs: list[tuple[Memory, Memory, str]]) -> list[tuple[Memory, Memory, str]]:
-    """A plan that deletes by id must keep one record of each cluster, and never name that one for deletion."""
-    plan = []
-    for cluster in connected(pairs, lambda pair: (pair[0].key, pair[1].key)):
-        members = dict.fromkeys(memory for pair in cluster for memory in pair[:2])
-        keeper = max(members, key=lambda memory: (len(memory.body), memory.moment))
-        for memory in (memory for memory in members if memory is not keeper):
-            why = "it is the fullest" if len(keeper.body) > len(memory.body) else "it is the newest"
-            advice = merge_advice(store, memory, keeper, why)[2]
-            plan.append((memory, keeper, f"{how_alike(memory, keeper, 0.0)} {advice}"))
-    return plan
+def merges(store: Store) -> list[Merge]:
+    found = {frozenset(pair): Merge(*pair, "it says that it replaces the other") for pair in replacements(store)}
+    for pair in compared(store):
+        if pair.clash:
+            found.pop(pair.members, None)
+        elif pair.kind != "close":
+            found.setdefault(pair.members, choose_keeper(store, pair))
+    if store.format.is_export:
+        return list(one_keeper(list(found.values())))
+    return list(found.values())
 
 
 @rule("duplicates", WARNING, MERGE, "Merge them, or dismiss this if the split is deliberate.")
-def duplicate(store: Store) -> Iterator[Finding]:
+def duplicate(store: Store) -> Iterator[Finding | Unchecked]:
     """Two memories say the same, one contains the other, or one says that it replaces the other.
 
     Likeness is by shared words, the rarer the weightier, in any script. `X` beside `X_history`, `X_archive` or
-    `X_detail`, a numbered series and archived notes are not duplicates. The patch moves what only the retired note says
-    into the kept one, word for word, and repoints the links. With --all, a note that several stores hold counts too.
+    `X_detail`, a numbered series and archived notes are not duplicates. The note to keep is the one that is guidance,
+    indexed and within what recall shows. The patch moves what only the other says into it, word for word, and repoints
+    the links. A line that the index repeats counts too, and with --all a note that several stores hold.
     """
     replaced = set(replacements(store))
-    for retired, kept, evidence in duplicate_pairs(store):
-        heading = "Superseded text, merged from" if (retired, kept) in replaced else "Merged from"
-        fix = Retire(retired.file, kept.file, heading) if retired.is_note and kept.is_note else None
-        step = "" if retired.line else f"Save the merged text, then delete {code(retired.key)}."
-        yield about(retired, evidence, related=[kept.key], fix=fix, step=step, identity=sorted((retired.key, kept.key)))
+    for merge in merges(store):
+        retired, kept = merge.retired, merge.kept
+        fix = merge_fix(merge, "Superseded text, merged from" if (retired, kept) in replaced else "Merged from")
+        step = f"Save the merged text, then delete {code(retired.key)}." if store.format.is_export else ""
+        message = how_alike(merge) + merge_advice(merge)
+        yield about(retired, message, related=[kept.key], fix=fix, step=step, identity=identity_of(retired, kept))
+    for pair in compared_inline(store):
+        if pair.similarity >= COPY and pair.kind == "same":
+            first, again = sorted(pair.members, key=attrgetter("line"))
+            message = f"Line {first.line} says this already: {code(again.fact, 120)}"
+            yield about(again, message, step="Keep one of them.", identity=identity_of(first, again))
     for file, others in store.repeats.items():
         message = f"The same note is in {listing(others)}."
         step = "If it holds everywhere, move it to your own CLAUDE.md."
         yield Finding(file, None, file, message, others, proposal=PROMOTE, step=step, identity=(file, "elsewhere"))
+    if len(store.current) >= SAMPLE:
+        yield Unchecked("Among this many memories, each is compared only with those that share its rarest words.")
 
 
 def verdict(store: Store, one: Memory, other: Memory, offset: int) -> str:
@@ -5624,131 +6431,77 @@ def verdict(store: Store, one: Memory, other: Memory, offset: int) -> str:
 
 
 @rule("duplicates", WARNING, RESOLVE, "Check which is right, and correct the other.")
-def conflict(store: Store) -> Iterator[Finding | Unchecked]:
-    """Near-equal statements, in two memories or against CLAUDE.md, differ by a negation or a value.
+def conflict(store: Store) -> Iterator[Finding]:
+    """Two memories, or one and CLAUDE.md, give the same subject an opposite instruction or value.
 
-    This is never proposed as a merge. Contradictions in different words are beyond it.
+    Facts written in the index count, and so does your own CLAUDE.md. This is never proposed as a merge. For
+    contradictions in different words, read what `topic-cluster` lists.
     """
-    if len(set_copies_aside(store.current)[0]) > LARGE_STORE:
-        yield Unchecked(f"Among over {LARGE_STORE} memories, unlike ones are compared only by their opening sentences.")
-    for one, other, _, _, clash in compared(store):
-        if clash:
-            ours, theirs = (code(statement.text.replace("**", ""), 140) for statement in clash)
-            line = other.line_at(clash[1].offset)
-            where = code(f"{other.key}:{line}" if other.key == other.file else other.key)
-            step = verdict(store, one, other, clash[1].offset)
-            finding = about(one, f"It says {ours}, but {where} says {theirs}.", related=[other.key], step=step)
-            yield finding._replace(line=one.line_at(clash[0].offset), identity=sorted((one.key, other.key)))
+    for pair in compared(store) + compared_inline(store):
+        if pair.clash:
+            one, other, ours, theirs = pair.one, pair.other, pair.clash.ours, pair.clash.theirs
+            quotes = [code(sentence.text.replace("**", ""), 140) for sentence in (ours, theirs)]
+            where = code(f"{other.key}:{other.line_at(theirs.offset)}" if other.key == other.file else other.key)
+            step = verdict(store, one, other, theirs.offset)
+            finding = about(one, f"It says {quotes[0]}, but {where} says {quotes[1]}.", related=[other.key], step=step)
+            yield finding._replace(line=one.line_at(ours.offset), identity=identity_of(one, other))
 
 
-@shared
-def in_conflict(store: Store) -> set[Memory]:
-    return {memory for pair in compared(store) if pair.clash for memory in pair[:2]}
+def name_topic(note: Memory) -> str:
+    """The type and the word after it in a note's name, if that word tells a topic."""
+    prefix, word = TYPE_PREFIX.match(stem(note.file)), nfc(name_words(note)[0])
+    is_filler = word in ("", "use", "keep") or word.isdigit() or (len(word) > 1 and not telling_words(word))
+    if not prefix or is_filler or SPLIT_SUFFIX.search(stem(note.file)):
+        return ""
+    return f"{prefix[1].lower()}_{word}"
 
 
-@shared
-def corrections(store: Store) -> set[Memory]:
-    """The memories in a conflict that are not known to be its older side."""
-    pairs = [(pair.one, pair.other) for pair in compared(store) if pair.clash]
-    pairs += [(other, one) for one, other in pairs]
-    return {one for one, other in pairs if not is_newer(other, one)}
-
-
-def is_record(note: Memory) -> bool:
-    return bool(YEAR.search(note.file))
-
-
-def topics(store: Store) -> Iterator[tuple[list[Memory], str]]:
-    """Groups of notes of one type: by the word after the type in their names, then by wording."""
-    by_word = defaultdict(list)
-    for note in store.current:
-        prefix = TYPE_PREFIX.match(stem(note.file)) if note.is_note else None
-        if prefix and not SPLIT_SUFFIX.search(stem(note.file)):
-            word = nfc(name_words(note)[0])
-            is_filler = word in ("", "use", "keep") or (word[1:] and word.removesuffix("s") in NOT_FRAME)
-            if not is_filler and not word.isdigit():
-                by_word[prefix[1].lower(), word].append(note)
-    for (note_type, word), notes in by_word.items():
-        yield notes, f"are all named {code(f'{note_type}_{word}*')}"
-    for pair in compared(store):
-        if not pair.kind and pair.one.type == pair.other.type and pair.one.is_note and pair.other.is_note:
-            yield [pair.one, pair.other], f"are {pair.similarity:.0%} alike"
-
-
-@rule("duplicates", INFO, MERGE, "Merge them if they are one fact; otherwise dismiss this.")
+@rule("duplicates", INFO, MERGE, "Read them together: merge them if they are one fact, and correct what is outdated.")
 def topic_cluster(store: Store) -> Iterator[Finding]:
-    """Notes of one type share the word after the type, as `feedback_billing_*` do, or much of their wording.
+    """The reading list: the closest pairs of notes, then those named alike, as `feedback_billing_*` are.
 
-    Most clusters are distinct facts about one topic. The closest come first.
+    Most are distinct facts about one topic, but this is where reworded duplicates and contradictions are.
     """
-    closeness = {pair.one: pair for pair in reversed(compared(store))}
-    said = {memory: {one, other} for one, other, _ in duplicate_pairs(store) for memory in (one, other)}
-    clusters = []
-    for notes, evidence in topics(store):
-        notes = [note for note in notes if note not in in_conflict(store)]
-        if notes[1:] and not any(said.get(note, set()).issuperset(notes) for note in notes[:2]):
-            said.update(dict.fromkeys(notes, members := set(notes)))
-            near = (closeness[note] for note in notes if note in closeness and closeness[note].other in members)
-            closest = max(near, key=lambda pair: pair.similarity, default=Pair(notes[1], notes[0], 0.0))
-            clusters.append((closest, notes, evidence))
-    for closest, notes, evidence in sorted(clusters, key=lambda cluster: -round(cluster[0].similarity, 6)):
-        others = [note.key for note in notes[1:]]
-        message = f"It and {listing(others)} {evidence}. {merge_advice(store, closest.one, closest.other)[2]}"
-        yield about(notes[0], message, related=others, identity=sorted(note.key for note in notes))
-
-
-def repeats(statement: Statement, source: Statement) -> bool:
-    covered = len(statement.frame & source.frame) >= 0.85 * len(statement.frame)
-    agrees = statement.negated == source.negated and statement.rejected <= source.rejected
-    return covered and agrees and statement.values <= source.values
+    notes = [memory for memory in store.current if memory.is_note]
+    pairs = [pair for pair in compared(store) if pair.kind == "close" and pair.one.is_note and pair.other.is_note]
+    clusters = [
+        (sorted((pair.one.key, pair.other.key)), f"are {pair.similarity:.0%} alike")
+        for pair in pairs[: int(READING * len(notes))]
+    ]
+    for topic, named in grouped(notes, name_topic).items():
+        if topic and len(named) > 1:
+            clusters.append(([note.key for note in named], f"are all named {code(topic + '*')}"))
+    said = {frozenset((merge.retired.key, merge.kept.key)) for merge in merges(store)}
+    said.update(frozenset((pair.one.key, pair.other.key)) for pair in compared(store) if pair.clash)
+    for keys, evidence in clusters:
+        if frozenset(keys) not in said:
+            said.add(frozenset(keys))
+            first, *others = keys
+            yield Finding(first, None, first, f"It and {listing(others)} {evidence}.", others, identity=sorted(keys))
 
 
 @shared
-def instruction_statements(store: Store) -> dict[str, list[tuple[Memory, Statement]]]:
-    """The statements of the instructions and the README, under each of their words."""
-    by_word = defaultdict(list)
-    for source in store.instructions:
-        for statement in parse_statements(source.markdown.visible):
-            for word in statement.frame:
-                by_word[word].append((source, statement))
-    return by_word
-
-
-def source_of(store: Store, memory: Memory) -> tuple[Memory, Statement] | None:
-    """Where the first statement of a memory comes from, if every one of them comes from the instructions."""
-    by_word, origins = instruction_statements(store), []
-    for ours in parse_statements(memory.body):
-        candidates = sharing_rarest_words(ours, by_word, 200)
-        origins.append(next((held for held in candidates if repeats(ours, held[1])), None))
-        if not origins[-1]:
-            return None
-    return origins[0] if origins else None
-
-
-@shared
-def restatements(store: Store) -> dict[Memory, tuple[Memory, Statement]]:
-    """Each memory that only repeats the instructions or the README, with where it comes from."""
-    found = {}
-    known = content_words("\n".join(source.text for source in store.instructions))
-    clashing = {pair.one for pair in compared(store) if pair.clash}
-    for memory in store.current if known else ():
-        opening = content_words(memory.text[memory.body_start : memory.body_start + 100])
-        if len(opening) < 2 or len(opening & known) < 0.7 * len(opening) or memory in clashing:
-            continue
-        if len(content_words(memory.description) - known) <= 3 and (origin := source_of(store, memory)):
-            found[memory] = origin
-    return found
+def restatements(store: Store) -> dict[Memory, Origin]:
+    texts = wordings(store) | {fact: spelled(fact) for fact in inline_facts(store)}
+    origins = find_origins(texts, instructions_of(store, "always", "skill", "readme"))
+    return {memory: origin for memory, origin in origins if memory not in in_conflict(store) and not memory.pinned}
 
 
 @rule("duplicates", WARNING, PRUNE, "Delete it: the agent has that text anyway.")
 def restated(store: Store) -> Iterator[Finding]:
-    """A memory only repeats CLAUDE.md, its rules files or the README.
+    """All or most of a memory stands in CLAUDE.md, a rule, a skill or the README.
 
-    Every sentence of it must stand there, nearly word for word. A memory that adds a reason or a detail is kept.
+    Your own CLAUDE.md, rules and skills count too. The patch deletes a note only if every sentence of it is in a file
+    of the project. A short memory that adds a reason or a detail is kept.
     """
-    for memory, (source, statement) in restatements(store).items():
-        message = f"It only repeats {code(f'{source.key}:{source.line_at(statement.offset)}')}."
-        yield about(memory, message, related=[source.key], fix=removal(memory))
+    for memory, (source, start) in restatements(store).items():
+        found = partial(about, memory, related=[source.key], identity=[memory.file, *identity_of(memory)])
+        if start:
+            fix = None if source.key.startswith(("~", "../")) else removal(memory)
+            yield found(f"It only repeats {code(f'{source.key}:{source.line_at(start.offset)}')}.", fix=fix)
+        else:
+            step = f"Move what is still missing to {code(source.key)}, then delete it."
+            yield found(f"Most of it stands in {code(source.key)}.", step=step)
 
 
 PROMOTED_UNDER = {"Pitfalls": "Recurring Issues", "Patterns": "Fix Patterns"}  # The rest: "Config Conventions".
@@ -5790,8 +6543,93 @@ STORY = pattern(r"\A[- ]*(?:we |i )?[a-z]{3,}ed [^:]*\Z|[a-z] [a-z]+ on \Z")  # 
 CHECK_ALONE = pattern(r"(?:\A|\()\W*\w+(?: \w\w)?\W*\Z")  # "(verified on", but not "the fix was verified on".
 PERIOD = pattern(r"\bdu [^,;]{1,24} au\W*\Z")
 LABEL_LINE = pattern(r"#+ .{0,120}|\W{0,4}\*\*[^*]{0,100}(?::\*\*|\*\* ?:)")
-CLAUSE_END = pattern(r"[.;。|] ")
+CLAUSE_BOUND = pattern(r"[.;|] |[。；]")
+COMMAND = pattern(r"\[ \]|(?<![a-z,] )\b(?i:always|never|do not|don't)\b")  # A task, or a rule.
+
+
+class Passage(NamedTuple):
+    """What the signs read of one place in a memory. Code is hidden in all but `line`."""
+
+    heading: str  # With the label that leads into the list, if the place is in one.
+    line: str
+    before: str  # In its clause.
+    after: str
+    sequel: str  # The next clause on the line.
+
+
+class Sign(NamedTuple):
+    name: str
+    scope: str  # The test of a "note" is given the Memory; that of a "section" or a "line", the Passage.
+    test: Callable[[Any], object]
+    weight: int
+    reason: str
+
+
+def opens_with_outcome(note: Memory) -> bool:
+    titles = TITLE.findall(note.text, note.body_start, note.body_start + CONTEXT)
+    return says(" . ".join([note.description[:CONTEXT], note.meta.get("status", ""), *titles]), "done", "delivered")
+
+
+def is_stamped(note: Memory) -> bool:
+    needed = max(FEW_STAMPS, math.ceil(len(note.text) / STAMP_SPACING))
+    return len(list(islice(STAMP.finditer(note.text), needed))) == needed
+
+
+SIGNS = (
+    Sign("dated-name", "note", lambda n: DATED_NAME.search(n.file), 2, "its name has a date"),
+    Sign("outcome", "note", opens_with_outcome, 1, "it opens by saying that work is done"),
+    Sign("stamps", "note", is_stamped, 1, "it is dense with dates, commits and pull requests"),
+    Sign("long", "note", lambda n: len(n.text) > LONG_NOTE, 1, "it is as long as a diary"),
+    Sign("reference", "note", lambda n: n.type == "reference", -1, "it is kept for looking things up"),
+    Sign("gone-heading", "section", lambda p: says(p.heading, "gone"), 3, "the heading says that things are gone"),
+    Sign("dated-heading", "section", lambda p: STAMP.search(p.heading), 1, "the heading has a date or a commit"),
+    Sign("done-heading", "section", lambda p: says(p.heading, "done", "delivered"), 1, "the heading says it is done"),
+    Sign("change-list", "section", lambda p: says(p.heading, "changes"), 2, "the heading announces changes"),
+    Sign("gone", "line", lambda p: says(f"{p.before} {p.after} {p.sequel}", "gone"), 3, "it is said to be gone"),
+    Sign("denied", "line", lambda p: last_meaning(p.before, ["denied"], "article"), 3, "it is old or an example"),
+    Sign("arrow", "line", lambda p: ARROW.match(p.after), 3, "an arrow leads to what replaced it"),
+    Sign("stamp", "line", lambda p: STAMP.search(p.line), 1, "the line has a date, a commit or a pull request"),
+    Sign("past", "line", lambda p: says(f"{p.before} {p.after}", "happened"), 1, "the clause is in the past tense"),
+)
+
+
+def passage_at(markdown: Markdown, start: int, end: int) -> Passage:
+    before, after = around(markdown.prose, start, end)
+    after, sequel, *_ = [*CLAUSE_BOUND.split(after.lstrip(HIDDEN)), ""]
+    before = CLAUSE_BOUND.split(before.rstrip(HIDDEN))[-1]
+    above = markdown.blocks[markdown.block_at(start)].parents
+    labels = [markdown.prose[block.start : block.end][-CONTEXT:] for block in above if block.kind == "label"]
+    heading = "\n".join([markdown.heading_above(start), *labels])
+    return Passage(heading, " ".join(around(markdown.text, start, end)), before, after, sequel)
+
+
+@lru_cache(maxsize=1024)
+def note_signs(note: Memory) -> tuple[Sign, ...]:
+    return tuple(sign for sign in SIGNS if sign.scope == "note" and sign.test(note))
+
+
+def record_score(note: Memory, span: tuple[int, int] | None = None) -> int:
+    """How much a memory, or the place in it with this start and end, reads as a record: see RECORD."""
+    signs = list(note_signs(note))
+    if span:
+        passage = passage_at(note.markdown, *span)
+        signs += [sign for sign in SIGNS if sign.scope != "note" and sign.test(passage)]
+    return sum(sign.weight for sign in signs)
+
+
+def is_record(note: Memory) -> bool:
+    return record_score(note) >= RECORD
+
+
+def is_finished(note: Memory) -> bool:
+    """Whether a note only tells of work that is over, and holds no open task, rule or lesson."""
+    if note.is_advice or note.type == "reference" or not (DATED_NAME.search(note.file) or opens_with_outcome(note)):
+        return False
+    return not COMMAND.search(note.text) and not says(note.text, "not done", "open items", "lesson")
+
+
 NEAR = 60  # Characters on each side of a date that can say what it is for.
+DATE_CUES = ("as of", "state", "checked", "event", "expiry", "until", "deadline")
 EXPIRY_KEYS = ("expires", "expires_at", "expiry", "valid_until", "expiration_date")
 
 
@@ -5809,7 +6647,7 @@ class Dated(NamedTuple):
     @property
     def opening(self) -> str:
         """Its clause up to the date, in lower case."""
-        return CLAUSE_END.split(self.before)[-1][-NEAR:].lower()
+        return CLAUSE_BOUND.split(self.before)[-1][-NEAR:].lower()
 
     def finding(self, message: str, **details: Any) -> Finding:
         memory, written = self.memory, self.memory.text[self.start : self.end]
@@ -5822,15 +6660,15 @@ def cue_beside(before: str, after: str) -> str:
     if match := CUE_AFTER.match(after):
         return str(match.lastgroup)
     lead = before[-NEAR:].lower().replace("(updated", "last updated")
-    return last_meaning(MUST_BY.sub("due", ASIDE.sub("", lead)))
+    return last_meaning(MUST_BY.sub("due", ASIDE.sub("", lead)), DATE_CUES)
 
 
 @shared
 def past_dates(store: Store) -> list[Dated]:
     """The dates before today, outside code, links and filenames."""
     found = []
-    for memory in store.current:
-        text = memory.markdown.prose if YEAR.search(memory.text) else ""
+    for memory in store.current + inline_text(store):
+        text = memory.markdown.prose
         for day, start, end in find_dates(text):
             before, after = around(text, start, end)
             in_link = re.search(r"\[\[[^\]]*\Z|\]\([^)]*\Z", before[-60:])
@@ -5870,7 +6708,7 @@ def is_due(dated: Dated) -> bool:
     """Whether a date is a deadline or an expiry, and one that was not met, moved, or told as history."""
     if dated.cue not in ("deadline", "expiry", "until"):
         return False
-    opening, rest = dated.opening, CLAUSE_END.split(dated.after)[0].lower()
+    opening, rest = dated.opening, CLAUSE_BOUND.split(dated.after)[0].lower()
     if dated.cue == "until":  # It sets a limit in the present tense, and tells history in the past or after "from".
         clause = f"{opening} {rest}".lstrip("-* ")
         if says(clause, "past", "settled") or PAST_TENSE.search(clause) or YEAR.search(opening):
@@ -5918,6 +6756,8 @@ def expired(store: Store) -> Iterator[Finding]:
     """
 
     def pruned(finding: Finding, memory: Memory) -> Finding:
+        if memory.pinned:
+            return finding
         return finding._replace(proposal=PRUNE, step="Delete it, or give the new date.", fix=removal(memory))
 
     findings = []
@@ -5930,7 +6770,7 @@ def expired(store: Store) -> Iterator[Finding]:
     for dated in past_dates(store):
         if is_due(dated):
             finding = dated.finding("This date has passed")
-            is_whole = dated.cue != "deadline" and is_all_it_says(dated)
+            is_whole = dated.cue != "deadline" and dated.memory not in inline_text(store) and is_all_it_says(dated)
             findings.append(pruned(finding, dated.memory) if is_whole else finding)
     return first_on_each_line(findings)
 
@@ -5947,7 +6787,7 @@ IN_PROGRESS = pattern(
 STATUS_LINE = pattern(r"(?im)^[ \t>*#-]{0,9}(?:status|statut|état|estado|stand|状态|状態|상태)\b[^\n]{0,80}")
 
 
-def says_in_progress(memory: Memory) -> str:
+def says_in_progress(memory: Memory, hooks: list[str]) -> str:
     """The words in which a memory calls itself work in progress. Its status, if it gives one, has the last word."""
     line = STATUS_LINE.search(memory.text[:2000])
     status = memory.meta.get("status", "").replace("_", " ") or (line[0] if line else "")
@@ -5955,7 +6795,7 @@ def says_in_progress(memory: Memory) -> str:
         return ""
     lines = [line for line in memory.body[:CONTEXT].split("\n") if line][: 2 if memory.body.startswith("#") else 1]
     said = [
-        memory.description[:CONTEXT],
+        *(summary[:CONTEXT] for summary in [memory.description, *hooks]),
         *(line.partition(". ")[0] for line in lines),
         "" if memory.is_note else memory.key,
     ]
@@ -5968,34 +6808,69 @@ def says_in_progress(memory: Memory) -> str:
 def leftover(store: Store) -> Iterator[Finding]:
     """Work in progress has been untouched for `--stale-days`.
 
-    It must call itself that at its start, in its status or in its description. Notes of the types `user` and
-    `feedback` only talk about such work, and are left alone.
+    It must call itself that at its start, in its status, in its description or in its hook. Notes of the types `user`
+    and `feedback` only talk about such work, and are left alone.
     """
     for memory in store.current:
-        age, is_advice = store.age(memory), memory.is_advice
-        if age > store.settings.stale_days and not is_advice and (words := says_in_progress(memory)):
-            yield about(memory, f"It says {code(words, 120)}, and is untouched for {age:,} days.")
+        age = store.age(memory)
+        if age > store.settings.stale_days and not memory.is_advice and not memory.pinned:
+            hooks = [entry.hook for entry in store.links.listed.get((store.index_file, memory.key), ())]
+            if words := says_in_progress(memory, hooks):
+                yield about(memory, f"It says {code(words, 120)}, and is untouched for {age:,} days.")
+
+
+@rule("dates", INFO, PRUNE, "Archive it, or dismiss this if it is still needed.")
+def finished(store: Store) -> Iterator[Finding]:
+    """A note is only a record of work that is over, with no open task, rule or lesson.
+
+    The patch moves it to `archive/`, and mends the links to it and in it.
+    """
+    for memory in store.current:
+        if memory.is_note and is_finished(memory):
+            reasons = ", and ".join(sign.reason for sign in note_signs(memory))
+            yield about(
+                memory, f"It only records finished work: {reasons}.", fix=Move(memory.file, f"archive/{memory.file}")
+            )
+
+
+def commits_since(store: Store, memories: Collection[Memory]) -> Counter[Memory]:
+    """For each piece of guidance, the commits since it was written that changed a file which it cites."""
+    project, counts = store.world.project, Counter[Memory]()
+    if not memories or not project or not project.history:
+        return counts
+    citers = defaultdict(set)
+    for mention in cited_paths(store, project):
+        if mention.memory in memories and len(files := ending_in(mention.path, project.by_name)) == 1:
+            citers[files[0]].add(mention.memory)
+    days = {memory: str(store.last_touched(memory)[0]) for memory in memories if not is_record(memory)}
+    first = min(days.values(), default="~")
+    for commit in project.history.commits:
+        if commit.day > first:
+            touched = set[Memory]().union(*map(citers.__getitem__, citers.keys() & commit.diff.split("\0")))
+            counts.update(memory for memory in touched if commit.day > days.get(memory, "~"))
+    return counts
 
 
 @rule("dates", INFO, REVERIFY, "Check that it still holds.")
 def aged(store: Store) -> Iterator[Finding]:
     """A memory has been untouched for `--age-threshold` days.
 
-    Age comes from the latest of the `last_verified`, `updated`, `modified` and `date` keys, else from the last commit,
-    else from the file's time. It is a warning for a typed entry of confidence 4 or less that was not recorded again in
-    90 days, and for a live mneme cell unseen for over 45.
+    Guidance whose cited files have changed most since comes first. Age comes from the latest of the `last_verified`,
+    `updated`, `modified` and `date` keys, else from the last commit that changed more than bookkeeping, else from the
+    file's time. It is a warning for a typed entry of confidence 4 or less that was not recorded again in 90 days, and
+    for a live mneme cell unseen for over 45.
     """
-    for memory in sorted(store.current, key=lambda memory: -store.age(memory)):
-        age = store.age(memory)
-        overdue = memory.shelf_life is not None and age > memory.shelf_life
-        if overdue or age > store.settings.age_threshold:
-            doubt = (
-                f", and its confidence is only {memory.confidence}/10"
-                if overdue and memory.confidence is not None
-                else ""
-            )
-            message = f"It is {age:,} days old, by {store.last_touched(memory)[1]}{doubt}."
-            yield about(memory, message, severity=WARNING if overdue else INFO)
+    ages = {memory: store.age(memory) for memory in store.current}
+    overdue = {memory for memory, age in ages.items() if memory.shelf_life is not None and age > memory.shelf_life}
+    old = {memory: age for memory, age in ages.items() if memory in overdue or age > store.settings.age_threshold}
+    commits = commits_since(store, old)
+    for memory in sorted(old, key=lambda memory: (-commits[memory], -old[memory])):
+        message = f"It is {old[memory]:,} days old, by {store.last_touched(memory)[1]}"
+        if memory in overdue and memory.confidence is not None:
+            message += f", and its confidence is only {memory.confidence}/10"
+        if commits[memory]:
+            message += f", and the files that it cites have had {plural(commits[memory], 'commit')} since"
+        yield about(memory, f"{message}.", severity=WARNING if memory in overdue else INFO)
 
 
 # --- drift ------------------------------------------------------------------------------------------------------------
@@ -6964,7 +7839,9 @@ def is_linked_since(store: Store, file: str, record: dict[str, Any]) -> bool:
 
 def what_undo_keeps(store: Store, record: dict[str, Any]) -> dict[str, str]:
     """The notes whose copies or lines others may now rely on, each with the reason."""
-    committed = "".join(version.text for version in store.world.repo.versions(store.index_file, 1) if version)
+    committed = "".join(
+        version.text for version in store.world.repo.versions({record["index"]: 1})[record["index"]][:1] if version
+    )
     kept = {file: "its line was committed since" for file, line in record["lines"].items() if line in committed}
     return kept | {file: why for file, copy in record["copies"].items() if (why := why_kept(store, file, copy, record))}
 
