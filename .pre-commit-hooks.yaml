@@ -1,7 +1,7 @@
 - id: memory-dream
   name: memory-dream
   description: Fail on errors in the project's Claude Code memory
-  entry: memory-dream --format concise --fail-on error
+  entry: memory-dream .claude/memory --missing-ok --format concise --fail-on error
   language: python
-  files: ^\.claude/memory/
+  always_run: true
   pass_filenames: false
