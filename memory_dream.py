@@ -23,6 +23,7 @@ from __future__ import annotations
 import argparse
 import codecs
 import errno
+import io
 import math
 import os
 import posixpath
@@ -404,12 +405,12 @@ def decode(data: bytes) -> Document:
 
 # --- Markdown ---------------------------------------------------------------------------------------------------------
 
-OPENER = pattern(r"``*|~~~+|<!--|\n\n(?:    |\t)")
+OPENER = pattern(r"`(?:([^`\n]{1,500}`)(?!`)|`*)|~~~+|<!--|\n\n(?:    |\t)")  # With a group, a whole plain code span.
 CODE_SPAN = pattern(r"(`{1,3})(?!`)((?:[^\n]|\n(?![\n#*|-])){1,500}?)(?<!`)\1(?!`)")
 BEFORE_FENCE = pattern(r"(?:\A|\n)[ \t>]*(?:(?:[-*+]|\d+[.)]) +)?\Z")
 INDENTED_CODE = pattern(r"\n(?:\n(?:    |\t)(?![ \t]{0,40}(?:[-*+]|\d{1,9}[.)]) )[^\n]*)+")
 ITEM = pattern(r"[ \t]*(?:(?:[-*+•]|\d{1,9}[.)])[ \t]+(?:\[[ xX]\] )?|\|)")
-HEADING = pattern(r"(?m)^ {0,3}(#{1,6})[ \t]+([^\n]*)|^(\w[^\n]{0,80})\n(?:===+|---+)[ \t]*$")
+HEADING = pattern(r"\n(?: {0,3}(#{1,6})[ \t]+([^\n]*)|(\w[^\n]{0,80})\n(?:===+|---+)[ \t]*(?![^\n]))")
 LABEL = r"\[((?:[^\[\]\n]|\[[^\[\]\n]{0,80}\]){0,300})\]"
 INLINE_LINK = pattern(LABEL + r"\([ \t]{0,9}(<[^<>\n]{1,400}>[^()\n]{0,200}|(?:[^()\n]|\([^()\n]{0,99}\)){1,600})\)")
 REFERENCE_LINK = pattern(r"\[([^\[\]\n]{1,300})\](?:\[([^\[\]\n]{0,99})\]|(?![(:\]]))")
@@ -439,6 +440,8 @@ class Heading(NamedTuple):
 
 
 def blank(text: str, filler: str) -> str:
+    if "\n" not in text:
+        return filler * len(text)
     return "\n".join([filler * len(line) for line in text.split("\n")])
 
 
@@ -463,7 +466,9 @@ def find_hidden(text: str) -> Iterator[Span]:
     position, last_closer = 0, text.rfind("-->")
     while match := OPENER.search(text, position):
         opener, start, position = match[0], match.start(), match.end()
-        if opener == "<!--":
+        if match[1]:
+            yield Span("span", start, position)
+        elif opener == "<!--":
             if last_closer >= start + 2:
                 position = text.index("-->", start + 2) + 3
                 yield Span("comment", start, position)
@@ -504,7 +509,7 @@ class Markdown:
 
     @cached_property
     def visible(self) -> str:
-        return self.without("comment")
+        return self.without("comment") if "<!--" in self.text else self.text
 
     @cached_property
     def prose(self) -> str:
@@ -527,7 +532,7 @@ class Markdown:
     @cached_property
     def headings(self) -> list[Heading]:
         found = []
-        for match in HEADING.finditer(self.prose):
+        for match in HEADING.finditer(f"\n{self.prose}"):
             marks, title, underlined = match.groups("")
             found.append(Heading(match.start(), len(marks or "##"), (title or underlined).strip("# \t")))
         return found
@@ -539,6 +544,8 @@ class Markdown:
     @cached_property
     def definitions(self) -> dict[str, re.Match[str]]:
         """What `[text][label]` can refer to, by label."""
+        if "]:" not in self.text:
+            return {}
         return {match[1].lower(): match for match in DEFINITION.finditer(self.prose)}
 
     def references(self, start: int = 0, end: int = sys.maxsize) -> Iterator[tuple[re.Match[str], re.Match[str]]]:
@@ -558,21 +565,26 @@ class Markdown:
             found.append(Link("wiki", match[1].rstrip(), match[2] or match[1], *match.span(), match.start(1)))
         return sorted(found, key=lambda link: (link.start, link.kind != "wiki"))
 
-    def names(self) -> Iterator[Link]:
+    @cached_property
+    def names(self) -> list[Link]:
         """The bare, backticked and imported filenames of notes, outside links."""
-        if not NOTE_SUFFIX.search(self.text):
-            return
-        text = self.without("comment", "block")
-        for taken in (INLINE_LINK, WIKI_LINK, DEFINITION):
-            text = taken.sub(lambda match: " " * len(match[0]), text)
-        for line in dict.fromkeys(self.line_bounds(match.start()) for match in NOTE_SUFFIX.finditer(text)):
-            for match in FILENAME.finditer(text, *line):
+        taken = {link.at + len(link.target) for link in self.links}
+        ends = {match.end() for match in NOTE_SUFFIX.finditer(self.text)} - taken
+        if not ends:
+            return []
+        text, found = self.without("comment", "block"), []
+        for form in (INLINE_LINK, WIKI_LINK):
+            text = form.sub(lambda match: " " * len(match[0]), text)
+        if self.definitions:
+            text = DEFINITION.sub(lambda match: " " * len(match[0]), text)
+        for word in dict.fromkeys(word_around(text, end) for end in sorted(ends)):
+            for match in FILENAME.finditer(text, *word):
                 start, end = match.span()
                 if text[start - 1 : start] == text[end : end + 1] == "`":
-                    yield Link("name", match[0], match[0], start - 1, end + 1, start)
+                    found.append(Link("name", match[0], match[0], start - 1, end + 1, start))
                 elif self.prose[start] != HIDDEN:
-                    yield Link("name", match[0], match[0], start, end, start)
-        yield from (link for link in self.imports() if link.target.lower().endswith(".md"))
+                    found.append(Link("name", match[0], match[0], start, end, start))
+        return list(dict.fromkeys(found)) + [link for link in self.imports() if link.target.lower().endswith(".md")]
 
     def imports(self) -> list[Link]:
         return [Link("import", m[1], m[1], *m.span(), m.start(1)) for m in IMPORT.finditer(self.prose)]
@@ -592,6 +604,14 @@ class Markdown:
 def around(text: str, start: int, end: int) -> tuple[str, str]:
     """What stands before and after a match on its line."""
     return text[max(0, start - CONTEXT) : start].rpartition("\n")[2], text[end : end + CONTEXT].partition("\n")[0]
+
+
+def word_around(text: str, offset: int) -> tuple[int, int]:
+    """The start and end of the run without spaces in which an offset lies."""
+    end = text.find(" ", offset, offset + CONTEXT)
+    return max(
+        0, offset - CONTEXT, text.rfind(" ", max(0, offset - CONTEXT), offset)
+    ), offset + CONTEXT if end < 0 else end
 
 
 def link_path(origin: str, target: str) -> str:
@@ -621,10 +641,13 @@ def link_target(origin: str, file: str) -> str:
 
 # --- Blocks -----------------------------------------------------------------------------------------------------------
 
-LINE = pattern(r"(?m)^([ \t]*)(\S[^\n]*)\n?")
-DIVIDER = pattern(r"(?:---+|===+|\*\*\*+|___+)[ \t]*$")
+LINE = pattern(
+    r"(?m)^(?P<indent>[ \t]*)(?=(?P<divider>(?:---+|===+|\*\*\*+|___+)[ \t]*$)|(?P<row>\|)"
+    r"|(?P<item>(?:[-*+•]|\d{1,9}[.)])[ \t])|(?P<definition>\[[^\[\]\n^]{1,99}\]:[ \t]*\S)|)(?P<words>\S[^\n]*)\n?"
+)
+BOLD_LINE = pattern(r"\W{0,4}\*\*[^*]+\*\*\W{0,3}")
+GOVERNING = ("title", "heading", "label", "header", "item")
 TABLE_RULE = pattern(r"\|[ :|-]+$")
-LEAD_IN = pattern(r"[:：][*_ ]*$|^\W{0,4}\*\*[^*]+\*\*\W{0,3}$")
 SENTENCE_END = pattern(r"[.!?。:：][*_)\"” ]*\n\Z")
 BARE_ENTRY = pattern(r"[^\w\n]{0,6}(?:\[|@|[\w./-]+\.md\b)")
 FORBIDS = pattern(r"(?i)\b(?:never|not?|don.t|avoid|nie|nicht|jamais|nunca|não)\b|不|禁|금지")
@@ -644,63 +667,57 @@ class Outline:
         self.titles = {heading.start for heading in markdown.headings if MERGED.match(heading.title)}
         if len(tops) == 1 and not FORBIDS.match(tops[0].title):
             self.titles.add(tops[0].start)
-        solid = (Edit(start, end, HIDDEN * (end - start)) for kind, start, end in markdown.hidden if kind != "span")
-        self.text = Document(markdown.text).edited(solid).text
+        solid = [Edit(start, end, HIDDEN * (end - start)) for kind, start, end in markdown.hidden if kind != "span"]
+        self.text = Document(markdown.text).edited(solid).text if solid else markdown.text
         for line in LINE.finditer(self.text):
-            if kind := self.continued_as(line):
+            kind, rank = self.classify(line)
+            if kind != "item" and self.blocks and (longer := self.continued_as(line, kind)):
                 last = self.blocks.pop()
-                rank = {"label": LABEL_RANK, "header": LABEL_RANK + 1}.get(kind, last.rank)
-                self.add(last.start, line.end(), kind, rank)
+                rank = {"label": LABEL_RANK, "header": LABEL_RANK + 1}.get(longer, last.rank)
+                self.add(last.start, line.end(), longer, rank)
             else:
-                self.add(*line.span(), *self.classify(line))
-
-    def continued_as(self, line: re.Match[str]) -> str:
-        """The kind of the last block with this line in it; empty if the line starts a block."""
-        if not self.blocks:
-            return ""
-        last, (indent, words) = self.blocks[-1], line.groups()
-        adjoins = last.end == line.start()
-        if adjoins and last.kind == "row" and TABLE_RULE.match(words):
-            return "header"
-        if adjoins and last.start in self.levels and DIVIDER.match(words):
-            return last.kind
-        kind = self.classify(line)[0]
-        if kind not in ("text", "label"):
-            return ""
-        if last.kind == "item":
-            is_wrapped = adjoins and words[0].islower() and not FILENAME.match(words)
-            return "item" if indent or is_wrapped else ""
-        is_finished = SENTENCE_END.search(self.text, max(0, last.end - 9), last.end) or words.startswith("**")
-        is_list = BARE_ENTRY.match(words) and BARE_ENTRY.match(self.text, last.start)  # One without bullets.
-        return kind if adjoins and last.kind == "text" and not is_finished and not is_list else ""
+                self.add(*line.span(), kind, rank)
 
     def classify(self, line: re.Match[str]) -> tuple[str, int]:
         """The kind and the rank of a block that starts with this line."""
-        indent, words = line.groups()
-        if line.start() in self.levels:
-            return "title" if line.start() in self.titles else "heading", self.levels[line.start()]
-        if DIVIDER.match(words):
-            return "divider", LABEL_RANK
-        if words.startswith("|"):
-            return "row", ITEM_RANK
-        if ITEM.match(words):
-            return "item", ITEM_RANK + len(indent)
-        if DEFINITION.match(words):
-            return "definition", ITEM_RANK
-        if LEAD_IN.search(words[-CONTEXT:]):
+        start, words = line.start(), line["words"]
+        if start in self.levels:
+            return "title" if start in self.titles else "heading", self.levels[start]
+        if kind := next(filter(line.group, ("item", "row", "divider", "definition")), None):
+            return kind, LABEL_RANK if kind == "divider" else ITEM_RANK + len(line["indent"])
+        if words.rstrip("*_ ").endswith((":", "：")) or BOLD_LINE.fullmatch(words):
             return "label", LABEL_RANK
         ends_label = words.startswith("**") or (self.blocks and self.blocks[-1].kind in ("item", "row"))
         return "text", LABEL_RANK if ends_label and not words.startswith(HIDDEN) else ITEM_RANK
 
+    def continued_as(self, line: re.Match[str], kind: str) -> str:
+        """The kind of the last block with this line in it; empty if the line starts a block."""
+        last, words = self.blocks[-1], line["words"]
+        adjoins = last.end == line.start()
+        if adjoins and last.kind == "row" and TABLE_RULE.match(words):
+            return "header"
+        if adjoins and last.start in self.levels and kind == "divider":
+            return last.kind
+        if kind not in ("text", "label"):
+            return ""
+        if last.kind == "item":
+            is_wrapped = adjoins and words[0].islower() and not FILENAME.match(words)
+            return "item" if line["indent"] or is_wrapped else ""
+        if not adjoins or last.kind != "text" or words.startswith("**"):
+            return ""
+        is_list = BARE_ENTRY.match(words) and BARE_ENTRY.match(self.text, last.start)  # One without bullets.
+        return "" if is_list or SENTENCE_END.search(self.text, max(0, last.end - 9), last.end) else kind
+
     def add(self, start: int, end: int, kind: str, rank: int) -> None:
-        above: tuple[Block, ...] = ()
+        parents: tuple[Block, ...] = ()
         if self.blocks:
             last = self.blocks[-1]
             introduces = last.kind == "text" and kind == "item" and self.text.startswith("**", last.start)
-            governs = introduces or last.kind in ("title", "heading", "label", "header", "item")
-            above = (*last.parents, last) if governs else last.parents
-        parents = tuple(block for block in above if block.rank < rank and (block.kind != "header" or kind == "row"))
-        self.blocks.append(Block(start, end, kind, rank, parents[:MAX_DEPTH]))
+            governs = last.rank < rank and (introduces or last.kind in GOVERNING) and len(last.parents) < MAX_DEPTH
+            parents = (*last.parents, last) if governs else last.parents
+        while parents and (parents[-1].rank >= rank or (parents[-1].kind == "header" and kind != "row")):
+            parents = parents[:-1]
+        self.blocks.append(Block(start, end, kind, rank, parents))
 
 
 # --- The index --------------------------------------------------------------------------------------------------------
@@ -714,7 +731,7 @@ UNWRAPPED = pattern(r"\n(?![ \t]+[^\s*+\[-])")  # A line break that does not con
 
 
 def parse_entries(markdown: Markdown) -> list[Entry]:
-    links = sorted([*markdown.links, *markdown.names()], key=attrgetter("start"))
+    links = sorted([*markdown.links, *markdown.names], key=attrgetter("start"))
     items = grouped(links, lambda link: markdown.block_at(link.start))
     return [entry for nth, own in items.items() for entry in split_item(markdown.text, own, markdown.blocks[nth])]
 
@@ -1234,7 +1251,12 @@ class Mask:
             self.pieces |= {piece.lower() for piece in pieces if not (piece.isalpha() and piece[1:].islower())}
 
     def __call__(self, text: str) -> str:
-        return re.sub(rf"\S{{{PIECE},}}", self.masked_word, text) if self.pieces else text
+        if not self.hides(text):
+            return text
+        return re.sub(rf"\S{{{PIECE},}}", self.masked_word, text)
+
+    def hides(self, text: str) -> bool:
+        return any(map(text.lower().__contains__, self.pieces))
 
     def masked_word(self, match: re.Match[str]) -> str:
         word, shown = match[0], list(match[0])
@@ -1522,8 +1544,7 @@ class Memory(NamedTuple):
     section: str = ""  # Of a typed entry,
     detail: str = ""  # and its lines that are not fields, as written.
 
-    def __hash__(self) -> int:
-        return id(self.markdown)
+    __hash__, __eq__ = object.__hash__, object.__eq__  # type: ignore[misc, assignment]  # Two may say the same.
 
     @property
     def text(self) -> str:
@@ -1690,8 +1711,9 @@ STAMP_SPACING = 500  # A log has a date, a commit or a pull request at least onc
 FEW_STAMPS = 3  # Any note may have fewer.
 
 DATED_NAME = pattern(r"20\d\d[-_]?[01]\d")
-# A date, the number of a pull request, or a commit's hash.
-STAMP = pattern(r"20\d\d(?:[-/.]\d\d?[-/.]\d| ?[年년])|\d[./]20\d\d|#\d{2,5}\b|\b(?=[a-f]*\d)[0-9a-f]{7,12}\b")
+STAMP = pattern(
+    r"[#\d](?:(?<=2)0\d\d(?:[-/.]\d\d?[-/.]\d| ?[年년])|[./]20\d\d|(?<=#)\d{2,5}\b|[0-9a-f]{3,11}\b(?<=[0-9a-f]{7}))"
+)
 TITLE = pattern(r"(?im)^(?:#|\W{0,9}(?:status|statut|estado|stand|状态|状態|상태)\b).*")
 ARROW = pattern(f"[ *]*(?:→|->)[ *]*{HIDDEN}")
 
@@ -1764,6 +1786,14 @@ def name_mentions(memory: Memory) -> Iterator[Mention]:
         elif COMPOUND.search(span) and not is_file_name(span):
             names = re.findall(r"\w+", reference[1])
             yield from (Mention(memory, "symbol", name, start, end) for name in names if COMPOUND.search(name))
+
+
+PLACES_READ = 20  # Of one note's mentions of one thing.
+
+
+def is_guidance(mentions: Sequence[Mention], head_start: int = 0) -> bool:
+    """Whether a memory presents something as current wherever it mentions it."""
+    return all(head_start + mention.score() < RECORD for mention in mentions[:PLACES_READ])
 
 
 # --- Typed entries ----------------------------------------------------------------------------------------------------
@@ -2866,11 +2896,13 @@ class Repo:
         documents = {blob: decode(data) for blob, data in self.git.blobs(wanted).items()} if self.git else {}
         return {file: [documents.get(blob) for blob in blobs[file]] for file in most}
 
-    def texts(self, store: str, suffix: str = "") -> Iterator[tuple[str, str]]:
+    def texts(self, store: str, suffix: str = "", holding: str = "") -> Iterator[tuple[str, str]]:
         """The path and text of each file, but for the store's and for what this tool printed about it."""
         for path in (os.path.normpath(os.path.join(self.top, file)) for file in self.files if file.endswith(suffix)):
-            if not inside(path, store) and not OWN_OUTPUT.match(text := read_document(path, MAX_TEXT_BYTES).text):
-                yield path, text
+            with suppress(OSError):
+                data = b"" if inside(path, store) else read_file(path, MAX_TEXT_BYTES)[0]
+                if holding.encode() in data and not OWN_OUTPUT.match(text := decode(data).text):
+                    yield path, text
 
 
 @lru_cache(maxsize=4096)
@@ -2893,8 +2925,14 @@ def holds(text: str, fact: str) -> bool:
 
 def paths_by_name(files: Collection[str]) -> dict[str, list[str]]:
     """The files and all their folders, by last name."""
-    folders = {above for folder in {file.rpartition("/")[0] for file in files} for above in parents(folder) if above}
-    return grouped(chain(files, sorted(folders)), lambda path: path.rpartition("/")[2])
+    found, seen, pending = defaultdict(list), set(files), list(files)
+    for path in pending:
+        folder, _, name = path.rpartition("/")
+        found[name].append(path)
+        if folder and folder not in seen:
+            seen.add(folder)
+            pending.append(folder)
+    return found
 
 
 def ending_in(path: str, by_name: dict[str, list[str]]) -> list[str]:
@@ -2969,15 +3007,13 @@ def lacking(names: Collection[Name], sources: Iterable[Source]) -> set[Name]:
     """Those of the names that no source has. It stops reading when none is left."""
     symbols = {name.text.encode() for name in names if name.kind == "symbol"}
     others = {name for name in names if name.kind != "symbol"}
-    for source in sources:
+    for source in takewhile(lambda _: symbols or others, sources):
         if len(symbols) > FEW_NAMES:
             symbols.difference_update(source.data.translate(NAME_BYTES).split())
         else:
             symbols = {symbol for symbol in symbols if not any(occurrences(symbol, source.data))}
         if others:
             others -= runnables(source)
-        elif not symbols:
-            break
     return others | {Name("symbol", symbol.decode()) for symbol in symbols}
 
 
@@ -2996,12 +3032,12 @@ def defines(source: Source, name: Name) -> bool:
     return False
 
 
-def present_code(tree: Repo, first: Iterable[str]) -> Iterator[Source]:
-    """The files on disk that could hold a name, beginning with those that are likeliest to."""
-    for path in dict.fromkeys(chain(first, tree.files)):
+def present_code(project: Repo, paths: Iterable[str]) -> Iterator[Source]:
+    """Those of the files on the disk that could hold a name."""
+    for path in paths:
         if path.rpartition(".")[2].lower() not in INERT_SUFFIXES or COMMAND_FILE.search(path):
             with suppress(OSError):
-                yield Source(path, read_file(os.path.join(tree.top, path), MAX_PRESENT_BYTES)[0])
+                yield Source(path, read_file(f"{project.top}/{path}", MAX_PRESENT_BYTES)[0])
 
 
 def former_code(history: History, commits: Iterable[Commit]) -> dict[str, list[Source]]:
@@ -3025,19 +3061,28 @@ def former_code(history: History, commits: Iterable[Commit]) -> dict[str, list[S
 
 
 def vanished_names(
-    project: Repo, history: History, cited: Mapping[Memory, Collection[Name]], commits: Mapping[Memory, Commit]
-) -> Iterator[tuple[Memory, Name, str]]:
-    """Each name that a file defined at its memory's commit and that no file has now, with that file."""
-    if not cited:
-        return
+    project: Repo,
+    history: History,
+    cited: Mapping[Memory, Mapping[Name, list[Mention]]],
+    commits: Mapping[Memory, Commit],
+) -> list[tuple[Memory, Name, str]]:
+    """Each name that a file defined at its memory's commit and that no file has now, with that file.
+
+    The whole project is searched only for the names that are left after the files that changed have been.
+    """
     former = former_code(history, commits.values())
     sources = dict.fromkeys(chain.from_iterable(former.values()))
-    named = set[Name]().union(*cited.values())
-    gone = lacking(named - lacking(named, sources), present_code(project, (source.path for source in sources)))
+    named, changed = set[Name]().union(*cited.values()), dict.fromkeys(source.path for source in sources)
+    left = lacking(named - lacking(named, sources), present_code(project, changed))
+    found = []
     for memory, names in cited.items():
-        for name in filter(gone.__contains__, names):
+        for name in filter(left.__contains__, names):
             holders = (source.path for source in former[commits[memory].id] if defines(source, name))
-            yield from ((memory, name, holder) for holder in islice(holders, 1))
+            if is_guidance(names[name]) and (holder := next(holders, "")):
+                found.append((memory, name, holder))
+    others = filterfalse(changed.__contains__, project.files)
+    gone = lacking({name for _, name, _ in found}, present_code(project, others))
+    return [(memory, name, holder) for memory, name, holder in found if name in gone]
 
 
 # --- Finding the stores -----------------------------------------------------------------------------------------------
@@ -3505,7 +3550,7 @@ def outside_references(world: World) -> Iterator[tuple[str, str]]:
 def named_in(world: World, path: str, text: str) -> Iterator[str]:
     """The paths in the store that a file elsewhere may mean."""
     markdown, folder = Markdown(text), os.path.basename(world.place.folder)
-    for link in chain(markdown.links, markdown.names()):
+    for link in chain(markdown.links, markdown.names):
         target = link_path("", link.target)
         if link.kind == "wiki":
             yield f"{stem(target)}.md"
@@ -3517,8 +3562,7 @@ def project_references(world: World) -> Iterator[tuple[str, str]]:
     """The files of the store that the project's other documents and symlinks lead to, each with that file."""
     project, folder = world.project, world.place.folder
     if project and not world.is_shared:
-        texts = project.texts(folder, ".md")
-        for path, text in (found for found in texts if os.path.basename(folder) + "/" in found[1]):
+        for path, text in project.texts(folder, ".md", holding=os.path.basename(folder) + "/"):
             markdown = Markdown(text)
             linked = (link for link in markdown.links + markdown.imports() if link.kind != "wiki")
             for target in (os.path.join(os.path.dirname(path), link_path("", link.target)) for link in linked):
@@ -3790,6 +3834,11 @@ def file_texts(store: Store) -> dict[str, str]:
     return texts if store.whole else texts | store.world.attachment_texts()
 
 
+def conflict_marker(store: Store, file: str) -> re.Match[str] | None:
+    text = store.documents[file].text if file in store.documents else ""
+    return CONFLICT_MARKERS.search(store.markdown(file).prose) if "<<<<<<<" in text or ">>>>>>>" in text else None
+
+
 @shared
 def secrets_in(store: Store) -> list[tuple[str, Markdown, Secret]]:
     """Each secret, with the file or the key of the memory that holds it, and the text of that."""
@@ -3818,12 +3867,13 @@ def mask_for(*stores: Store) -> Mask:
 LIST_SHARE, MIXED_LIST_SHARE = 0.3, 0.45  # or this share, where they are under half of its lines,
 MIXED_LIST_ITEMS = 3  # and at least this many.
 HUB_LINKS, HUB_LINE_LINKS = 5, 3  # A note that names this many unlisted notes, or this many on one line, lists them.
-HAS_LIST = pattern(r"(?m)^[ \t]*[-*+•|\d][^\n]*(?:\[|\.[mM][dD])")
+HAS_LIST = pattern(r"\n[ \t]*[-*+•|\d][^\n]*?(?:\[|\.[mM][dD])")
+LINKING = pattern(r"\[|\.[mM][dD]")
 
 
 def link_items(note: Memory) -> int:
     """How many list items of a note hold a link or a filename, if those make up most of it."""
-    if not HAS_LIST.search(note.text):
+    if not HAS_LIST.search(f"\n{note.text}"):
         return 0
     lines = [line for line in note.body.split("\n") if line.strip(" -|:") and not line.startswith("#")]
     items = [line for line in lines if ("[" in line or ".md" in line.lower()) and ITEM.match(line)]
@@ -3835,6 +3885,12 @@ def link_items(note: Memory) -> int:
 def other_titles(memory: Memory) -> list[str]:
     aliases = ",".join(memory.meta.get(key, "") for key in ("aliases", "alias")).split(",")
     return [nfc(title) for written in [memory.meta.get("title", ""), *aliases] if (title := written.strip(" []\"'"))]
+
+
+def relation_links(memory: Memory | None) -> list[Link]:
+    """The relations whose targets must exist, as links."""
+    relations = memory.relations if memory else ()
+    return [Link("wiki", relation.target, "", 0, 0, 0) for relation in relations if relation.required]
 
 
 class Links:
@@ -3894,7 +3950,7 @@ class Links:
             return memory.key if memory and stem(memory.key) == stem(path) else None
         if link.kind == "name":  # A sentence may give the path from anywhere above the store.
             path = path.rpartition(posixpath.basename(world.place.folder.replace(os.sep, "/")) + "/")[2]
-        if "\0" in path or not path.lower().endswith(".md"):
+        if stem(path) not in self.by_name and posixpath.basename(path) not in self.by_path:
             return None
         return next(filter(None, map(self.by_path.get, world.store_path(path))), None)
 
@@ -3995,14 +4051,17 @@ class Links:
     def referrers(self) -> dict[str, list[tuple[str, int]]]:
         """For each note, the files that link or name it, each with the offset of the line that does."""
         found, store = defaultdict(list), self.store
-        texts = [(note.file, note.markdown) for note in store.notes.values()]
-        for note in store.notes.values():
-            values = "\n".join(value for key, value in note.meta.items() if key not in PROSE_KEYS)
-            texts.append((note.file, Markdown(values)))
-        for file, markdown in [(store.index_file, store.index_markdown), *texts]:
-            for link in chain(markdown.links, markdown.names()):
-                if key := self.resolve(file, link):
-                    found[key].append((file, markdown.text.rfind("\n", max(0, link.start - LONGEST_VALUE), link.start)))
+        for memory in [Memory(store.index_markdown, store.index_file, ""), *store.notes.values()]:
+            links = memory.markdown.links + memory.markdown.names + relation_links(memory)
+            if values := [
+                value for key, value in memory.meta.items() if key != "description" and LINKING.search(value)
+            ]:
+                front = Markdown("\n".join(values))
+                links += [link._replace(start=0) for link in front.links + front.names]
+            for link in links:
+                if key := self.resolve(memory.file, link):
+                    line = memory.text.rfind("\n", max(0, link.start - LONGEST_VALUE), link.start)
+                    found[key].append((memory.file, line))
         return found
 
 
@@ -4023,11 +4082,11 @@ def names_in_instructions(world: World) -> dict[str, str]:
     return dict(outside_references(world))
 
 
-@shared
+@lru_cache(maxsize=1024)
 def links_by_note(store: Store, file: str) -> Mapping[str | None, list[Link]]:
     """A file's links and mentions of filenames, at its own offsets, by the note that each means."""
     markdown = store.markdown(file)
-    return grouped(chain(markdown.links, markdown.names()), partial(store.links.resolve, file))
+    return grouped(markdown.links + markdown.names, partial(store.links.resolve, file))
 
 
 def link_fates(store: Store, links: Iterable[tuple[str, Link]]) -> dict[tuple[str, str], Change]:
@@ -4060,16 +4119,24 @@ class FormerLine(NamedTuple):
 
 @shared
 def former_lines(store: Store) -> dict[str, FormerLine]:
-    """The last line that git remembers in the index for each note, if that line is gone."""
-    seen, former = set(UNWRAPPED.split(store.index.text)), dict[str, FormerLine]()
+    """The last line that git remembers in the index for each note that it no longer reaches."""
+    seen, former = set(store.index.text.split("\n")), dict[str, FormerLine]()
+    unreached = store.notes.keys() - store.links.indexed
     removal = "a change that is not committed yet"
     for version, (commit, _) in zip(former_indexes(store), store.world.repo.events.get(nfc(store.index_file), ())):
-        new = [line for line in UNWRAPPED.split(version.text if version else "") if line not in seen]
+        text = version.text if version else ""
+        new = list(filterfalse(seen.__contains__, text.split("\n")))
         seen.update(new)
         for line in new:
-            for entry in parse_entries(Markdown(line)):
-                if entry.listed and (key := store.links.resolve(store.index_file, entry.link)):
-                    former.setdefault(key, FormerLine(line_of_its_own(line, entry), removal))
+            markdown = Markdown(line)
+            if any(
+                store.links.resolve(store.index_file, link) in unreached for link in markdown.links or markdown.names
+            ):
+                start = f"\n{text}".index(f"\n{line}")
+                item = UNWRAPPED.split(text[start : start + LONGEST_VALUE], 1)[0]
+                for entry in filter(attrgetter("listed"), parse_entries(Markdown(item))):
+                    key = store.links.resolve(store.index_file, entry.link) or ""
+                    former.setdefault(key, FormerLine(line_of_its_own(item, entry), removal))
         removal = f"{commit.id[:7]} on {commit.day}"
     return former
 
@@ -5107,86 +5174,84 @@ def needs_room(draft: Draft, fixes: Sequence[Fix]) -> bool:
 # --- The check of every draft -----------------------------------------------------------------------------------------
 
 
-def edited_part(draft: Draft) -> tuple[int, int]:
-    """The part of the index that holds every edit, with one untouched block on each side."""
-    markdown, (head, tail) = draft.store.index_markdown, draft.margins[draft.store.index_file]
-    first, last = markdown.block_at(head) - 1, markdown.block_at(len(markdown.text) - tail) + 1
-    if draft.store.parsed.memories:
-        return 0, len(markdown.text)
-    start = markdown.blocks[first].start if first >= 0 else 0
-    return start, markdown.blocks[last].end if last < len(markdown.blocks) else len(markdown.text)
+class Revision(NamedTuple):
+    """The part of a file that a draft changes, before and after. A check then costs no more than its patch."""
+
+    file: str
+    before: Markdown
+    home: str  # The file that holds it afterwards.
+    after: Markdown
+    shift: int = 0  # What to add to an offset in `before` to get the offset in the file.
 
 
-class Reading(NamedTuple):
-    """The files that a draft touches, read as two small stores. The rest of the store is known to them by name."""
-
-    before: Store
-    after: Store
-    shift: int  # What to add to an offset in the index of `before` to get the offset in the whole index.
-
-
-def read_back(draft: Draft, also: Iterable[str] = ()) -> Reading:
-    """Of a long index only the edited part is read, under its headings, so a check costs what its patch does."""
-    store, index, shift = draft.store, draft.store.index_file, 0
-    removed = [file for file, document in draft.changed.items() if not document]
-    referrers = (origin for file in removed for origin, _ in store.links.referrers.get(file, ()))
-    files = [
-        file
-        for file in chain(draft.changed, draft.homes.values(), referrers, also)
-        if file in store.notes or file in draft.changed
-    ]
-    old = {file: store.documents[file] for file in files if file in store.documents}
-    new = {file: draft.document(file) for file in files if file not in removed}
-    if index in draft.margins and index in old:
-        markdown, (start, end) = store.index_markdown, edited_part(draft)
-        above = "".join(map(markdown.text_of, markdown.blocks[markdown.block_at(start)].parents)) if start else ""
-        below = "".join(
-            f"\n\n{match[0]}" for match in markdown.definitions.values() if not start <= match.start() < end
-        )
-        growth, shift = len(new[index].text) - len(old[index].text), start - len(above)
-        old[index] = Document(above + old[index].text[start:end] + below)
-        new[index] = Document(above + new[index].text[start : end + growth] + below)
-    before, after = Store(store.world, store.settings, old), Store(store.world, store.settings, new)
-    before.whole, after.whole, after.lacks = store, store, removed
-    return Reading(before, after, shift)
+def edited_part(draft: Draft, file: str, home: str) -> Revision:
+    """Every edit with an untouched block on each side, under its headings and above the link definitions."""
+    markdown, (head, tail) = draft.store.markdown(file), draft.margins[file]
+    old, new, blocks = markdown.text, draft.document(home).text, markdown.blocks
+    first, last = markdown.block_at(head) - 1, markdown.block_at(len(old) - tail) + 1
+    start, above, end = 0, "", blocks[last].end if last < len(blocks) else len(old)
+    if first >= 0 and blocks[first].start >= parse_frontmatter(old).end:
+        start, above = blocks[first].start, "".join(map(markdown.text_of, blocks[first].parents))
+    below = "".join(f"\n\n{match[0]}" for match in markdown.definitions.values() if not start <= match.start() < end)
+    before, after = old[start:end], new[start : end + len(new) - len(old)]
+    return Revision(file, Markdown(above + before + below), home, Markdown(above + after + below), start - len(above))
 
 
-def check_text(draft: Draft, reading: Reading) -> None:
+def revisions(draft: Draft) -> Iterator[Revision]:
+    store, nothing = draft.store, Markdown("")
+    for file in dict.fromkeys([*draft.changed, *filter(None, draft.homes.values())]):
+        home = draft.homes.get(file, file)
+        is_moved = bool(home) and home not in store.documents
+        if file not in store.documents:
+            if file not in draft.homes.values():
+                yield Revision(file, nothing, file, draft.body(file))
+        elif file in draft.homes and not is_moved:
+            yield Revision(file, without_frontmatter(store.documents[file].text), file, nothing)
+        elif file in draft.homes.values() or store.parsed.memories:
+            yield Revision(file, without_frontmatter(store.documents[file].text), file, draft.body(file))
+        elif file in draft.margins:
+            yield edited_part(draft, file, home)
+
+
+def read_back(draft: Draft, parts: list[Revision], also: Iterable[str]) -> Store:
+    """A small store of some notes as they would be, and of the index's edited part. It knows the rest by name."""
+    store = draft.store
+    files = [*(file for file in also if file in store.notes), *(draft.changed.keys() - store.documents.keys())]
+    documents = {file: draft.document(file) for file in files if file not in draft.homes}
+    documents.update((part.home, Document(part.after.text)) for part in parts if part.home == store.index_file)
+    after = Store(store.world, store.settings, documents)
+    after.whole, after.lacks = store, draft.homes.keys()
+    return after
+
+
+def check_text(draft: Draft, parts: list[Revision]) -> None:
     """Every block that no fix means to change must still stand somewhere, under the same labels."""
-    kept: set[tuple[str, ...]] = set()
-    for file in {*draft.changed, *draft.homes.values()} & reading.after.documents.keys():
-        kept.update(meanings(without_frontmatter(reading.after.documents[file].text)).values())
-    for file in sorted(draft.changed.keys() & reading.before.documents.keys()):
-        markdown, shift = without_frontmatter(reading.before.documents[file].text), 0
-        if file == draft.store.index_file:
-            shift = reading.shift
-        touched, reworded = set[Block](), set[Block]()
+    kept = {meaning for part in parts for meaning in meanings(part.after).values()}
+    for file, markdown, _, _, shift in parts:
+        touched, reworded = set[int](), set[int]()
         for edit in draft.declared.get(file, ()):
             first, last = (markdown.block_at(at - shift) for at in (edit.start, max(edit.start, edit.end - 1)))
-            blocks = markdown.blocks[max(0, first) : last + 1]
-            touched.update(blocks)
-            if edit.text or (blocks and blocks[0].start != edit.start - shift):
-                reworded.update(blocks)
+            starts = [block.start for block in markdown.blocks[max(0, first) : last + 1]]
+            touched.update(starts)
+            if edit.text or edit.start - shift not in starts:
+                reworded.update(starts)
         for block, meaning in meanings(markdown).items():
-            redefined = (markdown.block_at(found.start()) for _, found in markdown.references(block.start, block.end))
-            is_meant = block in touched or not reworded.isdisjoint(
-                [*block.parents, *map(markdown.blocks.__getitem__, redefined)]
-            )
-            if not is_meant and meaning not in kept:
+            if meaning in kept or block.start in touched:
+                continue
+            context = [parent.start for parent in block.parents]
+            context += [definition.start() for _, definition in markdown.references(block.start, block.end)]
+            if reworded.isdisjoint(context):
                 raise Refusal(f"{code(meaning[-1], 60)} in {code(file)} would be lost, or come under another label")
 
 
-def loose_ends(store: Store) -> set[str]:
-    """The last names of all that links, filenames and relations in a store's files fail to reach."""
-    ends: set[str] = set()
-    for file in store.documents:
-        markdown = store.markdown(file)
-        links = (link for link in chain(markdown.links, markdown.names()) if not store.links.resolve(file, link))
-        ends.update(link.target for link in links if not store.links.may_exist(file, link))
-    for memory in store.pages.values():
-        links = (Link("wiki", relation.target, "", 0, 0, 0) for relation in memory.relations if relation.required)
-        ends.update(link.target for link in links if not store.links.resolve(memory.file, link))
-    return {posixpath.basename(link_path("", end)) for end in ends}
+def loose_ends(store: Store, texts: Iterable[tuple[str, Markdown]]) -> set[str]:
+    """The last names of all that the links and the filenames in some files fail to reach."""
+    return {
+        posixpath.basename(link_path("", link.target))
+        for file, markdown in texts
+        for link in markdown.links + markdown.names
+        if not store.links.resolve(file, link) and not store.links.may_exist(file, link)
+    }
 
 
 @shared
@@ -5194,16 +5259,21 @@ def names_in_project(world: World) -> dict[str, str]:
     return dict(project_references(world)) | names_in_instructions(world)
 
 
-def check_links(draft: Draft, reading: Reading) -> None:
+def check_links(draft: Draft, parts: list[Revision], after: Store) -> None:
     """Nothing that reached a note may dangle, in the store or outside it."""
     store = draft.store
-    for file in reading.after.lacks:
-        outside = {own: alias for alias, own in store.links.aliases.items()} | names_in_project(store.world)
-        if file in outside:
-            raise Refusal(f"{code(outside[file])} leads to {code(file)}; change that first")
+    for file in draft.homes:
+        aliases = (alias for alias, own in store.links.aliases.items() if own == file)
+        if outside := next(aliases, None) or names_in_project(store.world).get(file):
+            raise Refusal(f"{code(outside)} leads to {code(file)}; change that first")
         if file in store.links.sub_indexes:
             raise Refusal(f"{code(file)} lists other notes; move its entries first")
-    if (ends := loose_ends(reading.after)) and (new := ends - loose_ends(reading.before)):
+        for origin in {origin for origin, _ in store.links.referrers.get(file, ())} - draft.changed.keys():
+            links = [*links_by_note(store, origin).get(file, ()), *relation_links(store.notes.get(origin))]
+            if any(store.links.resolve(origin, link) and not after.links.resolve(origin, link) for link in links):
+                raise Refusal(f"{code(origin)} would still name {code(file)}; change that first")
+    ends = loose_ends(after, ((part.home, part.after) for part in parts))
+    if ends and (new := ends - loose_ends(store, ((part.file, part.before) for part in parts))):
         raise Refusal(f"{listing(sorted(new))} would lead nowhere")
 
 
@@ -5218,21 +5288,21 @@ def check_files(draft: Draft) -> None:
             raise Refusal(f"{code(file)} is saved as UTF-16")
         if new and not new.is_encodable():
             raise Refusal(f"{code(file)} is saved as {new.encoding}, which cannot hold the new text")
-        if ">>>>>>>" in old.text and CONFLICT_MARKERS.search(store.markdown(file).prose):
+        if conflict_marker(store, file):
             raise Refusal(f"{code(file)} has conflict markers")
-    if (mask := mask_for(store)).pieces:
-        patch = draft_diff(draft).decode("utf-8", "replace")
-        if mask(patch) != patch:
-            raise Refusal("the patch would print a secret; remove that from the note first")
+    mask = mask_for(store)
+    if mask.pieces and mask.hides(draft_diff(draft).decode("utf-8", "replace")):
+        raise Refusal("the patch would print a secret; remove that from the note first")
 
 
 def checked(draft: Draft, also: Iterable[str] = ()) -> Store:
-    """Refuse a draft that would do harm. Otherwise return what it changes, and the notes in `also`, as a store."""
+    """Refuse a draft that would do harm. Otherwise return it as a small store that has the notes in `also`."""
     check_files(draft)
-    reading = read_back(draft, also)
-    check_text(draft, reading)
-    check_links(draft, reading)
-    return reading.after
+    parts = list(revisions(draft))
+    after = read_back(draft, parts, also)
+    check_text(draft, parts)
+    check_links(draft, parts, after)
+    return after
 
 
 @shared
@@ -5270,7 +5340,7 @@ def file_diff(path: str, before: bytes | None, after: bytes | None, mode: int) -
 
     def side(prefix: str, data: bytes | None) -> tuple[list[bytes], bytes]:
         name = b"/dev/null" if data is None else quoted_path(prefix + path)
-        return re.findall(rb"[^\n]*\n|[^\n]+", data or b""), name + b"\t" if b" " in name else name
+        return io.BytesIO(data or b"").readlines(), name + b"\t" if b" " in name else name
 
     lines = [b"diff --git %s %s\n" % (quoted_path(f"a/{path}"), quoted_path(f"b/{path}"))]
     if before is None or after is None:
@@ -5411,7 +5481,7 @@ def why_not_copied(store: Store, twin: Store, file: str) -> str:
         return f"git shows that it was {fate.describe()}, and a copy would undo that"
     if path := (former_notes(world) or {}).get(nfc(posixpath.basename(file)).casefold()):
         return f"the repo has had it as {code(path)}, on some branch or in another store"
-    if mask_for(store)(f"{file} {document.text}") != f"{file} {document.text}" or any(find_secrets(document.text)):
+    if mask_for(store).hides(f"{file} {document.text}") or any(find_secrets(document.text)):
         return "it looks like it holds a secret"
     if any(find_hidden_text(document.text)):
         return "it holds hidden text"
@@ -5424,7 +5494,7 @@ def why_index_is_closed(store: Store) -> str:
         return f"the index {store.index.problem}"
     if store.index_file not in store.documents and store.world.has(INDEX):
         return "the index's name is taken by a folder"
-    if CONFLICT_MARKERS.search(store.index_markdown.prose):
+    if conflict_marker(store, store.index_file):
         return "the index has conflict markers"
     if store.index.symlink and store.world.leaves_project(store.index_file):
         return f"the index {OUTSIDE}"
@@ -5454,7 +5524,7 @@ def why_not_indexed(store: Store, note: Memory, line: str) -> str:
     links = Markdown(line).links
     if not links or store.links.by_path.get(link_path(INDEX, links[0].target), note.file) != note.file:
         return "no link can spell its name"
-    return "its line would hold a secret" if mask_for(store)(line) != line else ""
+    return "its line would hold a secret" if mask_for(store).hides(line) else ""
 
 
 def plan_copies(store: Store, twin: Store) -> Iterator[Action]:
@@ -5992,9 +6062,9 @@ def oversized(store: Store) -> Iterator[Finding]:
 def merge_marker(store: Store) -> Iterator[Finding]:
     """A file holds git conflict markers, outside code."""
     for file in store.files:
-        markdown = store.markdown(file)
-        if CONFLICT_MARKERS.search(markdown.text) and (marker := CONFLICT_MARKERS.search(markdown.prose)):
-            yield Finding(file, markdown.line_at(marker.start()), marker[0].strip(), "A merge conflict was left in it.")
+        if marker := conflict_marker(store, file):
+            line = store.markdown(file).line_at(marker.start())
+            yield Finding(file, line, marker[0].strip(), "A merge conflict was left in it.")
 
 
 @rule("index", ERROR, None, "Save it as UTF-8 text, or move it out of the store.")
@@ -6210,7 +6280,6 @@ def one_sided_supersede(store: Store) -> Iterator[Finding]:
 
 WRITTEN_AFTER = 1  # A sign from git: a note begun after a path went is more likely to tell of it than to rely on it.
 MANY_NAMESAKES = 3  # A path that ends this many removed ones could mean any of them, or none.
-PLACES_READ = 20  # Of one note's mentions of one thing.
 FEW_CITED, FEW_PRESENT = (
     20,
     0.2,
@@ -6267,11 +6336,6 @@ def is_checkable(mention: Mention) -> bool:
     is_library = re.fullmatch(r"[A-Za-z]+\.js", path)  # Such as Node.js.
     is_script = path.rpartition(".")[2] in SCRIPT_SUFFIXES and not is_library
     return mention.kind == "span" and is_file_name(path) and ("/" in path or is_script) and "[" not in path
-
-
-def is_guidance(mentions: Sequence[Mention], head_start: int = 0) -> bool:
-    """Whether a memory presents something as current wherever it mentions it."""
-    return all(head_start + mention.score() < RECORD for mention in mentions[:PLACES_READ])
 
 
 def is_written_after(store: Store, memory: Memory, former: str) -> bool:
@@ -6420,14 +6484,20 @@ def stale_symbol(store: Store) -> Iterator[Finding | Unchecked]:
         return
     cited, commits = {}, {}
     for memory in [*store.current, *store.index_as_note]:
-        names = grouped(name_mentions(memory), lambda mention: Name(mention.kind, mention.token))
-        if names and not is_record(memory) and (commit := written_at(store, project.history, memory)):
-            cited[memory], commits[memory] = names, commit
+        mentions = name_mentions(memory)
+        if (
+            (first := next(mentions, None))
+            and not is_record(memory)
+            and (commit := written_at(store, project.history, memory))
+        ):
+            cited[memory] = grouped([first, *mentions], lambda mention: Name(mention.kind, mention.token))
+            commits[memory] = commit
+    if not cited:
+        return
     for memory, name, holder in vanished_names(project, project.history, cited, commits):
-        if is_guidance(cited[memory][name]):
-            then = f"was in {code(holder)} at {commits[memory].id[:7]} on {commits[memory].day}, when this was written"
-            message = f"{code(name.text)} {then}, and is no longer in the code."
-            yield within(memory, memory.line_at(cited[memory][name][0].start), name.text, message)
+        then = f"was in {code(holder)} at {commits[memory].id[:7]} on {commits[memory].day}, when this was written"
+        message = f"{code(name.text)} {then}, and is no longer in the code."
+        yield within(memory, memory.line_at(cited[memory][name][0].start), name.text, message)
     yield from store.world.git_gaps()
 
 
@@ -6447,7 +6517,7 @@ REPLACED = pattern(r"\s?(?:[을를] 대체|を置き換え)")
 def replaced_links(memory: Memory) -> Iterator[Link]:
     """The links in sentences such as "This supersedes [[x]]"."""
     text, markdown = memory.text, memory.markdown
-    for link in chain(markdown.links, markdown.names()):
+    for link in chain(markdown.links, markdown.names):
         clause = max(0, link.start - 50, text.rfind("\n", max(0, link.start - 50), link.start))
         if REPLACES.search(text, clause, link.start) or REPLACED.match(text, link.end):
             yield link
@@ -6765,7 +6835,7 @@ def passage_at(markdown: Markdown, start: int, end: int) -> Passage:
     return Passage(heading, " ".join(around(markdown.text, start, end)), before, after, sequel)
 
 
-@lru_cache(maxsize=1024)
+@lru_cache(maxsize=MAX_FILES)
 def note_signs(note: Memory) -> tuple[Sign, ...]:
     return tuple(sign for sign in SIGNS if sign.scope == "note" and sign.test(note))
 
@@ -7222,10 +7292,14 @@ def proved(store: Store, finding: Finding) -> Finding:
         return finding
     try:
         draft = drafted(store, [fix])
-        if needs_room(draft, [fix]) and (reason := why_no_room(store)):
+        if (
+            store.index_file in {*draft.changed, fix.file}
+            and needs_room(draft, [fix])
+            and (reason := why_no_room(store))
+        ):
             raise Refusal(reason)
         after = checked(draft, [finding.file, *finding.related]) if draft.changed else None
-        if after and finding.file not in after.lacks:
+        if after and finding.file not in draft.homes:
             again = (found for found in run_rule(after, RULES[finding.rule]) if isinstance(found, Finding))
             if any(found.id == finding.id for found in again):
                 raise Refusal("the finding would remain")
@@ -7370,7 +7444,7 @@ def newly_broken(before: Store, store: Store) -> list[tuple[str, str]]:
     were_broken = {target for _, target in dead_ends(before)}
     broken = {end for end in dead_ends(store) if end[1] not in were_broken}
     for memory in store.memories:
-        names = (link for link in memory.markdown.names() if not store.links.resolve(memory.file, link))
+        names = (link for link in memory.markdown.names if not store.links.resolve(memory.file, link))
         broken.update((memory.file, link.target) for link in names if before.links.resolve(memory.file, link))
     return sorted(broken)
 
