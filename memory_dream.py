@@ -21,8 +21,10 @@ Modules that a clean --nudge never needs are imported where they are used, becau
 from __future__ import annotations
 
 import argparse
+import atexit
 import codecs
 import errno
+import gc
 import io
 import math
 import os
@@ -119,7 +121,7 @@ class Document:
 
     def __init__(self, source: str = "", encoding: str = "utf-8", bom: bytes = b"", problem: str = "") -> None:
         self.source, self.encoding, self.bom = source, encoding, bom
-        self.text = source.replace("\r\n", "\n").replace("\r", "\n")
+        self.text = source.replace("\r\n", "\n").replace("\r", "\n") if "\r" in source else source
         self.problem = problem  # Why it could not be read as text.
         self.mtime = 0.0
         self.symlink = self.executable = False
@@ -1068,14 +1070,19 @@ def cues_for(*meanings: str) -> list[str]:
 
 
 @cache
+def cues_by_first_word(*meanings: str) -> dict[str, list[str]]:
+    return grouped(cues_for(*meanings), lambda cue: cue.split()[0])
+
+
+@cache
 def meanings_by_cue(*meanings: str) -> dict[str, str]:
     return {cue: meaning for meaning in meanings for cue in cues_for(meaning)}
 
 
 def says(text: str, *meanings: str) -> bool:
     """Whether a text holds a cue with any of these meanings."""
-    words = spaced(cue_words(text))
-    return any(map(words.__contains__, cues_for(*meanings)))
+    words, known = cue_words(text), cues_by_first_word(*meanings)
+    return any(cue in spaced(words) for word in known.keys() & words for cue in known[word])
 
 
 def last_meaning(text: str, meanings: Sequence[str], filler: str = "filler") -> str:
@@ -1099,37 +1106,62 @@ class Secret(NamedTuple):
     end: int
 
 
+class SecretForm(NamedTuple):
+    kind: str
+    signs: Sequence[str]  # In lower case. A text without any of these is not searched, which is most of them.
+    form: re.Pattern[str]  # Its first group is the secret.
+
+    def find(self, text: str, lowered: str) -> list[Secret]:
+        if not any(map(lowered.__contains__, self.signs)):
+            return []
+        return [Secret(self.kind, *match.span(1)) for match in self.form.finditer(text)]
+
+
 # Formats that give a secret away, each with the secret as its group. Each starts with a fixed character and looks back
 # from there, because `re` finds such a start many times faster than any other.
 KEY_GAP = r"""(?:[\s>"',#]|\\[nr]| \+\n){1,60}"""  # Between a key's lines: it may be indented, quoted or a string.
 SECRET_FORMATS = (
-    (
+    SecretForm(
         "a private key",
+        ["private key"],
         pattern(
             rf"PRIVATE KEY[A-Z ]{{0,9}}-----(?:{KEY_GAP}[\w-]{{1,20}}: \S{{1,80}}){{0,4}}{KEY_GAP}"
             rf"((?:MII|[\w+/]{{15}})[\w+/=]{{5,}}(?:{KEY_GAP}(?:[\w+/=]{{20,}}|[\w+/=]{{2,}}(?={KEY_GAP}[-=])))*)"
         ),
     ),
-    ("a cloud key", pattern(r"(?a)(A(?<!\wA)(?:[KS]IA[0-9A-Z]{16}\b|Iza[\w-]{35}))")),
-    (
+    SecretForm("a cloud key", ["akia", "asia", "aiza"], pattern(r"(?a)\b(A[KS]IA[0-9A-Z]{16}\b|AIza[\w-]{35})")),
+    SecretForm(
         "an access token",
+        ["_"],
         pattern(
             r"(?a)_(?:(?<=gh[pousr]_)|(?<=npm_)|(?<=\bhf_)|(?<=github_pat_)|(?<=[sr]k_live_)|(?<=whsec_))(\w{24,})"
         ),
     ),
-    ("an API key", pattern(r"(?a)sk-(?<![\w-]...)((?:ant|proj|or|svcacct|admin)-[\w-]{24,}|[A-Za-z0-9]{32,})")),
-    ("an access token", pattern(r"(?a)-(?:(?<=xox[abprs]-)(?=\d)|(?<=glpat-)|(?<=pypi-)(?=AgE))([\w.-]{20,})")),
-    ("an access token", pattern(r"(?a)SG\.(?<!\w...)([\w-]{20,24}\.[\w.-]*)")),
-    ("a Slack webhook", pattern(r"hooks\.slack\.com/services/(T\w{6,20}/B\w{6,20}/\w{20,})")),
-    ("a signed token", pattern(r"(?a)(eyJ(?<![\w-]...)[\w-]{10,}\.eyJ[\w-]{10,}\.[\w-]{16,})")),
+    SecretForm(
+        "an API key",
+        ["sk-"],
+        pattern(r"(?a)sk-(?<![\w-]...)((?:ant|proj|or|svcacct|admin)-[\w-]{24,}|[A-Za-z0-9]{32,})"),
+    ),
+    SecretForm(
+        "an access token",
+        ["xox", "glpat-", "pypi-", "sg."],
+        pattern(r"(?a)\b(?:xox[abprs]-(?=\d)|glpat-|pypi-(?=AgE)|SG\.(?=[\w-]{20,24}\.))([\w.-]{20,})"),
+    ),
+    SecretForm(
+        "a Slack webhook", ["hooks.slack"], pattern(r"hooks\.slack\.com/services/(T\w{6,20}/B\w{6,20}/\w{20,})")
+    ),
+    SecretForm("a signed token", ["eyj"], pattern(r"(?a)(?<![\w-])(eyJ[\w-]{10,}\.eyJ[\w-]{10,}\.[\w-]{16,})")),
 )
 PLACEHOLDER = pattern(r"example|x{5}|\*{3}|\.\.\.|your|change_?me|placeholder|redacted|dummy|fake")
 
-# Any other secret is a random value in a telling place. These patterns read text in lower case.
-SECRET_NAME = (  # Grouped by first letter, which saves a third of the time.
-    r"(?:token|s(?:ecreto?|chlüssel|enha)|c(?:redential|lé|lave|have|ontraseña)|k(?:ey|ennwort)|bearer|jeton"
-    r"|p(?:ass(?:word|wd|phrase|wort|code|e(?<=de passe))?|wd)|zation(?<=authorization)"
-    r"|密[码碼钥鑰]|令牌|パスワード|トークン|キー|비밀번호|토큰|키)s?(?![a-z])"
+SECRET_WORDS = sorted(
+    word_set("""
+    key token pass pwd secret credential bearer authorization schlüssel kennwort clé jeton clave chave senha contraseña
+    密码 密碼 密钥 密鑰 令牌 パスワード トークン キー 비밀번호 토큰 키
+""")
+)
+SECRET_NAME = (
+    rf"(?:{'|'.join(SECRET_WORDS)})(?:(?<=pass)(?:word|wd|phrase|wort|code|e(?<=de passe))|(?<=secret)o)?s?(?![a-z])"
 )
 NAME_TO_VALUE = (
     r"""(?:[_-]\w{1,30})?["'`*\]]{0,3}"""  # The rest of the name,
@@ -1141,9 +1173,17 @@ OPTION = r"""(?:p ?|-(?:password|token) |(?:u|-user)[ =]?["']?[\w.@-]{1,40}:)["'
 # ASCII but for quotes and backslashes. It ends before a URL's next parameter, and before a clause's punctuation.
 VALUE = r"(?P<value>(?:(?!&[a-z_]{2,30}=)[!#-&(-\[\]-_a-~]){7,300}[a-z0-9!#$%+/=?@^_~-])"
 SECRET_PLACES = (
-    ("a password in a URL", pattern(r"://[^\s/:@]{0,80}:(?!\d{2,5}/)(?P<value>[^\s@]{6,200})@(?!localhost|127\.)")),
-    ("a password or key", pattern(rf"{SECRET_NAME}(?={NAME_TO_VALUE}{VALUE})")),
-    ("a password or key", pattern(rf"-(?<!\S-)(?={OPTION}{VALUE})")),
+    SecretForm(
+        "a password in a URL", ["://"], pattern(r"://[^\s/:@]{0,80}:(?!\d{2,5}/)([^\s@]{6,200})@(?!localhost|127\.)")
+    ),
+    SecretForm("a password or key", SECRET_WORDS, pattern(rf"{SECRET_NAME}(?={NAME_TO_VALUE}{VALUE})")),
+    # So long a value counts even a few words after its name, unless it could be a hash.
+    SecretForm(
+        "a password or key",
+        SECRET_WORDS,
+        pattern(rf"{SECRET_NAME}(?=.{{0,60}}?[ `\"'](?![\da-f]+\b)([a-z\d]{{32,}})\b(?![/.-]\w))"),
+    ),
+    SecretForm("a password or key", ["-p", "-u", "--token"], pattern(rf"-(?<!\S-)(?={OPTION}{VALUE})")),
 )
 TABLE = pattern(r"\|\n *\|[ :|-]+(?P<rows>(?:\n *\|.*)+)")  # From the end of its headings.
 SECRET_HEADING = pattern(rf"{SECRET_NAME}(?: value| \(.*)?\W*\Z")
@@ -1190,9 +1230,8 @@ def looks_random(value: str) -> bool:
 
 def telling_places(lowered: str) -> Iterator[Secret]:
     """The values that are secrets if they are random."""
-    for kind, place in SECRET_PLACES:
-        for match in place.finditer(lowered):
-            yield Secret(kind, *match.span("value"))
+    for place in SECRET_PLACES:
+        yield from place.find(lowered, lowered)
     for table in TABLE.finditer(lowered):
         headings = around(lowered, table.start(), table.end())[0].split("|")[1:]
         for column, heading in enumerate(headings):
@@ -1204,11 +1243,11 @@ def telling_places(lowered: str) -> Iterator[Secret]:
 
 def find_secrets(text: str) -> Iterator[Secret]:
     """Known formats come first. A secret may be found twice, by its format and by its place."""
-    for kind, form in SECRET_FORMATS:
-        for match in form.finditer(text):
-            if not PLACEHOLDER.search(match[1].lower()):
-                yield Secret(kind, *match.span(1))
     lowered = text.replace("İ", "I").lower()  # That letter alone grows in lower case, which would shift the offsets.
+    for form in SECRET_FORMATS:
+        for found in form.find(text, lowered):
+            if not PLACEHOLDER.search(lowered, found.start, found.end):
+                yield found
     for place in telling_places(lowered):
         name = lowered[max(0, place.start - NAME_LENGTH) : place.start]
         value = text[place.start : place.end]
@@ -1224,9 +1263,9 @@ REGION_FLAG = pattern("(?<=\U0001f3f4)[\U000e0030-\U000e0039\U000e0061-\U000e007
 
 def find_hidden_text(text: str) -> Iterator[tuple[int, int]]:
     """The start and end of each run of characters that make a model read other words than a person sees."""
-    for match in HIDDEN_TEXT.finditer(text):
-        if not REGION_FLAG.fullmatch(text, *match.span()):
-            yield match.span()
+    if not text.isascii():
+        matches = HIDDEN_TEXT.finditer(text)
+        yield from (match.span() for match in matches if not REGION_FLAG.fullmatch(text, *match.span()))
 
 
 UNPRINTABLE = pattern("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\U000e0000-\U000e007f]")
@@ -1544,7 +1583,7 @@ class Memory(NamedTuple):
     section: str = ""  # Of a typed entry,
     detail: str = ""  # and its lines that are not fields, as written.
 
-    __hash__, __eq__ = object.__hash__, object.__eq__  # type: ignore[misc, assignment]  # Two may say the same.
+    __hash__, __eq__ = object.__hash__, object.__eq__  # type: ignore[misc]  # Two may say the same.
 
     @property
     def text(self) -> str:
@@ -3007,7 +3046,9 @@ def lacking(names: Collection[Name], sources: Iterable[Source]) -> set[Name]:
     """Those of the names that no source has. It stops reading when none is left."""
     symbols = {name.text.encode() for name in names if name.kind == "symbol"}
     others = {name for name in names if name.kind != "symbol"}
-    for source in takewhile(lambda _: symbols or others, sources):
+    for source in sources:
+        if not symbols and not others:
+            break
         if len(symbols) > FEW_NAMES:
             symbols.difference_update(source.data.translate(NAME_BYTES).split())
         else:
@@ -3673,28 +3714,24 @@ class Store:
 
     @cached_property
     def pages(self) -> dict[str, Memory]:
-        """Every readable file but the index, read as a note, and under only one of its names."""
-        readable = (file for file, document in self.documents.items() if not document.problem)
-        files = (file for file in readable if file != self.index_file and file not in self.links.aliases)
-        return {file: parse_note(file, self.documents[file].text) for file in files}
+        return {file: parse_note(file, self.documents[file].text) for file in self.page_files}
 
     @cached_property
     def notes(self) -> dict[str, Memory]:
-        """Beside one named file, or in a folder that is a whole repo, not every page is a note."""
-        if self.whole:
-            return self.pages
-        if self.place.file:
-            return {file: note for file, note in self.pages.items() if file in self.links.indexed}
-        if self.world.is_shared:
-            return {file: note for file, note in self.pages.items() if file in self.links.indexed or is_memory(note)}
-        return self.pages
+        return {file: self.pages[file] for file in self.files if file != self.index_file}
 
-    @property
+    @cached_property
     def files(self) -> list[str]:
-        """The notes, and the file that lists or holds the memories, unless that is only an export of them."""
-        if self.format.is_export or not self.index.text:
-            return list(self.notes)
-        return [*self.notes, self.index_file]
+        """The notes, and the file that lists or holds the memories, unless that is only an export of them.
+
+        Beside one named file, or in a folder that is a whole repo, not every page is a note.
+        """
+        files = self.page_files
+        if self.place.file and not self.whole:
+            files = [file for file in files if file in self.links.indexed]
+        elif self.world.is_shared and not self.whole:
+            files = [file for file in files if file in self.links.indexed or is_memory(self.pages[file])]
+        return files if self.format.is_export or not self.index.text else [*files, self.index_file]
 
     @property
     def exported(self) -> Sequence[Memory]:
@@ -3767,6 +3804,12 @@ class Store:
     @cached_property
     def dismissals(self) -> Dismissals:
         return Dismissals(self.world.ignore_file.text)
+
+    @cached_property
+    def page_files(self) -> list[str]:
+        """Every readable file but the index, under only one of its names."""
+        readable = (file for file, document in self.documents.items() if not document.problem)
+        return [file for file in readable if file != self.index_file and file not in self.links.aliases]
 
 
 def open_store(place: Place, settings: Settings) -> Store:
@@ -3842,9 +3885,8 @@ def conflict_marker(store: Store, file: str) -> re.Match[str] | None:
 @shared
 def secrets_in(store: Store) -> list[tuple[str, Markdown, Secret]]:
     """Each secret, with the file or the key of the memory that holds it, and the text of that."""
-    texts = file_texts(store) | {record.key: record.text for record in store.exported}
     found = []
-    for name, text in texts.items():
+    for name, text in (file_texts(store) | {record.key: record.text for record in store.exported}).items():
         markdown = Markdown(text)
         found += [(name, markdown, secret) for secret in find_secrets(text)]
     return found
@@ -3873,8 +3915,6 @@ LINKING = pattern(r"\[|\.[mM][dD]")
 
 def link_items(note: Memory) -> int:
     """How many list items of a note hold a link or a filename, if those make up most of it."""
-    if not HAS_LIST.search(f"\n{note.text}"):
-        return 0
     lines = [line for line in note.body.split("\n") if line.strip(" -|:") and not line.startswith("#")]
     items = [line for line in lines if ("[" in line or ".md" in line.lower()) and ITEM.match(line)]
     share = sum(map(len, items)) / (sum(map(len, lines)) or 1)
@@ -3970,8 +4010,10 @@ class Links:
     def sub_indexes(self) -> dict[str, list[Entry]]:
         """The notes that mostly list other notes, with their entries."""
         found = {}
-        for file, note in self.store.pages.items():
-            if items := link_items(note):
+        for file in self.store.page_files:
+            if HAS_LIST.search(f"\n{self.store.documents[file].text}") and (
+                items := link_items(self.store.pages[file])
+            ):
                 entries = parse_entries(self.store.markdown(file))
                 listed = [e.link for e in entries if e.listed and not link_path(file, e.link.target).startswith("../")]
                 dead = (
@@ -4215,7 +4257,7 @@ def spelled(memory: Memory) -> str:
 
 def frames_of(text: str) -> list[frozenset[str]]:
     """What each sentence is about. "Use A for B" is about B, so that it meets "Use C for B"."""
-    return [frozenset(line.split()) - NOT_FRAME for line in CHOICE.sub("", text).split("\n")]
+    return [frozenset(filterfalse(NOT_FRAME.__contains__, line.split())) for line in CHOICE.sub("", text).split("\n")]
 
 
 class Corpus:
@@ -4357,16 +4399,16 @@ def disputes(frames: dict[Memory, array[int]], alike: list[Pair]) -> Iterator[tu
 def find_conflicts(corpus: Corpus, close: list[Pair], instructions: list[Memory]) -> Iterator[Pair]:
     """The disputes that are worth a warning. A record tells what was, and so contradicts nothing."""
     series = Counter(map(series_name, corpus.texts))
-    guidance = {memory: corpus.frames[memory] for memory in corpus.texts if not is_record(memory)}
-    alike = [pair for pair in close if pair.similarity >= ALIKE and pair.members <= guidance.keys()]
-    frames = guidance | {source: array("q", map(hash, frames_of(spelled(source)))) for source in instructions}
+    own = corpus.frames
+    alike = [pair for pair in close if pair.similarity >= ALIKE and not any(map(is_record, pair.members))]
+    frames = own | {source: array("q", map(hash, frames_of(spelled(source)))) for source in instructions}
     for pair, clash in disputes(frames, alike):
         one, other = pair.one, pair.other
-        if one not in guidance or (other in guidance and are_split(one, other)):
+        if one not in own or is_record(one) or (other in own and (is_record(other) or are_split(one, other))):
             continue
         if clash.how == "value" and are_two_things(one, other, series):
             continue
-        leads = opens_with(one, clash.ours) and (other not in guidance or opens_with(other, clash.theirs))
+        leads = opens_with(one, clash.ours) and (other not in own or opens_with(other, clash.theirs))
         if clash.how == "setting":  # The weakest sign: further down, two uses of one form look the same.
             has_subject = leads or pair.similarity >= SAME
         else:
@@ -4502,9 +4544,11 @@ def find_origins(texts: dict[Memory, str], sources: list[Memory]) -> Iterator[tu
             yield memory, Origin(source, None)
 
 
-@shared
-def wordings(store: Store) -> dict[Memory, str]:
-    return {memory: spelled(memory) for memory in store.current}
+class Overlaps(NamedTuple):
+    pairs: list[
+        Pair
+    ]  # Among the store's memories. Its instructions and the facts in its index count only in conflicts.
+    origins: dict[Memory, Origin]
 
 
 def instructions_of(store: Store, *kinds: str) -> list[Memory]:
@@ -4512,9 +4556,11 @@ def instructions_of(store: Store, *kinds: str) -> list[Memory]:
 
 
 @shared
-def compared(store: Store) -> list[Pair]:
-    """The pairs among the store's memories. Its instructions and the facts in its index count only in conflicts."""
-    return find_pairs(wordings(store), instructions_of(store, "always") + inline_facts(store))
+def compared(store: Store) -> Overlaps:
+    texts = {memory: spelled(memory) for memory in store.current}
+    pairs = find_pairs(texts, instructions_of(store, "always") + inline_facts(store))
+    texts.update((fact, spelled(fact)) for fact in inline_facts(store))
+    return Overlaps(pairs, dict(find_origins(texts, instructions_of(store, "always", "skill", "readme"))))
 
 
 @shared
@@ -4534,14 +4580,14 @@ def compared_inline(store: Store) -> list[Pair]:
 
 @shared
 def in_conflict(store: Store) -> set[Memory]:
-    return {memory for pair in compared(store) if pair.clash for memory in pair.members}
+    return {memory for pair in compared(store).pairs if pair.clash for memory in pair.members}
 
 
 @shared
 def corrections(store: Store) -> set[Memory]:
     """The memories in a conflict that are not known to be its older side."""
     found = set()
-    for pair in compared(store):
+    for pair in compared(store).pairs:
         if pair.clash:
             newest = max(
                 store.last_touched(memory)[0] for memory in pair.members if memory.is_note or memory is pair.one
@@ -4640,6 +4686,8 @@ class Draft:
                 raise Refusal(f"two of the chosen proposals change the same text in {code(file)}")
         if kept:
             old = self.document(file)
+            if not Document("".join(edit.text for edit in kept), old.encoding).is_encodable():
+                raise Refusal(f"{code(file)} is saved as {old.encoding}, which cannot hold the new text")
             head, tail = self.margins.get(file, (sys.maxsize, sys.maxsize))
             self.margins[file] = min(head, kept[0].start), min(tail, len(old.text) - kept[-1].end)
             self.changed[file] = old.edited(kept)
@@ -4816,7 +4864,7 @@ def draft_title(note: Memory) -> str:
     heading = next((title for _, _, title in note.markdown.headings[:1] if HIDDEN not in title), "")
     name = note.meta.get("name") or heading or stem(note.file)
     title = plain_text(re.sub(r"[\[\]`\\]", "", name if " " in name else re.sub("[_-]+", " ", without_type(name))))
-    return title[:1].upper() + title[1:] or "Note"
+    return re.sub("^[a-z]", lambda letter: letter[0].upper(), title) or "Note"
 
 
 def index_line(note: Memory) -> str:
@@ -5216,7 +5264,7 @@ def revisions(draft: Draft) -> Iterator[Revision]:
 def read_back(draft: Draft, parts: list[Revision], also: Iterable[str]) -> Store:
     """A small store of some notes as they would be, and of the index's edited part. It knows the rest by name."""
     store = draft.store
-    files = [*(file for file in also if file in store.notes), *(draft.changed.keys() - store.documents.keys())]
+    files = [*(file for file in also if file in store.notes), *filterfalse(store.documents.__contains__, draft.changed)]
     documents = {file: draft.document(file) for file in files if file not in draft.homes}
     documents.update((part.home, Document(part.after.text)) for part in parts if part.home == store.index_file)
     after = Store(store.world, store.settings, documents)
@@ -5280,14 +5328,12 @@ def check_links(draft: Draft, parts: list[Revision], after: Store) -> None:
 def check_files(draft: Draft) -> None:
     """Git must be able to apply the patch, and the patch must be safe to print."""
     store = draft.store
-    for file, new in draft.changed.items():
+    for file in draft.changed:
         old = store.documents.get(file, Document())
         if old.problem or old.symlink:
             raise Refusal(f"{code(file)} {old.problem or 'is a symlink'}")
         if old.encoding.startswith("utf-16"):
             raise Refusal(f"{code(file)} is saved as UTF-16")
-        if new and not new.is_encodable():
-            raise Refusal(f"{code(file)} is saved as {new.encoding}, which cannot hold the new text")
         if conflict_marker(store, file):
             raise Refusal(f"{code(file)} has conflict markers")
     mask = mask_for(store)
@@ -5905,9 +5951,10 @@ def hook_fault(text: str, entry: Entry, note: Memory) -> str:
         if said_elsewhere or len(entry.link.label) > SHORTEST_HOOK or not entry.alone or entry.link.kind == "import":
             return ""
         return f"The entry for {code(note.file)} has no hook."
-    if entry.hook == note.description or not (ours := checkable_claims(entry.hook)):
+    is_checkable = re.search(r"\d", entry.hook) or says(entry.hook[:SUMMARY_LENGTH], *STATUSES.values())
+    if entry.hook == note.description or not is_checkable:
         return ""
-    theirs = checkable_claims(note.description)
+    ours, theirs = checkable_claims(entry.hook), checkable_claims(note.description)
     for kind, values in ours.items():
         if theirs.get(kind) and values.isdisjoint(theirs[kind]):
             sides = f"{listing(sorted(values))} against {listing(sorted(theirs[kind]))}"
@@ -6608,7 +6655,7 @@ def merge_fix(merge: Merge, heading: str) -> Fix | None:
 @shared
 def merges(store: Store) -> list[Merge]:
     found = {frozenset(pair): Merge(*pair, "it says that it replaces the other") for pair in replacements(store)}
-    for pair in compared(store):
+    for pair in compared(store).pairs:
         if pair.clash:
             found.pop(pair.members, None)
         elif pair.kind != "close":
@@ -6669,7 +6716,7 @@ def conflict(store: Store) -> Iterator[Finding]:
     Facts written in the index count, and so does your own CLAUDE.md. This is never proposed as a merge. For
     contradictions in different words, read what `topic-cluster` lists.
     """
-    for pair in compared(store) + compared_inline(store):
+    for pair in compared(store).pairs + compared_inline(store):
         if pair.clash:
             one, other, ours, theirs = pair.one, pair.other, pair.clash.ours, pair.clash.theirs
             quotes = [code(sentence.text.replace("**", ""), 140) for sentence in (ours, theirs)]
@@ -6695,7 +6742,7 @@ def topic_cluster(store: Store) -> Iterator[Finding]:
     Most are distinct facts about one topic, but this is where reworded duplicates and contradictions are.
     """
     notes = [memory for memory in store.current if memory.is_note]
-    pairs = [pair for pair in compared(store) if pair.kind == "close" and pair.one.is_note and pair.other.is_note]
+    pairs = [pair for pair in compared(store).pairs if pair.kind == "close" and pair.one.is_note and pair.other.is_note]
     clusters = [
         (sorted((pair.one.key, pair.other.key)), f"are {pair.similarity:.0%} alike")
         for pair in pairs[: int(READING * len(notes))]
@@ -6704,7 +6751,7 @@ def topic_cluster(store: Store) -> Iterator[Finding]:
         if topic and len(named) > 1:
             clusters.append(([note.key for note in named], f"are all named {code(topic + '*')}"))
     said = {frozenset((merge.retired.key, merge.kept.key)) for merge in merges(store)}
-    said.update(frozenset((pair.one.key, pair.other.key)) for pair in compared(store) if pair.clash)
+    said.update(frozenset((pair.one.key, pair.other.key)) for pair in compared(store).pairs if pair.clash)
     for keys, evidence in clusters:
         if frozenset(keys) not in said:
             said.add(frozenset(keys))
@@ -6712,11 +6759,9 @@ def topic_cluster(store: Store) -> Iterator[Finding]:
             yield Finding(first, None, first, f"It and {listing(others)} {evidence}.", others, identity=sorted(keys))
 
 
-@shared
 def restatements(store: Store) -> dict[Memory, Origin]:
-    texts = wordings(store) | {fact: spelled(fact) for fact in inline_facts(store)}
-    origins = find_origins(texts, instructions_of(store, "always", "skill", "readme"))
-    return {memory: origin for memory, origin in origins if memory not in in_conflict(store) and not memory.pinned}
+    origins = compared(store).origins
+    return {memory: origins[memory] for memory in origins if memory not in in_conflict(store) and not memory.pinned}
 
 
 @rule("duplicates", WARNING, PRUNE, "Delete it: the agent has that text anyway.")
@@ -7074,12 +7119,12 @@ def commits_since(store: Store, memories: Collection[Memory]) -> Counter[Memory]
     for mention in cited_paths(store, project):
         if mention.memory in memories and len(files := ending_in(mention.path, project.by_name)) == 1:
             citers[files[0]].add(mention.memory)
-    days = {memory: str(store.last_touched(memory)[0]) for memory in memories if not is_record(memory)}
-    first = min(days.values(), default="~")
+    days = {memory: str(store.last_touched(memory)[0]) for memory in memories}
+    first = min(days.values())
     for commit in project.history.commits:
         if commit.day > first:
             touched = set[Memory]().union(*map(citers.__getitem__, citers.keys() & commit.diff.split("\0")))
-            counts.update(memory for memory in touched if commit.day > days.get(memory, "~"))
+            counts.update(memory for memory in touched if commit.day > days[memory] and not is_record(memory))
     return counts
 
 
@@ -7475,8 +7520,8 @@ def named_findings(findings: list[Finding], names: str) -> dict[str, list[Findin
         for name in filter(None, (finding.id, finding.group, finding.rule)):
             known.setdefault(name, []).append(finding)
     wanted = [name.strip() for name in names.lower().split(",")]
-    for name in filterfalse(known.__contains__, wanted):
-        raise Refusal(f"no finding or rule is called {name or '(empty)'}; take the id from a fresh report")
+    if unknown := [name or "(empty)" for name in wanted if name not in known]:
+        raise Refusal(f"no finding or rule is called {', '.join(unknown)}; if an edit has settled it, leave it out")
     return {name: known[name] for name in wanted}
 
 
@@ -7741,7 +7786,10 @@ def health_card(result: Result, budget: Budget) -> list[str]:
     if result.last is not None and len(result.rules) == len(RULES):
         resolved = result.last.keys() - {finding.id for finding in result.findings + result.dismissed}
         card["Since the last report"] = f"{len(news(result)):,} new, {len(resolved):,} resolved. {result.loss}".strip()
-    card["First"] = first_step(result)
+    if len(result.rules) == len(RULES):
+        card["First"] = first_step(result)
+    else:
+        card["Findings"] += ", of the selected rules alone"
     lines = [f"- **{title}:** {said[: max(budget.width, 2 * CONTEXT) * 2]}" for title, said in card.items()]
     if result.remarks:
         lines += ["- **Dismissals:**", *budget.bullets(result.remarks, budget.few, "  ")]
@@ -7796,8 +7844,9 @@ def comparison_lines(store: Store, since: Comparison, budget: Budget) -> list[st
     lines = [f"- **Memories:** {len(since.before.memories):,} before, {len(store.memories):,} now"]
     if store.load or since.before.load:
         lines.append(f"- **Index:** {size(since.before.load)} before; {size(store.load)} now")
-    lines.append(f"- **Added:** {len(since.added):,}; **changed:** {len(since.changed):,}")
+    lines.append(f"- **Changed:** {len(since.changed):,}")
     lists = {
+        "Added": [code(file) for file in since.added],
         "Removed": [code(file) for file in since.removed],
         "Links newly broken": [f"{code(target)} in {code(file)}" for file, target in since.broken],
         "Notes newly unindexed": [code(file) for file in since.unindexed],
@@ -8480,7 +8529,7 @@ file. Apply every later patch in the same way, each before you draft the next.
 Tell the user of a `secret` at once, and never print it. Decide every item on the page, then run it again for the next,
 until the card says that nothing needs a decision. Leaving them undone is a failed run, unless the user says to stop.
 Each decision is an edit of the note or one of these options of the script. IDS are comma-separated, and the id of an
-item with one cause stands for all of its findings.
+item with one cause stands for all of its findings. An edit can change ids, so on each page dismiss first.
 
 | Decision | Options |
 |---|---|
@@ -8491,7 +8540,8 @@ item with one cause stands for all of its findings.
 | Learn what a rule means | `--explain RULE` |
 
 - **[STALE-REF?], [REVERIFY?], [RESOLVE?]** Check the claim against the code and its history before you ask, and correct
-  what is wrong. Give a fact that you confirmed today's date. Dismiss one that is told as history.
+  what is wrong. Give a fact that you confirmed today's date. Dismiss one that is told as history, or that
+  nobody can check, and give that as the reason.
 - **[MERGE?]** Read both notes. Merge true duplicates, then work the text under "Merged from" into the note. Dismiss
   deliberate splits.
 - **[INDEX-CLEANUP?]** An entry whose file git never saw may live on another machine, and a line that a commit took out
@@ -8503,12 +8553,13 @@ item with one cause stands for all of its findings.
 
     python3 "${CLAUDE_SKILL_DIR}/scripts/memory_dream.py" --select topic-cluster
 
-The script cannot see a contradiction or a duplicate in other words, but most are among these pairs, closest first. Read
+The script cannot see a contradiction or a duplicate in other words, but many are among these pairs, closest first. Read
 both notes of each pair whole, and compare what they present as current: a status, a design, a value, a rule. The usual
 case is an old plan or status left beside a newer note. While you have a note open, hold it against the others that you
 have read, too. Settle each disagreement by the code and by `git log` of the code and of both notes; if those cannot
-settle it, ask. Then correct the outdated note, or retire it into the other. Dismiss the pairs that you have read with
-one `--dismiss`, and run the command again if it had more than a page.
+settle it, ask. When you have read a page, dismiss its pairs with one `--dismiss`. Only then correct each outdated note
+and its hook in MEMORY.md, or retire it into the other. Run the command again if it had more than a page. Last, read
+MEMORY.md from top to bottom, and open any two notes whose hooks disagree.
 
 Search the store for relative dates, such as "tomorrow", "yesterday" and "next week", in the notes' own language too.
 Where one means a particular day, write that date, counted from when `git blame` says that the line was written, or from
@@ -8886,6 +8937,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         if hasattr(stream, "reconfigure"):  # A pipe gets UTF-8 whatever the locale; a console keeps what it can show.
             keep = stream.isatty() or "PYTHONIOENCODING" in os.environ
             stream.reconfigure(encoding=stream.encoding if keep else "utf-8", errors="backslashreplace")
+    if argv is None:  # A run keeps nearly all that it builds, so looking for garbage would only cost time.
+        gc.disable()
+        atexit.register(gc.freeze)
     try:
         return run(build_parser().parse_args(arguments))
     except SystemExit as done:  # From --help and --version.
