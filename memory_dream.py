@@ -725,7 +725,7 @@ class Outline:
 # --- The index --------------------------------------------------------------------------------------------------------
 
 SEPARATORS = " \t·•|;,/、；"
-DECORATION = SEPARATORS + "*_:：—–-→"
+DECORATION = SEPARATORS + ":：—–-→"
 ITEM_LEAD = pattern(r"\W*(?:\d+[.)] |[xX]\] )?\W*(?:\w[^:：|]{0,60}(?:[:：|—→]|\*\*| - )\W*)?")
 NEXT_LEAD = pattern(r"(?:\s[·•|/]|[·•;、；]|\A\W*,)[\s*_]*\Z")
 LONGEST_LEAD = 100  # More characters than these before a link make a sentence, not a label.
@@ -753,7 +753,7 @@ def split_item(text: str, links: list[Link], item: Block) -> Iterator[Entry]:
     stops = iter([link.start for link, head in zip(links[1:], heads[1:]) if head])
     for link, head in zip(links, heads):
         stop = next(stops, end) if head else link.end
-        hook = " ".join(text[link.end : stop].split()).lstrip(DECORATION).rstrip(SEPARATORS)
+        hook = " ".join(text[link.end : stop].split()).lstrip("*_").lstrip(DECORATION).rstrip(SEPARATORS)
         yield Entry(link.start, stop, link, head, len(links) == 1, hook, item)
 
 
@@ -1021,10 +1021,12 @@ CUES = {
         了 曾 当时 した だった 했 됐 였 었""",
     "changes": "changes changed history änderungen modifications cambios mudanças 变更 改动 変更 변경",
     "delivered": "approved implemented behoben",
-    "lesson": """how_to_apply lesson lessons gotcha gotchas pitfall pitfalls next_time next_step waiting immer niemals
+    "future": "next roadmap planned pre_approved geplant prévu planeado planejado 计划 計畫 予定 예정 잔여 대기 미착수",
+    "lesson": """how_to_apply lesson lessons gotcha gotchas pitfall pitfalls waiting immer niemals
         toujours jamais siempre sempre nunca 教训 必须 不要 次回 教訓 必ず 다음 교훈 반드시 금지""",
     "pointer": """see in read under at details notes more siehe voir dans ver en em 见 見 参照 참고 →""",
-    "urgent": "urgent critical important always current now next open wichtig aktuell 重要 必读 当前 중요",
+    "urgent": """urgent critical important always standing must first current now open wichtig immer aktuell toujours siempre
+        sempre всегда 重要 必读 当前 必ず 중요 필수""",
     "in use": "active enabled",
     "out of use": "inactive disabled deprecated retired",
     "as of": """as_of as_at stand projektstand zwischenstand sachstand datenstand au à_jour à_jour_depuis en_date
@@ -1190,7 +1192,7 @@ SECRET_HEADING = pattern(rf"{SECRET_NAME}(?: value| \(.*)?\W*\Z")
 NAME_LENGTH = 40  # Characters before a value that are read as its name.
 HARMLESS_NAME = pattern(
     r"(?:(?:pub|public|publishable|site|host|primary|foreign|cache|idempotency|file|record|object)[ _-]?keys?"
-    r"|[ _-](?:id|name|hash|sha|path|file)|mkdir -p)\W*\Z"
+    r"|[ _-](?:id|name|hash|sha|path|file)|mkdir -p|\.js\?\w+)\W*\Z"
 )
 VAGUE_NAME = pattern(r"(?:\bpass|(?<!api.)\bkeys?|-p |\n- )\W*\Z")  # As in "tests pass": a commit may follow.
 COMMIT_HASH = pattern(r"[\da-f]{7,12}|[\da-f]{40}")
@@ -1713,6 +1715,8 @@ def why_unlisted(note: Memory) -> str:
     has_blanks = name.endswith("template") and re.search(r"\{\{|<[a-z -]+>|YYYY", note.text)
     if note.type == "template" or TEMPLATE_PATH.search(note.file) or has_blanks:
         return "it is a template"
+    if not {"draft", "drafts", "scratch", "tmp"}.isdisjoint(note.file.lower().split("/")):
+        return "it is a draft"
     return note.retired and f"it is {note.retired}"
 
 
@@ -1745,7 +1749,6 @@ def essence(document: Document) -> tuple[str, ...]:
 # --- Guidance or record -----------------------------------------------------------------------------------------------
 
 RECORD = 2  # Text whose signs add up to this tells what happened: two hints, or one plain statement.
-LONG_NOTE = 8000  # Characters: about twice what recall shows. Notes get there by being appended to.
 STAMP_SPACING = 500  # A log has a date, a commit or a pull request at least once in this many characters.
 FEW_STAMPS = 3  # Any note may have fewer.
 
@@ -3966,7 +3969,8 @@ class Links:
 
     @cached_property
     def by_loose_name(self) -> dict[str, Memory]:
-        return {loose_name(name): memory for name, memory in self.by_name.items()}
+        names = self.by_name.items()
+        return {loose_name(name if name == memory.key else name.replace("/", "")): memory for name, memory in names}
 
     def named(self, name: str) -> Memory | None:
         return self.by_name.get(nfc(name)) or self.by_loose_name.get(loose_name(name))
@@ -4120,8 +4124,8 @@ def other_names(store: Store) -> set[str]:
 
 @shared
 def names_in_instructions(world: World) -> dict[str, str]:
-    """The notes that CLAUDE.md, a rule or a skill imports or names, each with that file."""
-    return dict(outside_references(world))
+    """The notes that CLAUDE.md, a rule or a skill imports or names, each with the first file that does."""
+    return dict(reversed(list(outside_references(world))))
 
 
 @lru_cache(maxsize=1024)
@@ -4911,7 +4915,7 @@ def must_stay(store: Store, markdown: Markdown, blocks: list[Block], notes: list
     work = [note for note in notes if not note.is_advice and not note.retired]
     summaries = [markdown.text_of(block) for block in blocks if work or not notes]
     summaries += [f"{note.description} {note.meta.get('status', '')} {note.body[:CONTEXT]}" for note in work]
-    is_open = says(" ".join([labels, *summaries]), "not done", "open items") or "[ ]" in "".join(summaries)
+    is_open = says(" ".join([labels, *summaries]), "not done", "open items", "future") or "[ ]" in "".join(summaries)
     return is_open or says(labels, "in use", "urgent") or not corrections(store).isdisjoint(notes)
 
 
@@ -4994,8 +4998,10 @@ def make_room(draft: Draft) -> None:
     leaving = sorted((rank, -blocks[0].start, blocks) for rank, blocks in items if rank is not None)
     load, moved = measure_load(index), list[Block]()
     lines, units = load.lines + 2, load.units + len(pointer) + 2
+    first_advice = next((blocks for rank, _, blocks in leaving if rank >= LEAVING_ORDER.index("feedback")), None)
     for _, _, blocks in leaving:
-        if lines <= LOADED_LINES * ROOMY and units <= LOADED_UNITS * ROOMY:
+        fullness = Load(lines, units, 0, None).fullness
+        if fullness <= ROOMY or (blocks is first_advice and fullness < NEARLY_FULL):  # Advice goes only if it must.
             break
         text = "".join(map(markdown.text_of, blocks))
         lines, units = lines - text.count("\n"), units - utf16_length(text)
@@ -5292,14 +5298,15 @@ def check_text(draft: Draft, parts: list[Revision]) -> None:
                 raise Refusal(f"{code(meaning[-1], 60)} in {code(file)} would be lost, or come under another label")
 
 
-def loose_ends(store: Store, texts: Iterable[tuple[str, Markdown]]) -> set[str]:
-    """The last names of all that the links and the filenames in some files fail to reach."""
-    return {
-        posixpath.basename(link_path("", link.target))
-        for file, markdown in texts
-        for link in markdown.links + markdown.names
-        if not store.links.resolve(file, link) and not store.links.may_exist(file, link)
-    }
+def loose_ends(store: Store, texts: Iterable[tuple[str, Markdown]], whole: Store) -> set[str]:
+    """The last names of all that links in some files fail to reach. A bare filename counts if it is a note's."""
+    ends = set()
+    for file, markdown in texts:
+        names = [link for link in markdown.names if stem(link.target) in whole.links.by_name]
+        for link in markdown.links + names:
+            if not store.links.resolve(file, link) and not store.links.may_exist(file, link):
+                ends.add(posixpath.basename(link_path("", link.target)))
+    return ends
 
 
 @shared
@@ -5320,8 +5327,8 @@ def check_links(draft: Draft, parts: list[Revision], after: Store) -> None:
             links = [*links_by_note(store, origin).get(file, ()), *relation_links(store.notes.get(origin))]
             if any(store.links.resolve(origin, link) and not after.links.resolve(origin, link) for link in links):
                 raise Refusal(f"{code(origin)} would still name {code(file)}; change that first")
-    ends = loose_ends(after, ((part.home, part.after) for part in parts))
-    if ends and (new := ends - loose_ends(store, ((part.file, part.before) for part in parts))):
+    ends = loose_ends(after, ((part.home, part.after) for part in parts), store)
+    if ends and (new := ends - loose_ends(store, ((part.file, part.before) for part in parts), store)):
         raise Refusal(f"{listing(sorted(new))} would lead nowhere")
 
 
@@ -5794,6 +5801,9 @@ def is_absent(store: Store, file: str, entry: Entry) -> bool:
     path = link_path(file, link.target)
     if link.kind == "name" and not entry.listed and not points_to_a_note(store, file, link):
         return False
+    folder = posixpath.dirname(path)
+    if link.kind == "name" and folder and not store.world.reaches(folder) and path not in store.world.repo.events:
+        return False  # It may be shorthand for several files, as `a/b/c.md` is.
     in_project = link.kind == "name" and project and project.has(path)
     return not in_project and not store.links.may_exist(file, link)
 
@@ -6550,7 +6560,7 @@ def stale_symbol(store: Store) -> Iterator[Finding | Unchecked]:
 
 # --- duplicates -------------------------------------------------------------------------------------------------------
 
-READING = 0.5  # The most close pairs to list for each note of the store.
+READING = 0.58  # The most close pairs to list for each note of the store.
 
 # Code replaces things too, so the link must be the verb's object. Only notes are said to be superseded.
 REPLACES = pattern(
@@ -6856,7 +6866,6 @@ SIGNS = (
     Sign("dated-name", "note", lambda n: DATED_NAME.search(n.file), 2, "its name has a date"),
     Sign("outcome", "note", opens_with_outcome, 1, "it opens by saying that work is done"),
     Sign("stamps", "note", is_stamped, 1, "it is dense with dates, commits and pull requests"),
-    Sign("long", "note", lambda n: len(n.text) > LONG_NOTE, 1, "it is as long as a diary"),
     Sign("reference", "note", lambda n: n.type == "reference", -1, "it is kept for looking things up"),
     Sign("gone-heading", "section", lambda p: says(p.heading, "gone"), 3, "the heading says that things are gone"),
     Sign("dated-heading", "section", lambda p: STAMP.search(p.heading), 1, "the heading has a date or a commit"),
@@ -6902,7 +6911,7 @@ def is_finished(note: Memory) -> bool:
     """Whether a note only tells of work that is over, and holds no open task, rule or lesson."""
     if note.is_advice or note.type == "reference" or not (DATED_NAME.search(note.file) or opens_with_outcome(note)):
         return False
-    return not COMMAND.search(note.text) and not says(note.text, "not done", "open items", "lesson")
+    return not COMMAND.search(note.text) and not says(note.text, "not done", "open items", "future", "lesson")
 
 
 NEAR = 60  # Characters on each side of a date that can say what it is for.
@@ -7204,9 +7213,12 @@ def added_lines(store: Store, own: str, theirs: Document) -> Fix | None:
     new = (theirs.text[parse_frontmatter(theirs.text).end :].rstrip() + "\n").splitlines(keepends=True)
     offsets, edits = list(accumulate(map(len, old), initial=start)), []
     for action, at, _, first, last in SequenceMatcher(None, old, new, autojunk=False).get_opcodes():
-        if action == "insert":  # Before the line break, which the last line may lack.
-            edits.append(Edit(offsets[at] - 1, offsets[at] - 1, "\n" + "".join(new[first:last]).removesuffix("\n")))
-        if action not in ("insert", "equal") or (action == "insert" and not offsets[at]):
+        added = "".join(new[first:last])
+        if action == "insert" and offsets[at] > len(ours.text):  # The last line has no line break.
+            edits.append(Edit(len(ours.text), len(ours.text), f"\n{added}"))
+        elif action == "insert":
+            edits.append(Edit(offsets[at], offsets[at], added))
+        elif action != "equal":
             return None
     earlier = (version.text for version in store.world.repo.versions({own: VERSIONS_READ[-1]})[own] if version)
     were_removed = any(edit.text.strip() in text for text in earlier for edit in edits if edit.text.strip())
@@ -8360,10 +8372,9 @@ def is_linked_since(store: Store, file: str, record: dict[str, Any], kept: Colle
         return False
     for origin, at in store.links.referrers.get(file, ()):
         if origin == store.index_file:
-            line = store.index.text[at + 1 :].partition("\n")[0]
-            is_new = line != record["lines"].get(file) and line.encode().decode("latin-1") not in (
-                record["before"] or ""
-            )
+            line = store.index_markdown.text[at + 1 :].partition("\n")[0]
+            before = decode((record["before"] or "").encode("latin-1")).text
+            is_new = line != record["lines"].get(file) and line not in before
         elif origin in record["copies"]:
             is_new = origin in kept
         else:
