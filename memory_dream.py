@@ -1,19 +1,21 @@
 #!/usr/bin/env python3
 """Check an AI agent's memory store for rot, and propose what to do about it.
 
-The module reads top to bottom, and each section uses only those above it:
+The module reads top to bottom, and each section uses only those above it. `fixtures/tests/test_shape.py` checks that.
 
- 1. Constants    the numbers, each with its reason
- 2. Records      documents, memories, findings
- 3. Parsing      text in, records out: Markdown, frontmatter, dates, secrets, wording, the four formats
- 4. Readers      disk and git: where the stores are and what they hold, each fact read once and only when asked for
- 5. Edits        pure: drafts of changes, the patch, and the plan of --apply-safe
- 6. Detectors    pure: a store in, findings out; one decorated function a rule
- 7. Analysis     runs the rules, and compares a store with its past
- 8. Rendering    results in, strings out
- 9. The writer   the only code that changes the disk
-10. The skill    the procedure that --install-skill writes
-11. Command line the only code that prints and exits
+ 1. Constants     what Claude Code does, and bounds; any other number stands beside its use
+ 2. Records       documents, links, fixes and findings
+ 3. Text          strings in, values out: Markdown, frontmatter, dates, cue words, secrets, wording
+ 4. Formats       notes, typed entries, mneme and mem0, each read into memories; guidance or record
+ 5. The world     reads files and git, and finds the stores
+ 6. The store     memories, links, pairs and dismissals; it asks its `World` for all else, on first use
+ 7. Edits         drafts of fixes, their check, the patch, and the plan of --apply-safe
+ 8. Rules         a store in, findings out; one decorated function a rule, which reads nothing by itself
+ 9. Analysis      runs the rules, proves their patches, and compares a store with its past
+10. Rendering     results in, strings out
+11. The writer    the only code that changes the disk
+12. The skill     the procedure that --install-skill writes
+13. Command line  the only code that prints
 
 Modules that a clean --nudge never needs are imported where they are used, because that run is mostly start-up.
 """
@@ -48,7 +50,7 @@ from operator import add, attrgetter, not_
 from typing import Any, NamedTuple, TypeVar, Union, cast
 
 __all__ = ["__version__", "main"]
-__version__ = "1.0.0"
+__version__ = "1.1.0"
 
 # ======================================================================================================================
 # 1. Constants
@@ -87,6 +89,7 @@ MAX_COMMITS = 10_000
 GIT_SECONDS = 60
 KEPT_SNAPSHOTS = 20  # Of each kind: those asked for, and automatic ones.
 CONTEXT = 240  # Characters read on each side of a match, so that one huge line costs no more than many short ones.
+NEAR = 60  # Characters on each side of a date or a link that can say what it is for.
 
 ERROR, WARNING, INFO = SEVERITIES = ("error", "warning", "info")
 DETECTORS = ("index", "backlinks", "paths", "duplicates", "dates", "drift")
@@ -385,6 +388,8 @@ def connected(pairs: list[T], ends: Callable[[T], tuple[str, str]]) -> list[list
 # --- Encodings --------------------------------------------------------------------------------------------------------
 
 BOMS = ((codecs.BOM_UTF8, "utf-8"), (codecs.BOM_UTF16_LE, "utf-16-le"), (codecs.BOM_UTF16_BE, "utf-16-be"))
+# Western text has an accent here and there; in the other legacy encodings most bytes are high.
+FEW_ACCENTS, ACCENT_SHARE = 4, 0.25
 
 
 def decode(data: bytes) -> Document:
@@ -395,8 +400,7 @@ def decode(data: bytes) -> Document:
     except UnicodeDecodeError:
         source = data[len(bom) :].decode("utf-8", "surrogateescape")
         strays = len(re.sub("[^\udc80-\udcff]+", "", source))
-        # Western text has an accent here and there; in the other legacy encodings most bytes are high.
-        if encoding != "utf-8" or strays > 4 + len(data) // 4:
+        if encoding != "utf-8" or strays > FEW_ACCENTS + ACCENT_SHARE * len(data):
             return Document(problem="is not UTF-8, UTF-16 or cp1252 text")
         if not bom and data.decode("utf-8", "ignore").isascii():  # Otherwise it is UTF-8 with a damaged byte.
             source, encoding = data.decode("cp1252", "surrogateescape"), "cp1252"
@@ -427,6 +431,7 @@ ESCAPED_BRACKET = pattern(r"\\(?=[()])")
 NOT_LOCAL = pattern(r"(?i)[a-z][a-z0-9+.-]*:|[/~\\]|www\.|.*[<>{}*$]")
 HIDDEN = "\0"  # Stands in for code, so that offsets hold. No text file has it.
 FENCE_LENGTH = 3
+LONGEST_MARK = 20  # Characters of a fence, or of the quotes and bullets before one, that are looked at.
 
 
 class Span(NamedTuple):
@@ -455,11 +460,11 @@ def block_end(text: str, start: int, opener: str) -> int:
         if not block or previous[:1].isspace() or ITEM.match(previous):
             return 0
         return block.end()
-    if not BEFORE_FENCE.search(text, max(0, start - 20), start):
+    if not BEFORE_FENCE.search(text, max(0, start - LONGEST_MARK), start):
         return 0
     if "`" in text[start + len(opener) : start + CONTEXT].partition("\n")[0]:
         return 0
-    closer = re.compile(rf"(?m)\n[ \t>]*{opener[0]}{{{min(len(opener), 20)},}}[ \t]*$").search(text, start)
+    closer = re.compile(rf"(?m)\n[ \t>]*{opener[0]}{{{min(len(opener), LONGEST_MARK)},}}[ \t]*$").search(text, start)
     return closer.end() if closer else len(text)
 
 
@@ -708,7 +713,7 @@ class Outline:
         if not adjoins or last.kind != "text" or words.startswith("**"):
             return ""
         is_list = BARE_ENTRY.match(words) and BARE_ENTRY.match(self.text, last.start)  # One without bullets.
-        return "" if is_list or SENTENCE_END.search(self.text, max(0, last.end - 9), last.end) else kind
+        return "" if is_list or SENTENCE_END.search(self.text, max(0, last.end - LONGEST_MARK), last.end) else kind
 
     def add(self, start: int, end: int, kind: str, rank: int) -> None:
         parents: tuple[Block, ...] = ()
@@ -945,6 +950,7 @@ DATE_TAILS = (
 )
 # and these what may come before it.
 DAY = r"(?<![\d:])(?P<day>\d\d?)(?:st|nd|rd|th|er|º|\.)?"
+LONGEST_HEAD = 24  # Characters, as in "28 de septiembre de ".
 DATE_HEADS = (
     pattern(r"(?<![\d./-])(?P<day>\d\d?)([-/.])(?P<month>\d\d?)\2\Z"),
     pattern(rf"(?:{DAY}(?: de | of |[ -]))?\b(?P<name>[^\W\d_]{{3,10}})\.?(?:,? | de |-)\Z"),
@@ -978,7 +984,7 @@ def find_dates(text: str) -> Iterator[tuple[date, int, int]]:
     for year in YEAR.finditer(text):
         start, end = year.span()
         tails = (form.match(text, end) for form in DATE_TAILS)
-        heads = (form.search(text, max(0, start - 24), start) for form in DATE_HEADS)
+        heads = (form.search(text, max(0, start - LONGEST_HEAD), start) for form in DATE_HEADS)
         for match in filter(None, chain(tails, heads)):
             parts = match.groupdict()
             if day := last_day(int(year[0]), parts, may_swap=match.start() < start and "month" in parts):
@@ -1025,8 +1031,8 @@ CUES = {
     "lesson": """how_to_apply lesson lessons gotcha gotchas pitfall pitfalls waiting immer niemals
         toujours jamais siempre sempre nunca 教训 必须 不要 次回 教訓 必ず 다음 교훈 반드시 금지""",
     "pointer": """see in read under at details notes more siehe voir dans ver en em 见 見 参照 참고 →""",
-    "urgent": """urgent critical important always standing must first current now open wichtig immer aktuell toujours siempre
-        sempre всегда 重要 必读 当前 必ず 중요 필수""",
+    "urgent": """urgent critical important always standing must first current now open wichtig immer aktuell toujours
+        siempre sempre всегда 重要 必读 当前 必ず 중요 필수""",
     "in use": "active enabled",
     "out of use": "inactive disabled deprecated retired",
     "as of": """as_of as_at stand projektstand zwischenstand sachstand datenstand au à_jour à_jour_depuis en_date
@@ -1099,7 +1105,7 @@ def last_meaning(text: str, meanings: Sequence[str], filler: str = "filler") -> 
     return ""
 
 
-# --- Secrets, and quoting users' text ---------------------------------------------------------------------------------
+# --- Secrets and hidden text ------------------------------------------------------------------------------------------
 
 
 class Secret(NamedTuple):
@@ -1270,6 +1276,8 @@ def find_hidden_text(text: str) -> Iterator[tuple[int, int]]:
         yield from (match.span() for match in matches if not REGION_FLAG.fullmatch(text, *match.span()))
 
 
+# --- Quoting users' text ----------------------------------------------------------------------------------------------
+
 UNPRINTABLE = pattern("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\U000e0000-\U000e007f]")
 PIECE = 8  # This many characters of a secret give part of it away, as when a quotation is cut short.
 
@@ -1313,11 +1321,15 @@ def printable(text: str) -> str:
     return text if text.isprintable() else UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
-@lru_cache(maxsize=1024)
 def code(text: str, limit: int = 200) -> str:
-    """Users' text as a code span, in which it cannot be a heading, a link or HTML. All of it is quoted this way."""
-    text = printable(text[: limit + 4000].replace("\n", " ").replace("\t", " ").strip()).replace("`", "'")
-    return f"`{text if len(text) <= limit else text[: limit - 3].rstrip() + '...'}`" if text else "(empty)"
+    """Users' text as a code span, in which it cannot be a heading, a link or HTML. All of it is quoted this way.
+
+    Some ids hash such a span, so its form is stored data.
+    """
+    text = printable(text[: limit + LONGEST_VALUE].replace("\n", " ").replace("\t", " ").strip()).replace("`", "'")
+    if len(text) > limit:
+        text = text[: limit - len("...")].rstrip() + "..."
+    return f"`{text}`" if text else "(empty)"
 
 
 def listing(texts: Iterable[str]) -> str:
@@ -1531,6 +1543,8 @@ def disagreement(one: Sentence, other: Sentence) -> str:
     return "setting" if len(rests) == 1 and diverge(ours.frame, theirs.frame) else ""
 
 
+# --- Facts ------------------------------------------------------------------------------------------------------------
+
 FACT = pattern(
     r"https?://[^\s<>()\[\]`\"']{3,400}[^\s<>()\[\]`\"'.,;:!?*]"
     r"|(?a:(?<![\w./~-])(?:[~.]{0,2}/)?(?:[\w.-]{1,80}/){1,20}[\w.-]{0,80}\.[A-Za-z]\w{0,7})"
@@ -1641,7 +1655,7 @@ RETIRED_BANNER = pattern(
 
 def stem(file: str) -> str:
     name = file.rpartition("/")[2]
-    return name[:-3] if name[-3:].lower() == ".md" else name
+    return name[: -len(".md")] if name.lower().endswith(".md") else name
 
 
 def without_type(name: str) -> str:
@@ -1749,6 +1763,7 @@ def essence(document: Document) -> tuple[str, ...]:
 # --- Guidance or record -----------------------------------------------------------------------------------------------
 
 RECORD = 2  # Text whose signs add up to this tells what happened: two hints, or one plain statement.
+SCOPES = ("note", "section", "line")
 STAMP_SPACING = 500  # A log has a date, a commit or a pull request at least once in this many characters.
 FEW_STAMPS = 3  # Any note may have fewer.
 
@@ -1758,6 +1773,89 @@ STAMP = pattern(
 )
 TITLE = pattern(r"(?im)^(?:#|\W{0,9}(?:status|statut|estado|stand|状态|状態|상태)\b).*")
 ARROW = pattern(f"[ *]*(?:→|->)[ *]*{HIDDEN}")
+CLAUSE_BOUND = pattern(r"[.;|] |[。；]")
+COMMAND = pattern(r"\[ \]|(?<![a-z,] )\b(?i:always|never|do not|don't)\b")  # A task, or a rule.
+
+
+class Passage(NamedTuple):
+    """What the signs read of one place in a memory. Code is hidden in all but `line`."""
+
+    heading: str  # With the label that leads into the list, if the place is in one.
+    line: str
+    before: str  # In its clause.
+    after: str
+    sequel: str  # The next clause on the line.
+
+
+class Sign(NamedTuple):
+    name: str
+    scope: str  # The test of a "note" is given the Memory; that of a "section" or a "line", the Passage.
+    test: Callable[[Any], object]
+    weight: int
+    reason: str
+
+
+def opens_with_outcome(note: Memory) -> bool:
+    titles = TITLE.findall(note.text, note.body_start, note.body_start + CONTEXT)
+    return says(" . ".join([note.description[:CONTEXT], note.meta.get("status", ""), *titles]), "done", "delivered")
+
+
+def is_stamped(note: Memory) -> bool:
+    needed = max(FEW_STAMPS, math.ceil(len(note.text) / STAMP_SPACING))
+    return len(list(islice(STAMP.finditer(note.text), needed))) == needed
+
+
+SIGNS = (
+    Sign("dated-name", "note", lambda n: DATED_NAME.search(n.file), 2, "its name has a date"),
+    Sign("outcome", "note", opens_with_outcome, 1, "it opens by saying that work is done"),
+    Sign("stamps", "note", is_stamped, 1, "it is dense with dates, commits and pull requests"),
+    Sign("reference", "note", lambda n: n.type == "reference", -1, "it is kept for looking things up"),
+    Sign("gone-heading", "section", lambda p: says(p.heading, "gone"), 3, "the heading says that things are gone"),
+    Sign("dated-heading", "section", lambda p: STAMP.search(p.heading), 1, "the heading has a date or a commit"),
+    Sign("done-heading", "section", lambda p: says(p.heading, "done", "delivered"), 1, "the heading says it is done"),
+    Sign("change-list", "section", lambda p: says(p.heading, "changes"), 2, "the heading announces changes"),
+    Sign("gone", "line", lambda p: says(f"{p.before} {p.after} {p.sequel}", "gone"), 3, "it is said to be gone"),
+    Sign("denied", "line", lambda p: last_meaning(p.before, ["denied"], "article"), 3, "it is old or an example"),
+    Sign("arrow", "line", lambda p: ARROW.match(p.after), 3, "an arrow leads to what replaced it"),
+    Sign("stamp", "line", lambda p: STAMP.search(p.line), 1, "the line has a date, a commit or a pull request"),
+    Sign("past", "line", lambda p: says(f"{p.before} {p.after}", "happened"), 1, "the clause is in the past tense"),
+)
+
+
+def passage_at(markdown: Markdown, start: int, end: int) -> Passage:
+    before, after = around(markdown.prose, start, end)
+    after, sequel, *_ = [*CLAUSE_BOUND.split(after.lstrip(HIDDEN)), ""]
+    before = CLAUSE_BOUND.split(before.rstrip(HIDDEN))[-1]
+    above = markdown.blocks[markdown.block_at(start)].parents
+    labels = [markdown.prose[block.start : block.end][-CONTEXT:] for block in above if block.kind == "label"]
+    heading = "\n".join([markdown.heading_above(start), *labels])
+    return Passage(heading, " ".join(around(markdown.text, start, end)), before, after, sequel)
+
+
+@lru_cache(maxsize=MAX_FILES)
+def note_signs(note: Memory) -> tuple[Sign, ...]:
+    return tuple(sign for sign in SIGNS if sign.scope == "note" and sign.test(note))
+
+
+def record_score(note: Memory, span: tuple[int, int] | None = None, scopes: Collection[str] = SCOPES) -> int:
+    """How much a memory, or the place in it with this start and end, reads as a record: see RECORD."""
+    signs = list(note_signs(note)) if "note" in scopes else []
+    if span:
+        passage = passage_at(note.markdown, *span)
+        signs += [sign for sign in SIGNS if sign.scope != "note" and sign.scope in scopes and sign.test(passage)]
+    return sum(sign.weight for sign in signs)
+
+
+def is_record(note: Memory) -> bool:
+    return record_score(note) >= RECORD
+
+
+def is_finished(note: Memory) -> bool:
+    """Whether a note only tells of work that is over, and holds no open task, rule or lesson."""
+    if note.is_advice or note.type == "reference" or not (DATED_NAME.search(note.file) or opens_with_outcome(note)):
+        return False
+    return not COMMAND.search(note.text) and not says(note.text, "not done", "open items", "future", "lesson")
+
 
 # --- Mentions ---------------------------------------------------------------------------------------------------------
 
@@ -1865,7 +1963,7 @@ TELLING_FIELDS = frozenset(("insight", "confidence"))  # No other kind of file h
 
 def section_name(title: str) -> str:
     """The typed-entry section that a heading names, in any case or number; else the heading itself."""
-    name = re.sub(r"\(.*|[\W\d_]", "", title[:80]).lower().rstrip("s")
+    name = re.sub(r"\(.*|[\W\d_]", "", title[:CONTEXT]).lower().rstrip("s")
     return next((section for section in SECTIONS if section.lower().rstrip("s") == name), title)
 
 
@@ -2179,6 +2277,10 @@ def is_newer(one: Memory, other: Memory) -> bool:
     return bool(one.recorded and other.recorded and (one.recorded, one.moment) > (other.recorded, other.moment))
 
 
+def entry_order(entry: Memory) -> tuple[date, int]:
+    return entry.recorded or date.min, entry.line or 0
+
+
 def newer_wins(one: Memory, other: Memory) -> str:
     if is_newer(one, other) and not other.pinned:
         return f"is newer, so it probably wins: check, then correct or drop {code(other.key)}."
@@ -2195,10 +2297,6 @@ def surer_and_newer_wins(one: Memory, other: Memory) -> str:
     if is_newer(one, other) and (one.confidence or 0) > (other.confidence or 0):
         return f"is surer and newer: give it {code(f'supersedes: {other.key}')}, and drop the other."
     return ""
-
-
-def entry_order(entry: Memory) -> tuple[date, int]:
-    return entry.recorded or date.min, entry.line or 0
 
 
 def surer_then_newer_wins(one: Memory, other: Memory) -> str:
@@ -2560,6 +2658,10 @@ class Commit(NamedTuple):
     def __hash__(self) -> int:
         return hash(self.id)
 
+    @property
+    def short(self) -> str:
+        return self.id[:7]
+
 
 class Git:
     """The one way to git. It runs only commands that read, and they cannot fetch or start a configured helper."""
@@ -2795,7 +2897,7 @@ class History:
             renames = self.renames(sorted(set(latest.values())))
             for file, name in list(latest.items()):
                 commit, new = self.removals[name].commit, renames.get(name, "")
-                ends[file] = Change(commit.id[:7], commit.day, new)
+                ends[file] = Change(commit.short, commit.day, new)
                 if not new or exists(new):
                     del latest[file]
                 elif new in self.removals:
@@ -2948,13 +3050,13 @@ class Repo:
 
 
 @lru_cache(maxsize=4096)
-def repo_path(token: str, tree: Repo) -> str:
+def repo_path(token: str, project: Repo) -> str:
     """The path from the project's root that a token means; empty if it is no relative path to something lasting."""
-    path = LOCATION.sub("", token[:300]).replace("\\", "/")
+    path = LOCATION.sub("", token[: 2 * CONTEXT]).replace("\\", "/")
     if not RELATIVE_PATH.fullmatch(path) or NOT_A_FILE.search(path):
         return ""
     parts = nfc(posixpath.normpath(path)).split("/")
-    if parts[1:] and parts[0] == os.path.basename(tree.root) and not tree.on_disk(tree.prefix + parts[0]):
+    if len(parts) > 1 and parts[0] == os.path.basename(project.root) and not project.on_disk(project.prefix + parts[0]):
         del parts[0]
     return "/".join(parts) if parts[0] not in (".", "..") and GENERATED.isdisjoint(parts) else ""
 
@@ -3164,7 +3266,7 @@ def main_checkout(folder: str) -> str:
     top = git_top(folder)
     pointer = read_document(os.path.join(top, ".git")).text if top else ""
     if top and pointer.startswith("gitdir:"):
-        private = os.path.join(top, pointer[7:].strip())
+        private = os.path.join(top, pointer.removeprefix("gitdir:").strip())
         if common := read_document(os.path.join(private, "commondir")).text.strip():
             shared = real(os.path.join(private, common))
             return os.path.dirname(shared) if os.path.basename(shared) == ".git" else shared
@@ -3307,17 +3409,25 @@ class Finder:
             return self.at_profile(folder, why)._replace(file=file)
         if any(inside(store, os.path.join(personal, "agent-memory")) for personal in (config, real("~/.claude"))):
             return Place(store, why, "subagent", self.root, file=file)
-        owners = (
-            os.path.dirname(path) for path in parents(folder) if os.path.basename(path) in (".claude", LEARNINGS[0])
-        )
-        root = self.root or next(map(real, owners), None) or (git_top(store) if self.use_git else None)
-        root = root or (store if is_shared(store) and not is_dedicated(store) else None)
+        root = self.root or self.owner_of(folder)
         if os.path.basename(os.path.dirname(folder)) in SUBAGENT_FOLDERS:
             return Place(store, why, "subagent", root, file=file)
         with suppress(Refusal):
             if not self.profile and self.profile_of(project := root or self.project()[0]) == store:
                 return Place(store, why, "profile", project, file=file)
-        return Place(store, why, "repo", root, None if file else self.profile_of(root) if root else self.profile, file)
+        if file:
+            return Place(store, why, "repo", root, file=file)
+        return Place(store, why, "repo", root, self.profile_of(root) if root else self.profile)
+
+    def owner_of(self, folder: str) -> str | None:
+        """The project that a store lies in, if it lies in one."""
+        for path in parents(folder):
+            if os.path.basename(path) in (".claude", LEARNINGS[0]):
+                return real(os.path.dirname(path))
+        store = real(folder)
+        if self.use_git and (top := git_top(store)):
+            return top
+        return store if is_shared(store) and not is_dedicated(store) else None
 
     def at_profile(self, folder: str, why: str) -> Place:
         """Its project is named by a transcript, or is the current one, or is the only folder that gives its slug."""
@@ -3405,13 +3515,24 @@ def is_memory(note: Memory) -> bool:
     return "type" in note.meta and (note.type in HALF_LIVES or {"name", "description"} <= note.meta.keys())
 
 
+# --- What earlier runs left -------------------------------------------------------------------------------------------
+
+
+STATE_NAME_LENGTH = 60  # Of the readable part of a store's state folder. Users' records are found by that name.
+SERIAL_DIGITS = 6  # A snapshot's name starts with its number.
+
+
 def state_folder(place: Place | None) -> str:
     """Where a store's reports, snapshots, lock, log and undo record are kept; with None, the reports of --all."""
     home = os.environ.get("XDG_STATE_HOME", "")
+    if not os.path.isabs(home) and os.name == "nt":
+        home = os.environ.get("LOCALAPPDATA", "")
     if not os.path.isabs(home):
-        home = (os.environ.get("LOCALAPPDATA") if os.name == "nt" else None) or real("~/.local/state")
-    path = os.path.normcase(place.path) if place else ""
-    return os.path.join(home, "memory-dream", f"{slug(path)[-60:].strip('-')}-{checksum(path)}" if place else "all")
+        home = real("~/.local/state")
+    if not place:
+        return os.path.join(home, "memory-dream", "all")
+    path = os.path.normcase(place.path)
+    return os.path.join(home, "memory-dream", f"{slug(path)[-STATE_NAME_LENGTH:].strip('-')}-{checksum(path)}")
 
 
 def reports_folder(place: Place | None) -> str:
@@ -3424,12 +3545,17 @@ def reports_folder(place: Place | None) -> str:
 def snapshots(place: Place, kind: str) -> list[str]:
     """The finished snapshots of a kind, "manual" or "automatic", oldest first."""
     folders = children(os.path.join(state_folder(place), "snapshots", kind))
-    return [folder for folder in folders if os.path.basename(folder)[:6].isdigit()]
+    return [folder for folder in folders if os.path.basename(folder)[:SERIAL_DIGITS].isdigit()]
 
 
 REPORT_IDS = pattern(r"(?m)^<!-- memory-dream ids \d+ (\w+):([ \w:]*)-->$")
 REPORT_SIZES = pattern(r"(?m)^<!-- memory-dream memories (\w+): (\d+) -->$")
 REPORT_RUN = pattern(r"(?m)^<!-- memory-dream run ([\w ,-]*) -->$")
+
+
+def store_tag(place: Place, several: bool) -> str:
+    """What a saved report calls a store. Two stores can have findings with the same id."""
+    return checksum(place.path) if several else "store"
 
 
 class SavedReport(NamedTuple):
@@ -3444,11 +3570,6 @@ def read_report(path: str) -> SavedReport:
     text = read_document(path, MAX_LISTING_BYTES).text
     ids = {tag: dict(re.findall(r"(\w+):(\w)", ids)) for tag, ids in REPORT_IDS.findall(text)}
     return SavedReport(ids, dict(REPORT_SIZES.findall(text)), "".join(REPORT_RUN.findall(text)[:1]))
-
-
-def store_tag(place: Place, several: bool) -> str:
-    """What a saved report calls a store. Two stores can have findings with the same id."""
-    return checksum(place.path) if several else "store"
 
 
 def last_report(folder: str, name: re.Pattern[str], run: str) -> SavedReport:
@@ -4074,6 +4195,8 @@ class Links:
         covered = self.indexed | self.reached_from(self.entries.keys() - listed) | (listed - self.entries.keys())
         unlisted = self.store.notes.keys() - covered
         if unlisted:
+            stems = {span for _, span in self.store.index_markdown.spans()}
+            unlisted = {file for file in unlisted if stem(file) not in stems}
             unlisted -= (
                 self.reached_from(names_in_instructions(self.store.world))
                 | names_in_instructions(self.store.world).keys()
@@ -4183,14 +4306,14 @@ def former_lines(store: Store) -> dict[str, FormerLine]:
                 for entry in filter(attrgetter("listed"), parse_entries(Markdown(item))):
                     key = store.links.resolve(store.index_file, entry.link) or ""
                     former.setdefault(key, FormerLine(line_of_its_own(item, entry), removal))
-        removal = f"{commit.id[:7]} on {commit.day}"
+        removal = f"{commit.short} on {commit.day}"
     return former
 
 
 # --- Comparing memories -----------------------------------------------------------------------------------------------
 
 # Similarity is the cosine of two sets of words, each word weighted by its rarity in the store.
-CLOSE = 0.125  # From here a pair is worth reading. Real duplicates are reworded, so all these figures are low.
+CLOSE = 0.11  # From here a pair is worth reading. Real duplicates are reworded, so all these figures are low.
 ALIKE = 0.25  # From here it is a duplicate, provided that it
 STANDS_OUT = 1.25  # is this many times as close as either memory is to any third,
 SAME_STRESS = 0.3  # and is this similar by how often each word is used.
@@ -4746,6 +4869,25 @@ def excerpt_of(markdown: Markdown, blocks: Iterable[Block]) -> str:
     return text + "".join(f"\n{line}\n" for line in definitions if line not in text)
 
 
+def meanings(markdown: Markdown) -> dict[Block, tuple[str, ...]]:
+    """What each block says: its words, those of all that governs it, and where its reference links lead."""
+    words: dict[int, str] = {}
+    found = {}
+    for block in markdown.blocks:
+        if block.kind not in ("title", "divider"):
+            targets = (definition[2] for _, definition in markdown.references(block.start, block.end))
+            words[block.start] = " ".join([*markdown.text[block.start : block.end].split(), *targets])
+            labels = () if block.kind == "definition" else block.parents
+            found[block] = (*(words[label.start] for label in labels if label.start in words), words[block.start])
+    return found
+
+
+def only_in(markdown: Markdown, other: Markdown) -> list[Block]:
+    """The blocks of a text that another lacks, or has under a different label."""
+    known = set(meanings(other).values())
+    return [block for block, meaning in meanings(markdown).items() if meaning not in known]
+
+
 # --- Relinking --------------------------------------------------------------------------------------------------------
 
 
@@ -4823,6 +4965,33 @@ def entries_in(entries: list[Entry], block: Block) -> list[Entry]:
     return entries[bisect_left(entries, (block.start,)) : bisect_left(entries, (block.end,))]
 
 
+def new_targets(store: Store, fixes: Sequence[Fix], homes: Mapping[str, str]) -> dict[str, dict[Link, str]]:
+    """For each file, the links that the fixes aim elsewhere, or with "" nowhere."""
+    targets: dict[str, dict[Link, str]] = defaultdict(dict)
+    for file, home in homes.items():
+        if home and posixpath.dirname(home) != posixpath.dirname(file):
+            links = (link for link in store.markdown(file).links if link.kind == "link")
+            targets[file].update((link, link_path(file, link.target)) for link in links)
+    for fix in fixes:
+        if isinstance(fix, Relink):
+            targets[fix.file].update(dict.fromkeys(fix.links, homes.get(fix.to, fix.to)))
+    inherited = set()  # An entry passes to the note that is kept, unless that has one.
+    for file, home in homes.items():
+        for origin in dict.fromkeys(origin for origin, _ in store.links.referrers.get(file, ())):
+            entries = {entry.link for entry in store.links.listed.get((origin, file), ())}
+            for link in links_by_note(store, origin).get(file, ()):
+                places = [(origin, home), (store.index_file, home)]
+                is_spare = link in entries and any(
+                    place in store.links.listed or place in inherited for place in places
+                )
+                is_to_itself = homes.get(origin, origin) == home and home in store.documents
+                if link.kind != "wiki" or stem(home) != stem(file):
+                    targets[origin][link] = "" if is_spare or is_to_itself else home
+                if link in entries:
+                    inherited.add((origin, home))
+    return targets
+
+
 # --- Index lines ------------------------------------------------------------------------------------------------------
 
 TYPE_HEADING_FILLER = word_set("note memory memorie profile state status context preference rule and the about")
@@ -4838,6 +5007,13 @@ def defused(prose: str) -> str:
     return re.sub("<(?=[A-Za-z/!?])", "&lt;", IMPORT.sub(r"`\g<0>`", prose).replace("](", "] ("))
 
 
+def plain_text(text: str) -> str:
+    """Text for an index line, where it must not become a link, a comment, HTML or an entry. Code stays as it is."""
+    text = " ".join(UNPRINTABLE.sub(" ", INLINE_LINK.sub(r"\1", mask_secrets(text[:LONGEST_VALUE]))).split())
+    pieces = re.split("((?<!`)`[^`]+`(?!`))", text)
+    return "".join(piece if nth % 2 else defused(piece.replace("`", "")) for nth, piece in enumerate(pieces))
+
+
 def shortened(text: str, room: int) -> str:
     """Cut a text between words, outside code. Without spaces, any two characters of an unspaced script will do."""
     if len(text) <= room:
@@ -4845,13 +5021,6 @@ def shortened(text: str, room: int) -> str:
     cuts = (match.start() for match in WORD_GAP.finditer(text, 0, max(0, room - len("...") + 1)))
     end = max((cut for cut in cuts if text.count("`", 0, cut) % 2 == 0), default=0)
     return text[:end].rstrip(" ,;:—-(") + "..." if end else ""
-
-
-def plain_text(text: str) -> str:
-    """Text for an index line, where it must not become a link, a comment, HTML or an entry. Code stays as it is."""
-    text = " ".join(UNPRINTABLE.sub(" ", INLINE_LINK.sub(r"\1", mask_secrets(text[:5000]))).split())
-    pieces = re.split("((?<!`)`[^`]+`(?!`))", text)
-    return "".join(piece if nth % 2 else defused(piece.replace("`", "")) for nth, piece in enumerate(pieces))
 
 
 def draft_hook(note: Memory, room: int) -> str:
@@ -4881,7 +5050,8 @@ def index_line(note: Memory) -> str:
 def heads_type(title: str, note_type: str) -> bool:
     """Whether a heading is the one for a type: "References (3)", "User profile" and "Feedback: how to work" are."""
     words = {
-        word.rstrip("s") for word in re.findall(r"[^\W\d_]+", re.split("[(:&,/—]| - | and ", title[:80].lower())[0])
+        word.rstrip("s")
+        for word in re.findall(r"[^\W\d_]+", re.split("[(:&,/—]| - | and ", title[:CONTEXT].lower())[0])
     }
     wanted = {word.rstrip("s") for word in re.findall(r"[^\W\d_]+", note_type)}
     return wanted <= words <= wanted | TYPE_HEADING_FILLER
@@ -4907,6 +5077,20 @@ def paragraph_gap(text: str) -> str:
     if not text or text.endswith("\n\n"):
         return ""
     return "\n" if text.endswith("\n") else "\n\n"
+
+
+# --- Making room ------------------------------------------------------------------------------------------------------
+
+TOO_FULL = "the index is too full of text other than entries, and of open work"
+LEAVING_ORDER = ("record", "project", "other", "reference", "feedback", "user", "sub-index")
+OVERFLOW_HEAD = """\
+---
+description: Index entries moved out of the main index to make room
+type: reference
+---
+# More notes
+
+"""
 
 
 def must_stay(store: Store, markdown: Markdown, blocks: list[Block], notes: list[Memory]) -> bool:
@@ -4935,46 +5119,6 @@ def rank_in_index(store: Store, markdown: Markdown, blocks: list[Block], entries
         else:
             kinds.append(note.type if note.type in LEAVING_ORDER else "other")
     return max(map(LEAVING_ORDER.index, kinds or ["other"]))
-
-
-# --- Making room ------------------------------------------------------------------------------------------------------
-
-TOO_FULL = "the index is too full of text other than entries, and of open work"
-LEAVING_ORDER = ("record", "project", "other", "reference", "feedback", "user", "sub-index")
-OVERFLOW_HEAD = """\
----
-description: Index entries moved out of the main index to make room
-type: reference
----
-# More notes
-
-"""
-
-
-def meanings(markdown: Markdown) -> dict[Block, tuple[str, ...]]:
-    """What each block says: its words, those of all that governs it, and where its reference links lead."""
-    words: dict[int, str] = {}
-    found = {}
-    for block in markdown.blocks:
-        if block.kind not in ("title", "divider"):
-            targets = (definition[2] for _, definition in markdown.references(block.start, block.end))
-            words[block.start] = " ".join([*markdown.text[block.start : block.end].split(), *targets])
-            labels = () if block.kind == "definition" else block.parents
-            found[block] = (*(words[label.start] for label in labels if label.start in words), words[block.start])
-    return found
-
-
-def value_in_index(store: Store, entry: Entry) -> int:
-    """Finished project work leaves the index first; feedback and user notes last."""
-    note = store.notes.get(store.links.resolve(store.index_file, entry.link) or "")
-    if not note:
-        return 2
-    if note.key in store.links.sub_indexes:
-        return 5
-    summary = " ".join([entry.hook, note.description, note.meta.get("status", "")])
-    if note.retired or (note.type == "project" and says(summary, "done")):
-        return 0
-    return {"project": 1, "reference": 3, "feedback": 4, "user": 4}.get(note.type, 2)
 
 
 def movable_items(markdown: Markdown) -> Iterator[tuple[list[Block], list[Entry]]]:
@@ -5019,63 +5163,6 @@ def make_room(draft: Draft) -> None:
     draft.changed[name] = Document(text.replace("\n", "\r\n") if "\r\n" in index.source else text)
 
 
-def only_in(markdown: Markdown, other: Markdown) -> list[Block]:
-    """The blocks of a text that another lacks, or has under a different label."""
-    known = set(meanings(other).values())
-    return [block for block, meaning in meanings(markdown).items() if meaning not in known]
-
-
-# --- Notes ------------------------------------------------------------------------------------------------------------
-
-
-def merge_notes(draft: Draft, fix: Retire) -> None:
-    """Append to the kept note, word for word, what only the retired one says: in its summaries, then in its body."""
-    store, known = draft.store, draft.document(fix.into).text
-    body, meta = draft.body(fix.file), parse_frontmatter(draft.document(fix.file).text).meta
-    kept = draft.body(fix.into)
-    moved = excerpt_of(body, only_in(body, kept))
-    summaries = [body.text_of(block).strip("#=\n ") for block in body.blocks if block.kind == "title"]
-    summaries += [meta.get("description", ""), meta["name"] if " " in meta.get("name", "") else ""]
-    for file in store.links.entries:
-        summaries += [entry.hook for entry in store.links.listed.get((file, fix.file), ())]
-    summaries += [f"{key}: {value}" for key, value in meta.items() if value and key not in NOT_CONTENT_KEYS]
-    has_chapters = any(block.kind == "heading" and block.rank == 1 for block in kept.blocks)
-    paragraphs = [f"{'#' if has_chapters else '##'} {fix.heading} {plain_text(stem(fix.file))}"]
-    for summary in sorted(summaries, key=len, reverse=True):
-        if summary.lower() not in " ".join([known, moved, *paragraphs]).lower():
-            paragraphs.append(summary.rstrip(":"))
-    if moved or len(paragraphs) > 1:
-        addition = "\n\n".join([*paragraphs, moved]).rstrip()
-        draft.edit(fix.into, [Edit(len(known), len(known), f"{paragraph_gap(known)}{addition}\n")])
-
-
-def new_targets(store: Store, fixes: Sequence[Fix], homes: Mapping[str, str]) -> dict[str, dict[Link, str]]:
-    """For each file, the links that the fixes aim elsewhere, or with "" nowhere."""
-    targets: dict[str, dict[Link, str]] = defaultdict(dict)
-    for file, home in homes.items():
-        if home and posixpath.dirname(home) != posixpath.dirname(file):
-            links = (link for link in store.markdown(file).links if link.kind == "link")
-            targets[file].update((link, link_path(file, link.target)) for link in links)
-    for fix in fixes:
-        if isinstance(fix, Relink):
-            targets[fix.file].update(dict.fromkeys(fix.links, homes.get(fix.to, fix.to)))
-    inherited = set()  # An entry passes to the note that is kept, unless that has one.
-    for file, home in homes.items():
-        for origin in dict.fromkeys(origin for origin, _ in store.links.referrers.get(file, ())):
-            entries = {entry.link for entry in store.links.listed.get((origin, file), ())}
-            for link in links_by_note(store, origin).get(file, ()):
-                places = [(origin, home), (store.index_file, home)]
-                is_spare = link in entries and any(
-                    place in store.links.listed or place in inherited for place in places
-                )
-                is_to_itself = homes.get(origin, origin) == home and home in store.documents
-                if link.kind != "wiki" or stem(home) != stem(file):
-                    targets[origin][link] = "" if is_spare or is_to_itself else home
-                if link in entries:
-                    inherited.add((origin, home))
-    return targets
-
-
 # --- Typed entries ----------------------------------------------------------------------------------------------------
 
 DEFAULT_CONFIDENCE = 5
@@ -5095,10 +5182,10 @@ def listed_path(store: Store, item: str) -> str:
 def dead_files(store: Store) -> set[str]:
     """The items of all `Files` lists that are missing, and that git does not ignore."""
     paths = {item: listed_path(store, item) for memory in store.memories for item, _ in memory.cited}
-    if not paths or not (tree := store.world.project):
+    if not paths or not (project := store.world.project):
         return set()
-    absent = {path for path in paths.values() if path and not tree.has(path)}
-    absent -= tree.ignored(absent)
+    absent = {path for path in paths.values() if path and not project.has(path)}
+    absent -= project.ignored(absent)
     return {item for item, path in paths.items() if path in absent}
 
 
@@ -5198,6 +5285,27 @@ def drafted(store: Store, fixes: Sequence[Fix]) -> Draft:
         lines = "\n".join(fix.line for fix in same)
         draft.edit(store.index_file, [placed(draft.body(store.index_file), note_type, lines)])
     return draft
+
+
+def merge_notes(draft: Draft, fix: Retire) -> None:
+    """Append to the kept note, word for word, what only the retired one says: in its summaries, then in its body."""
+    store, known = draft.store, draft.document(fix.into).text
+    body, meta = draft.body(fix.file), parse_frontmatter(draft.document(fix.file).text).meta
+    kept = draft.body(fix.into)
+    moved = excerpt_of(body, only_in(body, kept))
+    summaries = [body.text_of(block).strip("#=\n ") for block in body.blocks if block.kind == "title"]
+    summaries += [meta.get("description", ""), meta["name"] if " " in meta.get("name", "") else ""]
+    for file in store.links.entries:
+        summaries += [entry.hook for entry in store.links.listed.get((file, fix.file), ())]
+    summaries += [f"{key}: {value}" for key, value in meta.items() if value and key not in NOT_CONTENT_KEYS]
+    has_chapters = any(block.kind == "heading" and block.rank == 1 for block in kept.blocks)
+    paragraphs = [f"{'#' if has_chapters else '##'} {fix.heading} {plain_text(stem(fix.file))}"]
+    for summary in sorted(summaries, key=len, reverse=True):
+        if summary.lower() not in " ".join([known, moved, *paragraphs]).lower():
+            paragraphs.append(summary.rstrip(":"))
+    if moved or len(paragraphs) > 1:
+        addition = "\n\n".join([*paragraphs, moved]).rstrip()
+        draft.edit(fix.into, [Edit(len(known), len(known), f"{paragraph_gap(known)}{addition}\n")])
 
 
 def remove_note(draft: Draft, fix: Retire | Move) -> None:
@@ -5388,31 +5496,36 @@ def quoted_path(path: str) -> bytes:
     return b'"' + re.sub(rb'[\x00-\x1f"\\\x7f]', lambda match: b"\\%03o" % match[0][0], data) + b'"'
 
 
-def file_diff(path: str, before: bytes | None, after: bytes | None, mode: int) -> bytes:
+def file_diff(path: str, old: Document | None, new: Document | None, executable: bool) -> Iterator[bytes]:
     from difflib import diff_bytes, unified_diff
 
-    def side(prefix: str, data: bytes | None) -> tuple[list[bytes], bytes]:
-        name = b"/dev/null" if data is None else quoted_path(prefix + path)
-        return io.BytesIO(data or b"").readlines(), name + b"\t" if b" " in name else name
+    def side(prefix: str, document: Document | None) -> tuple[list[bytes], bytes]:
+        if not document:
+            return [], b"/dev/null"
+        name = quoted_path(prefix + path)
+        return io.BytesIO(document.data()).readlines(), name + b"\t" if b" " in name else name
 
-    lines = [b"diff --git %s %s\n" % (quoted_path(f"a/{path}"), quoted_path(f"b/{path}"))]
-    if before is None or after is None:
-        lines.append(b"%s file mode %o\n" % (b"new" if before is None else b"deleted", mode))
-    (old, old_name), (new, new_name) = side("a/", before), side("b/", after)
-    for line in diff_bytes(unified_diff, old, new, old_name, new_name):
-        lines.append(line if line.endswith(b"\n") else line + b"\n\\ No newline at end of file\n")
-    return b"".join(lines)
+    yield b"diff --git %s %s\n" % (quoted_path(f"a/{path}"), quoted_path(f"b/{path}"))
+    mode = b"100755" if executable else b"100644"
+    if not old:
+        yield b"new file mode %s\n" % mode
+    if not new:
+        yield b"deleted file mode %s\n" % mode
+    (before, old_name), (after, new_name) = side("a/", old), side("b/", new)
+    for line in diff_bytes(unified_diff, before, after, old_name, new_name):
+        yield line
+        if not line.endswith(b"\n"):
+            yield b"\n\\ No newline at end of file\n"
 
 
 def draft_diff(draft: Draft) -> bytes:
-    store, parts = draft.store, []
+    store, lines = draft.store, list[bytes]()
     prefix = relative(store.place.folder, store.world.patch_folder)
     for file, new in sorted(draft.changed.items()):
         old = store.documents.get(file)
-        before, after = old.data() if old else None, new.data() if new else None
-        if before != after:
-            parts.append(file_diff(prefix + file, before, after, 0o100755 if old and old.executable else 0o100644))
-    return b"".join(parts)
+        if not old or not new or old.source != new.source:
+            lines += file_diff(prefix + file, old, new, bool(old and old.executable))
+    return b"".join(lines)
 
 
 def patch_for(store: Store, findings: list[Finding]) -> bytes:
@@ -5430,6 +5543,7 @@ def patch_for(store: Store, findings: list[Finding]) -> bytes:
 # --- The plan of --apply-safe -----------------------------------------------------------------------------------------
 
 NO_ROOM = "the index has no room: the line would not load, or would push another out"
+SHORT_BODY = 40  # Characters. Different notes may well have so short a body in common, such as "See the wiki."
 BANNER_LINES = 8  # At the top of an index, where it may say that it is no longer kept.
 RETIRED_INDEX = pattern(
     rf"(?im)^(?:# (?:.*[—–:(\[-] ?)?|[>*_ ⚠️]*){RETIRED_WORDS}(?:\W*$|\W*[.!*]|\W+(?:on|by|since|\d))"
@@ -5479,10 +5593,10 @@ def differing(store: Store) -> list[tuple[str, str]]:
 
 
 def gist(document: Document) -> str:
-    """What makes two files the same note. A short body, such as "See the wiki.", is not enough."""
+    """What makes two files the same note."""
     body, *fields = essence(document)
     description = "".join(field for field in fields if field.startswith("description"))
-    return body + description if 0 < len(body) <= 40 else body
+    return body + description if 0 < len(body) <= SHORT_BODY else body
 
 
 @shared
@@ -5598,14 +5712,13 @@ def plan_copies(store: Store, twin: Store) -> Iterator[Action]:
 def line_for(store: Store, note: Memory) -> str:
     """The line that the profile's index has for a note, which its owner may have worded; else a new one."""
     twin = store.twin
-    for entry in twin.links.listed.get((twin.index_file, note.file), ()) if twin else ():
-        line = line_of_its_own(twin_documents(store)[cast("Store", twin).index_file].text, entry)
-        is_plain = [link.target for link in Markdown(line).links] == [link_target(INDEX, note.file)]
-        if entry.hook and is_plain and line.count("**") % 2 == 0 and not UNPRINTABLE.search(line):
-            return line
-        if entry.hook:
-            return index_line(note._replace(description=entry.hook))
-    return index_line(note)
+    if not twin or not (entries := twin.links.listed.get((twin.index_file, note.file))) or not entries[0].hook:
+        return index_line(note)
+    line = line_of_its_own(twin.index.text, entries[0])
+    is_plain = [link.target for link in Markdown(line).links] == [link_target(INDEX, note.file)]
+    if is_plain and line.count("**") % 2 == 0 and not UNPRINTABLE.search(line):
+        return line
+    return index_line(note._replace(description=entries[0].hook))
 
 
 def why_spoilt(index: Document, grown: Document, grown_load: Load) -> str:
@@ -5741,12 +5854,13 @@ def removal(memory: Memory) -> Fix | None:
 
 
 def excerpt(text: str, start: int, end: int) -> str:
-    """The sentence around a match, quoted."""
+    """The sentence around a match, quoted. The ids of dated claims hash this, so its numbers must not change."""
     window = max(0, start - CONTEXT)
     before, after = around(SOFT_BREAK.sub(" ", text[window : end + CONTEXT]), start - window, end - window)
     masked = mask_secrets(before + text[start:end] + after)
     opening = masked[: len(before)].rpartition(". ")[2]
-    opening = opening if len(opening) < 70 else "..." + opening[-60:].partition(" ")[2]
+    if len(opening) >= 70:
+        opening = "..." + opening[-60:].partition(" ")[2]
     return code((opening + masked[len(before) :]).lstrip("-*#>| \t").replace("**", ""), 160)
 
 
@@ -5816,8 +5930,7 @@ def points_to_a_note(store: Store, file: str, link: Link) -> bool:
     is_sent = last_meaning(around(markdown.text, link.start, link.end)[0], ["pointer"], "article")
     if not (is_sent or TYPE_PREFIX.match(path) or path in store.world.repo.events):
         return False
-    sentence = Memory(markdown, "", "")
-    return record_score(sentence, (link.start, link.end)) - record_score(sentence) < RECORD
+    return record_score(Memory(markdown, file, file), (link.start, link.end), ["section", "line"]) < RECORD
 
 
 def judge_entry(store: Store, file: str, same: list[Entry], fate: Change | None, ignored: bool) -> Finding:
@@ -5913,21 +6026,6 @@ def duplicate_entry(store: Store) -> Iterator[Finding]:
             yield at_entry(store, file, same[1], message, key, fix=fix)
 
 
-def new_hook(store: Store, file: str, entry: Entry, note: Memory) -> Fix | None:
-    """Put the note's description in place of a hook that is empty or older."""
-    text = store.documents[file].text
-    old = text[entry.link.end : entry.end].lstrip("*_")  # Those close the link's emphasis.
-    start = entry.end - len(old)
-    hook = draft_hook(note, max(SHORTEST_HOOK, ENTRY_LENGTH - len(" — ") - (start - entry.item.start)))
-    if not hook or not entry.alone or entry.item.kind == "row":
-        return None
-    # A hook often says more than the one thing on which the two differ.
-    dropped = {word for word in content_words(entry.hook) - content_words(note.text) if word.isalpha()}
-    if entry.hook and (len(dropped) > SPARE_WORDS or not is_hook_older(store, file, entry, note)):
-        return None
-    return Replace(file, [Edit(start, entry.end, f" — {hook}")])
-
-
 STATUSES = {"unfinished": "not done", "finished": "done", "in use": "in use", "out of use": "out of use"}
 SUMMARY_LENGTH = 1000  # Characters of a hook or a description that are compared.
 CHECKOUT_SECONDS = 60  # Files whose times are this close were written by one checkout.
@@ -5980,6 +6078,21 @@ def is_hook_older(store: Store, file: str, entry: Entry, note: Memory) -> bool:
     listed, written = map(store.world.repo.last_change, (file, note.file))
     is_saved_later = store.documents[file].mtime > store.documents[note.file].mtime + CHECKOUT_SECONDS
     return bool(listed and written and listed.day < written.day) and not is_saved_later
+
+
+def new_hook(store: Store, file: str, entry: Entry, note: Memory) -> Fix | None:
+    """Put the note's description in place of a hook that is empty or older."""
+    text = store.documents[file].text
+    old = text[entry.link.end : entry.end].lstrip("*_")  # Those close the link's emphasis.
+    start = entry.end - len(old)
+    hook = draft_hook(note, max(SHORTEST_HOOK, ENTRY_LENGTH - len(" — ") - (start - entry.item.start)))
+    if not hook or not entry.alone or entry.item.kind == "row":
+        return None
+    # A hook often says more than the one thing on which the two differ.
+    dropped = {word for word in content_words(entry.hook) - content_words(note.text) if word.isalpha()}
+    if entry.hook and (len(dropped) > SPARE_WORDS or not is_hook_older(store, file, entry, note)):
+        return None
+    return Replace(file, [Edit(start, entry.end, f" — {hook}")])
 
 
 @rule("index", INFO, INDEX_CLEANUP, "Make the hook agree with the note.")
@@ -6046,28 +6159,6 @@ def over_budget(store: Store) -> Iterator[Finding]:
         yield finding._replace(fix=MakeRoom(file))
 
 
-@rule("index", WARNING, INDEX_CLEANUP, "Put the value in double quotes, or mend the block.")
-def frontmatter(store: Store) -> Iterator[Finding]:
-    """Frontmatter is unclosed or blank, lacks a description, or has a value that YAML would reject or cut at ` #`.
-
-    Claude Code picks notes by name and description, and has blanked frontmatter that it could not parse. The patch
-    quotes the value, or takes the description from the index's hook. No frontmatter or no description is info.
-    Malformed typed entries, mneme cells and mem0 records are reported here too.
-    """
-    for memory in store.everything:
-        for flaw in memory.flaws:
-            if flaw.severity != INFO or not (memory.key in store.links.sub_indexes or why_unlisted(memory)):
-                is_value = memory.is_note and flaw.subject in memory.meta
-                fix = set_value(store, memory, flaw.subject, memory.meta[flaw.subject]) if is_value else None
-                yield flaw_finding(memory.file, flaw)._replace(
-                    identity=(memory.key, flaw.message), fix=fix, cause=flaw.message
-                )
-        if memory.is_note:
-            yield from description_faults(store, memory)
-    for flaw in store.parsed.flaws:
-        yield flaw_finding(store.index_file, flaw)
-
-
 STUB = pattern(r"(?i)(?:\S+ ){0,3}(?:PRs?|issue|pull request|ticket)|bug|fix|fixes")
 
 
@@ -6104,6 +6195,28 @@ def description_faults(store: Store, note: Memory) -> Iterator[Finding]:
         return
     finding = within(note, 1, "description", message, severity=WARNING if is_cut else INFO, step="Write one line.")
     yield finding._replace(fix=set_value(store, note, "description", hook) if len(hook) > len(said) else None)
+
+
+@rule("index", WARNING, INDEX_CLEANUP, "Put the value in double quotes, or mend the block.")
+def frontmatter(store: Store) -> Iterator[Finding]:
+    """Frontmatter is unclosed or blank, lacks a description, or has a value that YAML would reject or cut at ` #`.
+
+    Claude Code picks notes by name and description, and has blanked frontmatter that it could not parse. The patch
+    quotes the value, or takes the description from the index's hook. No frontmatter or no description is info.
+    Malformed typed entries, mneme cells and mem0 records are reported here too.
+    """
+    for memory in store.everything:
+        for flaw in memory.flaws:
+            if flaw.severity != INFO or not (memory.key in store.links.sub_indexes or why_unlisted(memory)):
+                is_value = memory.is_note and flaw.subject in memory.meta
+                fix = set_value(store, memory, flaw.subject, memory.meta[flaw.subject]) if is_value else None
+                yield flaw_finding(memory.file, flaw)._replace(
+                    identity=(memory.key, flaw.message), fix=fix, cause=flaw.message
+                )
+        if memory.is_note:
+            yield from description_faults(store, memory)
+    for flaw in store.parsed.flaws:
+        yield flaw_finding(store.index_file, flaw)
 
 
 @rule("index", INFO, None, "Put what matters first, or split the note.")
@@ -6258,7 +6371,7 @@ def judge_link(store: Store, memory: Memory, link: Link, fate: Change | None) ->
     fix = relink(store, memory, link.target, now)
     return found(
         f"{shown} leads nowhere; {evidence}.",
-        related=list(filter(None, [now])),
+        related=[now] if now else [],
         fix=fix,
         step=step,
         cause=fate.cause() if fate else "",
@@ -6552,7 +6665,7 @@ def stale_symbol(store: Store) -> Iterator[Finding | Unchecked]:
     if not cited:
         return
     for memory, name, holder in vanished_names(project, project.history, cited, commits):
-        then = f"was in {code(holder)} at {commits[memory].id[:7]} on {commits[memory].day}, when this was written"
+        then = f"was in {code(holder)} at {commits[memory].short} on {commits[memory].day}, when this was written"
         message = f"{code(name.text)} {then}, and is no longer in the code."
         yield within(memory, memory.line_at(cited[memory][name][0].start), name.text, message)
     yield from store.world.git_gaps()
@@ -6560,7 +6673,7 @@ def stale_symbol(store: Store) -> Iterator[Finding | Unchecked]:
 
 # --- duplicates -------------------------------------------------------------------------------------------------------
 
-READING = 0.58  # The most close pairs to list for each note of the store.
+READING = 0.54  # The most close pairs to list for each note of the store.
 
 # Code replaces things too, so the link must be the verb's object. Only notes are said to be superseded.
 REPLACES = pattern(
@@ -6575,7 +6688,7 @@ def replaced_links(memory: Memory) -> Iterator[Link]:
     """The links in sentences such as "This supersedes [[x]]"."""
     text, markdown = memory.text, memory.markdown
     for link in chain(markdown.links, markdown.names):
-        clause = max(0, link.start - 50, text.rfind("\n", max(0, link.start - 50), link.start))
+        clause = max(0, link.start - NEAR, text.rfind("\n", max(0, link.start - NEAR), link.start))
         if REPLACES.search(text, clause, link.start) or REPLACED.match(text, link.end):
             yield link
 
@@ -6706,7 +6819,9 @@ def duplicate(store: Store) -> Iterator[Finding | Unchecked]:
 
 def verdict(store: Store, one: Memory, other: Memory, offset: int) -> str:
     if other in store.instructions:
-        titles = [title.lower() for start, level, title in other.markdown.headings if start <= offset and level < 3]
+        titles = [
+            title.lower() for start, level, title in other.markdown.headings if start <= offset and level < ENTRY_LEVEL
+        ]
         if titles[-1:] == ["project learnings"]:
             return f"Project Learnings in {code(other.key)} is right: correct the memory."
         return f"{code(other.key)} always loads: correct whichever is wrong."
@@ -6792,6 +6907,7 @@ def restated(store: Store) -> Iterator[Finding]:
 
 
 PROMOTED_UNDER = {"Pitfalls": "Recurring Issues", "Patterns": "Fix Patterns"}  # The rest: "Config Conventions".
+SURE, PROVEN_DAYS, BULLET_LENGTH = 8, 30, 200  # What an entry needs to be worth a place in every session.
 
 
 @rule("duplicates", INFO, PROMOTE, "Move it to `## Project Learnings` in CLAUDE.md.")
@@ -6800,11 +6916,11 @@ def promotable(store: Store) -> Iterator[Finding]:
 
     It has a confidence of 8 or more, is 30 days old or was recorded again, is not about one file, and fits a bullet.
     """
-    sure = [entry for entry in store.current if (entry.confidence or 0) >= 8 and len(entry.cited) != 1]
+    sure = [entry for entry in store.current if (entry.confidence or 0) >= SURE and len(entry.cited) != 1]
     doubted = {memory.key for memory in chain(in_conflict(store), restatements(store))}
     for entry in {entry.key.lower(): entry for entry in sure if entry.key not in doubted}.values():
-        fits = 0 < len(entry.body) <= 200 and "\n" not in entry.body
-        is_proven = entry.repeated or store.age(entry) >= 30
+        fits = 0 < len(entry.body) <= BULLET_LENGTH and "\n" not in entry.body
+        is_proven = entry.repeated or store.age(entry) >= PROVEN_DAYS
         if fits and is_proven and dead_files(store).isdisjoint(path for path, _ in entry.cited):
             bullet = code(f"- **{entry.key}:** {entry.body} ({entry.confidence}/10)", 400)
             heading = PROMOTED_UNDER.get(entry.section, "Config Conventions")
@@ -6830,91 +6946,8 @@ STORY = pattern(r"\A[- ]*(?:we |i )?[a-z]{3,}ed [^:]*\Z|[a-z] [a-z]+ on \Z")  # 
 CHECK_ALONE = pattern(r"(?:\A|\()\W*\w+(?: \w\w)?\W*\Z")  # "(verified on", but not "the fix was verified on".
 PERIOD = pattern(r"\bdu [^,;]{1,24} au\W*\Z")
 LABEL_LINE = pattern(r"#+ .{0,120}|\W{0,4}\*\*[^*]{0,100}(?::\*\*|\*\* ?:)")
-CLAUSE_BOUND = pattern(r"[.;|] |[。；]")
-COMMAND = pattern(r"\[ \]|(?<![a-z,] )\b(?i:always|never|do not|don't)\b")  # A task, or a rule.
 
 
-class Passage(NamedTuple):
-    """What the signs read of one place in a memory. Code is hidden in all but `line`."""
-
-    heading: str  # With the label that leads into the list, if the place is in one.
-    line: str
-    before: str  # In its clause.
-    after: str
-    sequel: str  # The next clause on the line.
-
-
-class Sign(NamedTuple):
-    name: str
-    scope: str  # The test of a "note" is given the Memory; that of a "section" or a "line", the Passage.
-    test: Callable[[Any], object]
-    weight: int
-    reason: str
-
-
-def opens_with_outcome(note: Memory) -> bool:
-    titles = TITLE.findall(note.text, note.body_start, note.body_start + CONTEXT)
-    return says(" . ".join([note.description[:CONTEXT], note.meta.get("status", ""), *titles]), "done", "delivered")
-
-
-def is_stamped(note: Memory) -> bool:
-    needed = max(FEW_STAMPS, math.ceil(len(note.text) / STAMP_SPACING))
-    return len(list(islice(STAMP.finditer(note.text), needed))) == needed
-
-
-SIGNS = (
-    Sign("dated-name", "note", lambda n: DATED_NAME.search(n.file), 2, "its name has a date"),
-    Sign("outcome", "note", opens_with_outcome, 1, "it opens by saying that work is done"),
-    Sign("stamps", "note", is_stamped, 1, "it is dense with dates, commits and pull requests"),
-    Sign("reference", "note", lambda n: n.type == "reference", -1, "it is kept for looking things up"),
-    Sign("gone-heading", "section", lambda p: says(p.heading, "gone"), 3, "the heading says that things are gone"),
-    Sign("dated-heading", "section", lambda p: STAMP.search(p.heading), 1, "the heading has a date or a commit"),
-    Sign("done-heading", "section", lambda p: says(p.heading, "done", "delivered"), 1, "the heading says it is done"),
-    Sign("change-list", "section", lambda p: says(p.heading, "changes"), 2, "the heading announces changes"),
-    Sign("gone", "line", lambda p: says(f"{p.before} {p.after} {p.sequel}", "gone"), 3, "it is said to be gone"),
-    Sign("denied", "line", lambda p: last_meaning(p.before, ["denied"], "article"), 3, "it is old or an example"),
-    Sign("arrow", "line", lambda p: ARROW.match(p.after), 3, "an arrow leads to what replaced it"),
-    Sign("stamp", "line", lambda p: STAMP.search(p.line), 1, "the line has a date, a commit or a pull request"),
-    Sign("past", "line", lambda p: says(f"{p.before} {p.after}", "happened"), 1, "the clause is in the past tense"),
-)
-
-
-def passage_at(markdown: Markdown, start: int, end: int) -> Passage:
-    before, after = around(markdown.prose, start, end)
-    after, sequel, *_ = [*CLAUSE_BOUND.split(after.lstrip(HIDDEN)), ""]
-    before = CLAUSE_BOUND.split(before.rstrip(HIDDEN))[-1]
-    above = markdown.blocks[markdown.block_at(start)].parents
-    labels = [markdown.prose[block.start : block.end][-CONTEXT:] for block in above if block.kind == "label"]
-    heading = "\n".join([markdown.heading_above(start), *labels])
-    return Passage(heading, " ".join(around(markdown.text, start, end)), before, after, sequel)
-
-
-@lru_cache(maxsize=MAX_FILES)
-def note_signs(note: Memory) -> tuple[Sign, ...]:
-    return tuple(sign for sign in SIGNS if sign.scope == "note" and sign.test(note))
-
-
-def record_score(note: Memory, span: tuple[int, int] | None = None) -> int:
-    """How much a memory, or the place in it with this start and end, reads as a record: see RECORD."""
-    signs = list(note_signs(note))
-    if span:
-        passage = passage_at(note.markdown, *span)
-        signs += [sign for sign in SIGNS if sign.scope != "note" and sign.test(passage)]
-    return sum(sign.weight for sign in signs)
-
-
-def is_record(note: Memory) -> bool:
-    return record_score(note) >= RECORD
-
-
-def is_finished(note: Memory) -> bool:
-    """Whether a note only tells of work that is over, and holds no open task, rule or lesson."""
-    if note.is_advice or note.type == "reference" or not (DATED_NAME.search(note.file) or opens_with_outcome(note)):
-        return False
-    return not COMMAND.search(note.text) and not says(note.text, "not done", "open items", "future", "lesson")
-
-
-NEAR = 60  # Characters on each side of a date that can say what it is for.
 DATE_CUES = ("as of", "state", "checked", "event", "expiry", "until", "deadline")
 EXPIRY_KEYS = ("expires", "expires_at", "expiry", "valid_until", "expiration_date")
 
@@ -6957,7 +6990,7 @@ def past_dates(store: Store) -> list[Dated]:
         text = memory.markdown.prose
         for day, start, end in find_dates(text):
             before, after = around(text, start, end)
-            in_link = re.search(r"\[\[[^\]]*\Z|\]\([^)]*\Z", before[-60:])
+            in_link = re.search(r"\[\[[^\]]*\Z|\]\([^)]*\Z", before[-NEAR:])
             in_name = re.fullmatch("[A-Za-z][_/-]", before[-2:]) or re.match(r"[_/-][A-Za-z]|\.md", after)
             if day < store.settings.today and not in_link and not in_name:
                 found.append(Dated(memory, day, start, end, before, after, cue_beside(before, after)))
@@ -7020,7 +7053,10 @@ def stale_claim(store: Store) -> Iterator[Finding]:
     for dated in past_dates(store):
         age = (store.settings.today - dated.day).days
         severity = {"project": WARNING, "other": INFO}.get(dated.memory.type)
-        if severity and age > store.settings.stale_days and is_claim(dated) and not is_due(dated):
+        if not severity or age <= store.settings.stale_days or not is_claim(dated) or is_due(dated):
+            continue
+        # Its own date makes every claim look a little like a record, so only a plain heading excuses it.
+        if record_score(dated.memory, (dated.start, dated.end), ["section"]) <= RECORD:
             findings.append(dated.finding(f"A claim from {age:,} days ago", severity=severity))
     return first_on_each_line(findings)
 
@@ -7075,19 +7111,19 @@ STATUS_LINE = pattern(r"(?im)^[ \t>*#-]{0,9}(?:status|statut|état|estado|stand|
 
 def says_in_progress(memory: Memory, hooks: list[str]) -> str:
     """The words in which a memory calls itself work in progress. Its status, if it gives one, has the last word."""
-    line = STATUS_LINE.search(memory.text[:2000])
-    status = memory.meta.get("status", "").replace("_", " ") or (line[0] if line else "")
-    if says(status, "done") and not IN_PROGRESS.search(status):
+    status = memory.meta.get("status", "").replace("_", " ")
+    if not status and (line := STATUS_LINE.search(memory.text[: RECALLED_BYTES // 2])):
+        status = line[0]
+    if IN_PROGRESS.search(status):
+        return status.replace("**", "")
+    if says(status, "done"):
         return ""
-    lines = [line for line in memory.body[:CONTEXT].split("\n") if line][: 2 if memory.body.startswith("#") else 1]
-    said = [
-        *(summary[:CONTEXT] for summary in [memory.description, *hooks]),
-        *(line.partition(". ")[0] for line in lines),
-        "" if memory.is_note else memory.key,
-    ]
-    return next(
-        filter(IN_PROGRESS.search, [status, *(words for words in said if not says(words, "done"))]), ""
-    ).replace("**", "")
+    opening = [line.partition(". ")[0] for line in memory.body[:CONTEXT].split("\n") if line]
+    said = [memory.description, *hooks, *opening[: 2 if memory.body.startswith("#") else 1]]
+    if not memory.is_note:
+        said.append(memory.key)
+    telling = (words for words in said if IN_PROGRESS.search(words[:CONTEXT]) and not says(words[:CONTEXT], "done"))
+    return next(telling, "").replace("**", "")
 
 
 @rule("dates", WARNING, PRUNE, "Say how it ended, or delete it.")
@@ -7333,13 +7369,13 @@ def run_rule(store: Store, declared: Rule) -> Iterator[Finding | Unchecked]:
             continue
         finding = identified(found, declared.name)
         times[finding.id] += 1
-        proposal = declared.proposal if finding.proposal == "" else finding.proposal
-        yield finding._replace(
-            id=finding.id if times[finding.id] == 1 else checksum(finding.id, str(times[finding.id])),
-            severity=finding.severity or declared.severity,
-            proposal=None if store.parsed.partial else proposal,
-            step=finding.step or declared.step,
-        )
+        if times[finding.id] > 1:
+            finding = finding._replace(id=checksum(finding.id, str(times[finding.id])))
+        if store.parsed.partial:
+            finding = finding._replace(proposal=None)
+        elif finding.proposal == "":
+            finding = finding._replace(proposal=declared.proposal)
+        yield finding._replace(severity=finding.severity or declared.severity, step=finding.step or declared.step)
 
 
 def proved(store: Store, finding: Finding) -> Finding:
@@ -7398,31 +7434,19 @@ def analyse(store: Store, rules: Sequence[Rule], progress: Callable[[str], None]
 LARGE_LOSS, FEW_LOST = 0.25, 3  # A store that has lost over this share of its memories, and over this many, is news.
 
 
-def with_last_report(result: Result, report: SavedReport, tag: str) -> Result:
-    before, now = int(report.sizes.get(tag, 0)), len(result.store.memories)
-    if before - now > max(FEW_LOST, LARGE_LOSS * before):
-        result = result._replace(loss=f"The store had {before:,} memories at the last report, and has {now:,} now.")
-    return result._replace(last=report.ids.get(tag))
-
-
-# A share, a count or a common word says nothing without its sentence.
-TRIVIA = pattern(r"(?i)[\d,.]+ ?(?:%|x|lines|chars|characters|rows)?|.{1,2}|true|false|null|none")
-
-
-def held_facts(facts: Collection[str], texts: Iterable[str]) -> set[str]:
-    """Those of the facts that stand in any of the texts. Each is sought only where its rarest word is."""
-    words = {fact: fact.encode(errors="replace").translate(NAME_BYTES).split() or [b""] for fact in facts}
-    uses = Counter(chain.from_iterable(words.values()))
-    sought = grouped(facts, lambda fact: min(words[fact], key=lambda word: (uses[word], -len(word))))
-    held: set[str] = set()
-    for text in texts:
-        present = {b"", *text.encode(errors="replace").translate(NAME_BYTES).split()}
-        for word in present & sought.keys():
-            held.update(fact for fact in sought[word] if present.issuperset(words[fact]) and holds(text, fact))
-            sought[word] = [fact for fact in sought[word] if fact not in held]
-        if len(held) == len(facts):
-            break
-    return held
+def with_news(results: list[Result], last: SavedReport, several: bool) -> list[Result]:
+    """Tell each result what the last report said, and whether many memories, or whole stores, have gone since."""
+    told, sizes = [], {tag: int(size) for tag, size in last.sizes.items()}
+    for result in results:
+        tag = store_tag(result.store.place, several)
+        before, now = sizes.pop(tag, 0), len(result.store.memories)
+        if before - now > max(FEW_LOST, LARGE_LOSS * before):
+            result = result._replace(loss=f"The store had {before:,} memories at the last report, and has {now:,} now.")
+        told.append(result._replace(last=last.ids.get(tag)))
+    if several and sum(sizes.values()) > FEW_LOST:
+        gone = f"{plural(len(sizes), 'other store')} with {plural(sum(sizes.values()), 'memory')} went missing."
+        told[0] = told[0]._replace(loss=f"{told[0].loss} {gone}".strip())
+    return told
 
 
 def freshness(store: Store) -> int:
@@ -7432,11 +7456,14 @@ def freshness(store: Store) -> int:
 
 def mark_repeats(stores: list[Store]) -> None:
     """Tell each store which of its notes other projects hold too. A project's own stores are meant to agree."""
-    notes = ((store, note) for store in stores for note in store.current if note.is_note and len(note.body) > 20)
-    for same in grouped(notes, lambda pair: " ".join(pair[1].body.split())).values():
-        for store, note in same[1:]:
-            if (store.place.root or store) != (same[0][0].place.root or same[0][0]):
-                store.repeats[note.file] = [os.path.join(same[0][0].place.folder, same[0][1].file)]
+    notes = [(store, note) for store in stores for note in store.current if note.is_note]
+    for body, ((home, first), *others) in grouped(notes, lambda pair: " ".join(pair[1].body.split())).items():
+        for store, note in others:
+            if len(body) > SHORT_BODY // 2 and (store.place.root or store) != (home.place.root or home):
+                store.repeats[note.file] = [os.path.join(home.place.folder, first.file)]
+
+
+# --- A store and its past ---------------------------------------------------------------------------------------------
 
 
 def past_store(store: Store, since: str) -> tuple[Store, str]:
@@ -7468,6 +7495,26 @@ def own_texts(store: Store) -> dict[str, str]:
     return {file: store.documents[file].text for file in store.files}
 
 
+# A share, a count or a common word says nothing without its sentence.
+TRIVIA = pattern(r"(?i)[\d,.]+ ?(?:%|x|lines|chars|characters|rows)?|.{1,2}|true|false|null|none")
+
+
+def held_facts(facts: Collection[str], texts: Iterable[str]) -> set[str]:
+    """Those of the facts that stand in any of the texts. Each is sought only where its rarest word is."""
+    words = {fact: fact.encode(errors="replace").translate(NAME_BYTES).split() or [b""] for fact in facts}
+    uses = Counter(chain.from_iterable(words.values()))
+    sought = grouped(facts, lambda fact: min(words[fact], key=lambda word: (uses[word], -len(word))))
+    held: set[str] = set()
+    for text in texts:
+        present = {b"", *text.encode(errors="replace").translate(NAME_BYTES).split()}
+        for word in present & sought.keys():
+            held.update(fact for fact in sought[word] if present.issuperset(words[fact]) and holds(text, fact))
+            sought[word] = [fact for fact in sought[word] if fact not in held]
+        if len(held) == len(facts):
+            break
+    return held
+
+
 def vanished_facts(before: Store, store: Store) -> dict[str, Lost]:
     """The facts that have left the file that held them. A note's name is no fact."""
     now, vanished = own_texts(store), {}
@@ -7496,6 +7543,15 @@ def lost_facts(before: Store, store: Store) -> list[Lost]:
     return [lost[fact] for fact in lost if fact not in held]
 
 
+def dead_ends(store: Store) -> set[tuple[str, str]]:
+    """Every link, entry and relation that leads nowhere, by file and target."""
+    ends = {(memory.file, link.target) for memory, link in dangling_links(store)}
+    ends.update((file, entry.link.target) for file, entry in store.links.all_entries() if is_absent(store, file, entry))
+    for memory in store.everything:
+        ends.update((memory.file, r.target) for r in memory.relations if r.required and not store.links.named(r.target))
+    return ends
+
+
 def newly_broken(before: Store, store: Store) -> list[tuple[str, str]]:
     """The links that led somewhere and no longer do, and the filenames in sentences that meant a note now gone."""
     were_broken = {target for _, target in dead_ends(before)}
@@ -7506,15 +7562,6 @@ def newly_broken(before: Store, store: Store) -> list[tuple[str, str]]:
     return sorted(broken)
 
 
-def dead_ends(store: Store) -> set[tuple[str, str]]:
-    """Every link, entry and relation that leads nowhere, by file and target."""
-    ends = {(memory.file, link.target) for memory, link in dangling_links(store)}
-    ends.update((file, entry.link.target) for file, entry in store.links.all_entries() if is_absent(store, file, entry))
-    for memory in store.everything:
-        ends.update((memory.file, r.target) for r in memory.relations if r.required and not store.links.named(r.target))
-    return ends
-
-
 def compare(store: Store, since: str) -> Comparison:
     before, label = past_store(store, since)
     old, new = ({**own_texts(side), **{m.key: m.text for m in side.parsed.memories}} for side in (before, store))
@@ -7523,6 +7570,9 @@ def compare(store: Store, since: str) -> Comparison:
     removed, added = sorted(old.keys() - new.keys()), sorted(new.keys() - old.keys())
     lost, broken = lost_facts(before, store), newly_broken(before, store)
     return Comparison(label, before, removed, added, changed, lost, broken, unindexed)
+
+
+# --- Decisions --------------------------------------------------------------------------------------------------------
 
 
 def named_findings(findings: list[Finding], names: str) -> dict[str, list[Finding]]:
@@ -7593,6 +7643,7 @@ def dismissal_lines(result: Result, names: str, reason: str) -> list[str]:
 PROPOSED = "## PROPOSED (needs human approval)"
 PAGE_LENGTH, BRIEF_LENGTH = 12_000, 5_000  # Characters: of the worklist, and of what an action says it did or found.
 SHARED_CAUSE = 3  # From this many notes with one cause, they are one item.
+FEW = 3  # Lines of a short list.
 # What misleads the agent, or keeps memory from it, comes before what only clutters. Other rules follow.
 HARM = (
     "secret", "hidden-text", "merge-marker", "partial-view", "unreadable", "over-budget", "missing-target", "conflict",
@@ -7614,15 +7665,15 @@ class Budget(NamedTuple):
         text = text[: self.width]
         return (text.rpartition("`")[0] if text.count("`") % 2 else text).rstrip(" ,") + " ..."
 
-    def bullets(self, lines: Sequence[str], most: int, indent: str = "") -> list[str]:
-        shown = [self.clip(line) for line in lines[:most]]
-        if len(lines) > most:
-            shown.append(f"... and {len(lines) - most:,} more")
+    def bullets(self, items: Sequence[T], most: int, indent: str = "", render: Callable[[T], str] = str) -> list[str]:
+        shown = [self.clip(render(item)) for item in items[:most]]
+        if len(items) > most:
+            shown.append(f"... and {len(items) - most:,} more")
         return [f"{indent}- {line}" for line in shown]
 
 
 EVERYTHING = Budget(sys.maxsize, sys.maxsize, sys.maxsize)
-BUDGETS = [Budget(items, 3, 600) for items in (200, 100, 60, 40, 30)]
+BUDGETS = [Budget(items, FEW, 600) for items in (200, 100, 60, 40, 30)]
 BUDGETS += [Budget(items, 2, 500) for items in (30, 24, 20, 16)]
 BUDGETS += [Budget(items, 1, 400) for items in (16, 13, 10, 7, 4)] + [Budget(2, 1, 120), Budget(1, 0, 40)]
 
@@ -7715,35 +7766,33 @@ class Page:
         return f"{self.label(finding, finding.id)} {said}{self.advice(finding, finding.id)}"
 
     def brief(self, finding: Finding) -> str:
-        patch = " (patch)" if finding.fix else ""
-        return f"`{finding.id}` {code(location(finding))}: {finding.message}{patch}"
+        return f"`{finding.id}` {code(location(finding))}: {finding.message}{self.advice(finding, finding.id)}"
 
     def item(self, item: Item) -> list[str]:
-        first, most = item.findings[0], max(SHARED_CAUSE, 3 * self.budget.few)
+        first, most = item.findings[0], FEW * max(1, self.budget.few)
         if not item.has_one_cause:
-            lines = [self.line(finding) for finding in item.findings[:most]] + [""] * len(item.findings[most:])
-            return [f"- {self.budget.clip(code(first.file))}", *EVERYTHING.bullets(lines, most, "  ")]
+            return [
+                f"- {self.budget.clip(code(first.file))}",
+                *EVERYTHING.bullets(item.findings, most, "  ", self.line),
+            ]
         said = f"({first.rule}, {tally(item.findings)}) {self.budget.clip(first.cause)}"
         patchable = max(item.findings, key=lambda finding: finding.fix is not None)
         head = f"- {self.label(first, first.group)} {said}{self.advice(patchable, first.group)}"
-        if self.budget is EVERYTHING:
-            return [head, *EVERYTHING.bullets(list(map(self.brief, item.findings)), most, "  ")]
-        names = [
-            f"`{f.id}` {code(location(f))} {code(f.subject)}" if f.line else f"`{f.id}` {code(f.file)}"
-            for f in item.findings
-        ]
-        return [head, *self.budget.bullets(names, most, "  ")]
+        describe = self.brief if self.budget is EVERYTHING else self.name
+        return [head, *self.budget.bullets(item.findings, most, "  ", describe)]
+
+    def name(self, finding: Finding) -> str:
+        named = f"`{finding.id}` {code(location(finding))}"
+        return named if finding.subject == finding.file else f"{named} {code(finding.subject)}"
 
     def counted(self, findings: list[Finding], most: int) -> list[str]:
         """The info of one rule, with its best few."""
         first = findings[0]
-        tag = f"**[{first.proposal}]** " if first.proposal else ""
-        steps = [finding.step for finding in findings[:most]]
-        common = max(steps, key=steps.count, default="")
-        lines = [self.brief(f) if f.step == common else f"{self.brief(f)} {f.step}" for f in findings[:most]]
-        lines += [""] * len(findings[most:])
-        head = f"- {tag}{first.rule}, {tally(findings)}. {self.budget.clip(common)}".rstrip()
-        return [head, *self.budget.bullets(lines, most, "  ")] if most else [head]
+        self.advised.add(first.step)
+        head = f"{first.rule}, {tally(findings)}. {self.budget.clip(first.step)}"
+        if first.proposal:
+            head = f"**[{first.proposal}]** {head}"
+        return [f"- {head}", *self.budget.bullets(findings, most, "  ", self.brief)]
 
 
 def info_lines(result: Result, budget: Budget, findings: Iterable[Finding]) -> list[str]:
@@ -7814,13 +7863,14 @@ def detector_section(result: Result, detector: str, budget: Budget) -> list[str]
         return ["Not selected."]
     own = [finding for finding in result.findings if RULES[finding.rule].detector == detector]
     gaps = [f"Not checked: {reason}" for reason, name in result.skipped.items() if name == detector]
-    counts = Counter(finding.rule for finding in sorted(own, key=harm))
+    if not own and len(gaps) < 2:
+        return [budget.clip(next(iter(gaps), "Nothing found."))]
     lines = info_lines(result, budget, (finding for finding in own if not finding.proposal))
-    if not own:
-        return [budget.clip(gaps[0])] if len(gaps) == 1 else budget.bullets(gaps, budget.few + 3) or ["Nothing found."]
-    lines += budget.bullets(gaps, budget.few + 3)
-    summary = f"{tally(own)}: {', '.join(f'{name} {count:,}' for name, count in counts.items())}."
-    return [summary, "", *lines] if lines else [summary]
+    lines += budget.bullets(gaps, max(budget.few, FEW))
+    if own:
+        counts = Counter(finding.rule for finding in sorted(own, key=harm))
+        lines[:0] = [f"{tally(own)}: {', '.join(f'{name} {count:,}' for name, count in counts.items())}.", ""]
+    return lines if lines[-1] else lines[:-1]
 
 
 def describe(action: Action) -> str:
@@ -8204,8 +8254,8 @@ def take_snapshot(store: Store, kind: str) -> str:
         if os.path.isfile(source := os.path.join(place.folder, file)) and os.access(source, os.R_OK):
             os.makedirs(os.path.dirname(os.path.join(unfinished, file)), exist_ok=True)
             shutil.copyfile(source, os.path.join(unfinished, file))
-    number = int(os.path.basename(older[-1])[:6]) + 1 if older else 1
-    folder = os.path.join(os.path.dirname(unfinished), f"{number:06}-{time.strftime('%Y-%m-%d-%H%M%S')}")
+    number = int(os.path.basename(older[-1])[:SERIAL_DIGITS]) + 1 if older else 1
+    folder = os.path.join(os.path.dirname(unfinished), f"{number:0{SERIAL_DIGITS}}-{time.strftime('%Y-%m-%d-%H%M%S')}")
     os.rename(unfinished, folder)
     for path in older[: 1 - KEPT_SNAPSHOTS]:
         shutil.rmtree(path, ignore_errors=True)
@@ -8273,7 +8323,7 @@ def check_replaceable(path: str) -> None:
         is_sticky = folder.st_mode & stat.S_ISVTX and os.geteuid() not in (status.st_uid, folder.st_uid)
         allowed &= not is_sticky and status.st_gid in (*os.getgroups(), os.getegid(), folder.st_gid)
     if not allowed:
-        raise PermissionError(13, "Permission denied", path)
+        raise PermissionError(errno.EACCES, "Permission denied", path)
 
 
 def carry_out(store: Store, plan: Plan, copies: dict[str, dict[str, Any]]) -> Iterator[Action]:
@@ -8328,9 +8378,11 @@ def add_safely(place: Place, settings: Settings) -> Iterator[Action]:
     for attempt in range(RETRIES):
         plan = safe_plan(store)
         planned = sum(action.status == "planned" for action in plan.actions)
-        if planned and not attempt:
+        if not planned:
+            return settle(place)
+        if not attempt:
             log(place, [f"snapshot {take_snapshot(store, 'automatic')}"])
-        for action in carry_out(store, plan, copies) if planned else ():
+        for action in carry_out(store, plan, copies):
             yield action._replace(status="applied")
             log(place, [f"{action.kind} {action.file} {action.line}".strip()])
             planned -= 1
@@ -8733,9 +8785,9 @@ def emit(output: str | bytes) -> None:
 
 
 def tell(*lines: str) -> None:
-    with suppress(OSError):
-        for line in lines if sys.stderr else ():
-            print(printable(line), file=sys.stderr)
+    if sys.stderr:
+        with suppress(OSError):
+            sys.stderr.writelines(f"{printable(line)}\n" for line in lines)
 
 
 def show_progress(*words: str) -> None:
@@ -8860,22 +8912,16 @@ def report(finder: Finder, place: Place | None, settings: Settings, options: arg
     run = "quiet" if options.quiet else ""
     if options.select:
         run = " ".join([run, *(declared.name for declared in rules)])
-    last, tags = (
-        last_report(os.path.dirname(path), earlier, run),
-        [store_tag(r.store.place, not place) for r in results],
-    )
-    results = [with_last_report(result, last, tag) for result, tag in zip(results, tags)]
+    results = with_news(results, last_report(os.path.dirname(path), earlier, run), several=not place)
     show_progress()
     print_results(results, options)
-    if gone := [int(size) for tag, size in last.sizes.items() if tag not in tags and int(size) > FEW_LOST]:
-        tell(f"Gone since the last report: {plural(len(gone), 'store')}, with {plural(sum(gone), 'memory')}.")
     is_kept = options.report_file or (options.format == "markdown" and (options.quiet or not options.select))
     if is_kept and not options.dry_run and not options.no_file:
         saved = save_results(results, place, path, run)
         if not options.quiet:
             tell(f"Saved the full report as {saved}")
-    failing = SEVERITIES[: SEVERITIES.index(options.fail_on) + 1] if options.fail_on else ()
-    return int(any(finding.severity in failing for result in results for finding in result.findings))
+    found = {finding.severity for result in results for finding in result.findings}
+    return int(bool(options.fail_on) and not found.isdisjoint(SEVERITIES[: SEVERITIES.index(options.fail_on) + 1]))
 
 
 def print_snapshot(store: Store, options: argparse.Namespace) -> None:
