@@ -45,8 +45,20 @@ from contextlib import contextmanager, nullcontext, suppress
 from datetime import date, datetime, timedelta, timezone
 from fnmatch import fnmatchcase
 from functools import cache, cached_property, lru_cache, partial
-from itertools import accumulate, chain, combinations, count, dropwhile, filterfalse, islice, product, repeat, takewhile
-from operator import add, attrgetter, not_
+from itertools import (
+    accumulate,
+    chain,
+    combinations,
+    compress,
+    count,
+    dropwhile,
+    filterfalse,
+    islice,
+    product,
+    repeat,
+    takewhile,
+)
+from operator import add, attrgetter, eq, not_
 from typing import Any, NamedTuple, TypeVar, Union, cast
 
 __all__ = ["__version__", "main"]
@@ -518,9 +530,9 @@ class Markdown:
     def visible(self) -> str:
         return self.without("comment") if "<!--" in self.text else self.text
 
-    @cached_property
+    @property
     def prose(self) -> str:
-        return self.without("comment", "block", "span")
+        return prose_of(self)
 
     def spans(self) -> list[tuple[int, str]]:
         return [(start, self.text[start:end].strip("` ")) for kind, start, end in self.hidden if kind == "span"]
@@ -606,6 +618,11 @@ class Markdown:
 
     def text_of(self, block: Block) -> str:
         return self.text[block.start : block.end].rstrip("\n") + "\n"
+
+
+@lru_cache(maxsize=2048)  # Kept with each text, these would double the memory that a large store takes.
+def prose_of(markdown: Markdown) -> str:
+    return markdown.without("comment", "block", "span")
 
 
 def around(text: str, start: int, end: int) -> tuple[str, str]:
@@ -1093,6 +1110,11 @@ def says(text: str, *meanings: str) -> bool:
     return any(cue in spaced(words) for word in known.keys() & words for cue in known[word])
 
 
+def times_said(text: str, *meanings: str) -> int:
+    words = spaced(cue_words(text))
+    return sum(words.count(cue) for cue in cues_for(*meanings))
+
+
 def last_meaning(text: str, meanings: Sequence[str], filler: str = "filler") -> str:
     """Which of some meanings the cue has that ends a text, fillers aside, or "" if none does."""
     words = cue_words(text)
@@ -1177,6 +1199,8 @@ NAME_TO_VALUE = (
     r"""(?:```\w{1,12}\n|[\s"'`*:=：|>→是为は는은]|(?:-|is|ist|est|es|é|basic) ){1,24}"""  # and what links them.
     r"(?:(?<!\w )|(?<= is )|(?=\S{16}))\(?"  # In running words, only a long value counts.
 )
+# A long value counts even a few words after its name, unless it could be a hash.
+FAR_VALUE = r""".{0,60}?[ `"'](?=[a-z\d]{32,}\b(?![/.-]\w))(?![\da-f]+\b)"""
 OPTION = r"""(?:p ?|-(?:password|token) |(?:u|-user)[ =]?["']?[\w.@-]{1,40}:)["']?"""
 # ASCII but for quotes and backslashes. It ends before a URL's next parameter, and before a clause's punctuation.
 VALUE = r"(?P<value>(?:(?!&[a-z_]{2,30}=)[!#-&(-\[\]-_a-~]){7,300}[a-z0-9!#$%+/=?@^_~-])"
@@ -1184,13 +1208,10 @@ SECRET_PLACES = (
     SecretForm(
         "a password in a URL", ["://"], pattern(r"://[^\s/:@]{0,80}:(?!\d{2,5}/)([^\s@]{6,200})@(?!localhost|127\.)")
     ),
-    SecretForm("a password or key", SECRET_WORDS, pattern(rf"{SECRET_NAME}(?={NAME_TO_VALUE}{VALUE})")),
-    # So long a value counts even a few words after its name, unless it could be a hash.
+    SecretForm("a password or key", SECRET_WORDS, pattern(rf"{SECRET_NAME}(?=(?:{NAME_TO_VALUE}|{FAR_VALUE}){VALUE})")),
     SecretForm(
-        "a password or key",
-        SECRET_WORDS,
-        pattern(rf"{SECRET_NAME}(?=.{{0,60}}?[ `\"'](?![\da-f]+\b)([a-z\d]{{32,}})\b(?![/.-]\w))"),
-    ),
+        "a password or key", ["@"], pattern(rf"@[\w.-]{{3,60}}[`*]{{0,2}} / [`*]{{0,2}}{VALUE}")
+    ),  # After a login.
     SecretForm("a password or key", ["-p", "-u", "--token"], pattern(rf"-(?<!\S-)(?={OPTION}{VALUE})")),
 )
 TABLE = pattern(r"\|\n *\|[ :|-]+(?P<rows>(?:\n *\|.*)+)")  # From the end of its headings.
@@ -1405,7 +1426,7 @@ def spell_out(run: bytes) -> bytes:
     text = unicodedata.normalize("NFKC", run.decode()).lower()
     if not text.isalpha():
         text = "".join(char if unicodedata.category(char)[0] in "LMN" else " " for char in text)
-    return UNSPACED.sub(character_pairs, text).encode()
+    return text.encode() if max(text, default="") < "\u0e00" else UNSPACED.sub(character_pairs, text).encode()
 
 
 def wording(text: str) -> str:
@@ -1766,7 +1787,10 @@ RECORD = 2  # Text whose signs add up to this tells what happened: two hints, or
 SCOPES = ("note", "section", "line")
 STAMP_SPACING = 500  # A log has a date, a commit or a pull request at least once in this many characters.
 FEW_STAMPS = 3  # Any note may have fewer.
+BRIEF_NOTE = 1000  # In fewer characters, a note that opens with its outcome has room for little else.
+OPEN_SPACING = 2000  # A log of finished work may use a word for open work once in this many characters.
 
+OPEN_CUES = ("not done", "open items", "future")
 DATED_NAME = pattern(r"20\d\d[-_]?[01]\d")
 STAMP = pattern(
     r"[#\d](?:(?<=2)0\d\d(?:[-/.]\d\d?[-/.]\d| ?[年년])|[./]20\d\d|(?<=#)\d{2,5}\b|[0-9a-f]{3,11}\b(?<=[0-9a-f]{7}))"
@@ -1852,9 +1876,16 @@ def is_record(note: Memory) -> bool:
 
 def is_finished(note: Memory) -> bool:
     """Whether a note only tells of work that is over, and holds no open task, rule or lesson."""
-    if note.is_advice or note.type == "reference" or not (DATED_NAME.search(note.file) or opens_with_outcome(note)):
+    if note.is_advice or note.type == "reference":
         return False
-    return not COMMAND.search(note.text) and not says(note.text, "not done", "open items", "future", "lesson")
+    is_confirmed = len(note.text) < BRIEF_NOTE or says(stem(note.file), "done", "delivered")
+    if not is_record(note) and not (is_confirmed and opens_with_outcome(note)):
+        return False
+    if COMMAND.search(note.text) or says(note.text, "lesson"):
+        return False
+    if says(" . ".join([note.description, *TITLE.findall(note.body)]), *OPEN_CUES):
+        return False
+    return times_said(note.text, *OPEN_CUES) * OPEN_SPACING <= len(note.text)
 
 
 # --- Mentions ---------------------------------------------------------------------------------------------------------
@@ -2612,7 +2643,13 @@ def read_instructions(root: str | None) -> list[Instruction]:
 
 # Every other GIT_ variable is dropped: a hook's would aim git at another repo, and some make it write or run things.
 GIT_KEPT = ("GIT_CONFIG_GLOBAL", "GIT_CONFIG_SYSTEM", "GIT_CONFIG_NOSYSTEM", "GIT_EXEC_PATH")
-GIT_SET = {"GIT_NO_LAZY_FETCH": "1", "GIT_ALLOW_PROTOCOL": "", "GIT_OPTIONAL_LOCKS": "0", "LC_ALL": "C"}
+GIT_SET = {
+    "GIT_NO_LAZY_FETCH": "1",
+    "GIT_ALLOW_PROTOCOL": "",
+    "GIT_OPTIONAL_LOCKS": "0",
+    "GIT_FLUSH": "0",
+    "LC_ALL": "C",
+}
 GIT_DIFF = ("--no-textconv", "--no-ext-diff", "--ignore-submodules", "-r")
 
 
@@ -3042,9 +3079,10 @@ class Repo:
 
     def texts(self, store: str, suffix: str = "", holding: str = "") -> Iterator[tuple[str, str]]:
         """The path and text of each file, but for the store's and for what this tool printed about it."""
-        for path in (os.path.normpath(os.path.join(self.top, file)) for file in self.files if file.endswith(suffix)):
+        own = relative(store, self.top) if inside(store, self.top) else "/"
+        for file in (file for file in self.files if file.endswith(suffix) and not f"{file}/".startswith(own)):
             with suppress(OSError):
-                data = b"" if inside(path, store) else read_file(path, MAX_TEXT_BYTES)[0]
+                data = read_file(path := os.path.join(self.top, file), MAX_TEXT_BYTES)[0]
                 if holding.encode() in data and not OWN_OUTPUT.match(text := decode(data).text):
                     yield path, text
 
@@ -3206,6 +3244,16 @@ def former_code(history: History, commits: Iterable[Commit]) -> dict[str, list[S
     return former
 
 
+def what_went(olds: list[Source], now: Source | None) -> list[Source]:
+    """The lines of a file's old versions that it has no longer. Scripts and targets can only be read whole."""
+    if kind_of_code(olds[0].path) != "symbol":
+        return olds
+    lines = set[bytes]().union(*(old.data.split(b"\n") for old in olds))
+    if now:
+        lines.difference_update(now.data.split(b"\n"))
+    return [Source(olds[0].path, b"\n".join(lines))]
+
+
 def vanished_names(
     project: Repo,
     history: History,
@@ -3214,12 +3262,14 @@ def vanished_names(
 ) -> list[tuple[Memory, Name, str]]:
     """Each name that a file defined at its memory's commit and that no file has now, with that file.
 
-    The whole project is searched only for the names that are left after the files that changed have been.
+    The search narrows in stages: the lines that went, the files that they went from, and only then the whole project.
     """
     former = former_code(history, commits.values())
-    sources = dict.fromkeys(chain.from_iterable(former.values()))
-    named, changed = set[Name]().union(*cited.values()), dict.fromkeys(source.path for source in sources)
-    left = lacking(named - lacking(named, sources), present_code(project, changed))
+    versions = grouped(dict.fromkeys(chain.from_iterable(former.values())), attrgetter("path"))
+    changed = {source.path: source for source in present_code(project, versions)}
+    went = chain.from_iterable(what_went(olds, changed.get(path)) for path, olds in versions.items())
+    named = set[Name]().union(*cited.values())
+    left = lacking(named - lacking(named, went), changed.values())
     found = []
     for memory, names in cited.items():
         for name in filter(left.__contains__, names):
@@ -3732,7 +3782,7 @@ def project_references(world: World) -> Iterator[tuple[str, str]]:
             linked = (link for link in markdown.links + markdown.imports() if link.kind != "wiki")
             for target in (os.path.join(os.path.dirname(path), link_path("", link.target)) for link in linked):
                 yield from ((file, relative(path, project.top)[:-1]) for file in world.store_path(target))
-        for path in (os.path.join(project.top, file) for file in project.files if file.endswith(".md")):
+        for path in (f"{project.top}/{file}" for file in project.files if file.endswith(".md")):
             if os.path.islink(path) and inside(os.path.realpath(path), folder):
                 yield relative(os.path.realpath(path), folder)[:-1], relative(path, project.top)[:-1]
 
@@ -4491,9 +4541,9 @@ def clashes(ours: Iterable[Sentence], theirs: Iterable[Sentence]) -> Iterator[Cl
 
 def echoes(frames: dict[Memory, array[int]]) -> dict[tuple[Memory, Memory], list[tuple[int, int]]]:
     """The statement index: for each pair of texts, the numbers of their sentences that have one frame."""
-    uses = Counter(chain.from_iterable(frames.values()))
-    del uses[hash(frozenset())]
-    repeated = {frame for frame, times in uses.items() if 1 < times <= TEMPLATE}
+    ordered = sorted(chain.from_iterable(frames.values()))
+    repeated = set(compress(ordered, map(eq, ordered, ordered[1:]))) - {hash(frozenset())}
+    repeated -= set(compress(ordered, map(eq, ordered, ordered[TEMPLATE:])))
     places: dict[int, list[tuple[Memory, int]]] = defaultdict(list)
     found = defaultdict(list)
     for memory, hashes in frames.items():
@@ -4997,7 +5047,6 @@ def new_targets(store: Store, fixes: Sequence[Fix], homes: Mapping[str, str]) ->
 TYPE_HEADING_FILLER = word_set("note memory memorie profile state status context preference rule and the about")
 SHORTEST_HOOK = 60  # Characters that a hook gets, however long its link is.
 LONGEST_TITLE = 60
-WORD_GAP = pattern(" |(?<=[\u3000-\u30ff\u3400-\u9fff\uff00-\uffef])")
 
 
 def defused(prose: str) -> str:
@@ -5018,7 +5067,11 @@ def shortened(text: str, room: int) -> str:
     """Cut a text between words, outside code. Without spaces, any two characters of an unspaced script will do."""
     if len(text) <= room:
         return text
-    cuts = (match.start() for match in WORD_GAP.finditer(text, 0, max(0, room - len("...") + 1)))
+    cuts = (
+        at
+        for at, char in enumerate(text[: max(0, room - len("...") + 1)])
+        if char == " " or "\u3000" <= char <= "\u9fff"
+    )
     end = max((cut for cut in cuts if text.count("`", 0, cut) % 2 == 0), default=0)
     return text[:end].rstrip(" ,;:—-(") + "..." if end else ""
 
