@@ -39,7 +39,7 @@ import unicodedata
 import zlib
 from array import array
 from bisect import bisect_left, bisect_right
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from datetime import date, datetime, timedelta, timezone
@@ -53,6 +53,7 @@ from itertools import (
     count,
     dropwhile,
     filterfalse,
+    groupby,
     islice,
     product,
     repeat,
@@ -5549,9 +5550,41 @@ def quoted_path(path: str) -> bytes:
     return b'"' + re.sub(rb'[\x00-\x1f"\\\x7f]', lambda match: b"\\%03o" % match[0][0], data) + b'"'
 
 
-def file_diff(path: str, old: Document | None, new: Document | None, executable: bool) -> Iterator[bytes]:
-    from difflib import diff_bytes, unified_diff
+DIFF_CONTEXT = 3  # Lines on each side of a change, as git has.
 
+
+def marked_lines(before: list[bytes], after: list[bytes]) -> Iterator[bytes]:
+    """Each line after a space, `-` or `+`. Edits keep lines in order, so one pass will do; difflib takes many."""
+    old, new, old_left, new_left = deque(before), deque(after), Counter(before), Counter(after)
+    while old or new:
+        if old and new and old[0] == new[0]:
+            mark = b" "
+        elif not old or not new:
+            mark = b"-" if old else b"+"
+        else:  # Drop the line that the other side lacks, or else the commoner, such as a blank one.
+            ours, theirs = new_left[old[0]] or math.inf, old_left[new[0]] or math.inf
+            mark = b"-" if ours >= theirs else b"+"
+        yield mark + (new[0] if mark == b"+" else old[0])
+        if mark != b"+":
+            old_left[old.popleft()] -= 1
+        if mark != b"-":
+            new_left[new.popleft()] -= 1
+
+
+def hunks(lines: list[bytes]) -> Iterator[bytes]:
+    changes = [nth for nth, line in enumerate(lines) if not line.startswith(b" ")]
+    shown = {nth + step for nth in changes for step in range(-DIFF_CONTEXT, DIFF_CONTEXT + 1)}
+    old_start = new_start = 0
+    for is_shown, numbers in groupby(range(len(lines)), shown.__contains__):
+        run = [lines[nth] for nth in numbers]
+        old, new = (sum(not line.startswith(mark) for line in run) for mark in (b"+", b"-"))
+        if is_shown:
+            yield b"@@ -%d,%d +%d,%d @@\n" % (old_start + bool(old), old, new_start + bool(new), new)
+            yield from (line if line.endswith(b"\n") else line + b"\n\\ No newline at end of file\n" for line in run)
+        old_start, new_start = old_start + old, new_start + new
+
+
+def file_diff(path: str, old: Document | None, new: Document | None, executable: bool) -> Iterator[bytes]:
     def side(prefix: str, document: Document | None) -> tuple[list[bytes], bytes]:
         if not document:
             return [], b"/dev/null"
@@ -5565,10 +5598,9 @@ def file_diff(path: str, old: Document | None, new: Document | None, executable:
     if not new:
         yield b"deleted file mode %s\n" % mode
     (before, old_name), (after, new_name) = side("a/", old), side("b/", new)
-    for line in diff_bytes(unified_diff, before, after, old_name, new_name):
-        yield line
-        if not line.endswith(b"\n"):
-            yield b"\n\\ No newline at end of file\n"
+    if before or after:
+        yield b"--- %s\n+++ %s\n" % (old_name, new_name)
+        yield from hunks(list(marked_lines(before, after)))
 
 
 def draft_diff(draft: Draft) -> bytes:
