@@ -442,6 +442,7 @@ IMPORT = pattern(r"@(?<!\S@)([\w.~/][\w./-]{0,200}\w)")
 NOTE_SUFFIX = pattern(r"\.[mM][dD]")
 ESCAPED_BRACKET = pattern(r"\\(?=[()])")
 NOT_LOCAL = pattern(r"(?i)[a-z][a-z0-9+.-]*:|[/~\\]|www\.|.*[<>{}*$]")
+FROM_ROOT = pattern(r"/[^/<>{}*$][^<>{}*$]*\.md\Z")  # It may lead to a note, but is never called dead.
 HIDDEN = "\0"  # Stands in for code, so that offsets hold. No text file has it.
 FENCE_LENGTH = 3
 LONGEST_MARK = 20  # Characters of a fence, or of the quotes and bullets before one, that are looked at.
@@ -580,7 +581,7 @@ class Markdown:
         """The links to local files and to notes, in order."""
         inline = [(match, match) for match in INLINE_LINK.finditer(self.prose)]
         found = [parse_link(self.text, use, definition) for use, definition in chain(inline, self.references())]
-        found = [link for link in found if link.target and not NOT_LOCAL.match(link.target)]
+        found = [x for x in found if x.target and (not NOT_LOCAL.match(x.target) or FROM_ROOT.match(x.target))]
         for match in WIKI_LINK.finditer(self.prose):
             found.append(Link("wiki", match[1].rstrip(), match[2] or match[1], *match.span(), match.start(1)))
         return sorted(found, key=lambda link: (link.start, link.kind != "wiki"))
@@ -670,7 +671,9 @@ LINE = pattern(
     r"(?m)^(?P<indent>[ \t]*)(?=(?P<divider>(?:---+|===+|\*\*\*+|___+)[ \t]*$)|(?P<row>\|)"
     r"|(?P<item>(?:[-*+•]|\d{1,9}[.)])[ \t])|(?P<definition>\[[^\[\]\n^]{1,99}\]:[ \t]*\S)|)(?P<words>\S[^\n]*)\n?"
 )
-BOLD_LINE = pattern(r"\W{0,4}\*\*[^*]+\*\*\W{0,3}")
+BOLD_LINE = pattern(r"\W{0,4}(?:\*\*[^*]+\*\*|__[^_]+__)\W{0,3}")
+CAPTION = pattern(r"[^\n\0.!?。\[]{1,60}\n\n? {0,3}(?:[-*+•]|\d{1,9}[.)])[ \t]")  # A few words above a list.
+FOOTNOTE = pattern(r"(?m)^ {0,3}\[\^([^\[\]\n]{1,99})\]:")
 GOVERNING = ("title", "heading", "label", "header", "item")
 TABLE_RULE = pattern(r"\|[ :|-]+$")
 SENTENCE_END = pattern(r"[.!?。:：][*_)\"” ]*\n\Z")
@@ -712,8 +715,13 @@ class Outline:
             return kind, LABEL_RANK if kind == "divider" else ITEM_RANK + len(line["indent"])
         if words.rstrip("*_ ").endswith((":", "：")) or BOLD_LINE.fullmatch(words):
             return "label", LABEL_RANK
-        ends_label = words.startswith("**") or (self.blocks and self.blocks[-1].kind in ("item", "row"))
+        follows_list = self.blocks and self.blocks[-1].kind in ("item", "row")
+        ends_label = follows_list or self.may_introduce(line.start("words"))
         return "text", LABEL_RANK if ends_label and not words.startswith(HIDDEN) else ITEM_RANK
+
+    def may_introduce(self, start: int) -> bool:
+        """Whether a text that is no label may yet govern a list below it."""
+        return self.text.startswith("**", start) or bool(CAPTION.match(self.text, start))
 
     def continued_as(self, line: re.Match[str], kind: str) -> str:
         """The kind of the last block with this line in it; empty if the line starts a block."""
@@ -737,7 +745,7 @@ class Outline:
         parents: tuple[Block, ...] = ()
         if self.blocks:
             last = self.blocks[-1]
-            introduces = last.kind == "text" and kind == "item" and self.text.startswith("**", last.start)
+            introduces = last.kind == "text" and kind == "item" and self.may_introduce(last.start)
             governs = last.rank < rank and (introduces or last.kind in GOVERNING) and len(last.parents) < MAX_DEPTH
             parents = (*last.parents, last) if governs else last.parents
         while parents and (parents[-1].rank >= rank or (parents[-1].kind == "header" and kind != "row")):
@@ -1025,7 +1033,8 @@ CUES = {
         完成 已解决 已修复 完了 완료 해결""",
     "not done": """in_progress pending wip unfinished still_waiting still_open not_started not_yet deferred postponed
         blocked underway ongoing in_arbeit ausstehend noch_offen noch_nicht en_cours en_attente pas_encore à_faire
-        en_curso en_progreso pendiente em_andamento pendente
+        en_curso en_progreso pendiente em_andamento pendente 🚧 ⏳ not_done not_complete not_completed not_finished
+        not_resolved not_fixed not_shipped not_merged not_released
         进行中 進行中 未完 待办 待辦 尚未 作業中 未対応 진행중 미완 작업중 미해""",
     "open items": """open_items open_issues open_questions open_tasks known_issues remaining outstanding next_steps todo
         backlog offen offene reste pendientes pendências 下一步 遗留 残課題 남은""",
@@ -1197,12 +1206,18 @@ SECRET_NAME = (
 NAME_TO_VALUE = (
     r"""(?:[_-]\w{1,30})?["'`*\]]{0,3}"""  # The rest of the name,
     r"(?: ?[(（][^()\n]{1,40}[)）]| (?:for|für|pour|para|de|do)(?: [\w-]{1,20}){1,3}?)?"  # what it is for,
-    r"""(?:```\w{1,12}\n|[\s"'`*:=：|>→是为は는은]|(?:-|is|ist|est|es|é|basic) ){1,24}"""  # and what links them.
+    r"""(?:```\w{1,12}\n|[\s"'`*:=：|>→—–是为は는은]|(?<=["']),|value(?=:)"""  # and what links them.
+    r"|(?:-|is|ist|est|es|é|basic) ){1,24}"
     r"(?:(?<!\w )|(?<= is )|(?=\S{16}))\(?"  # In running words, only a long value counts.
 )
 # A long value counts even a few words after its name, unless it could be a hash.
 FAR_VALUE = r""".{0,60}?[ `"'](?=[a-z\d]{32,}\b(?![/.-]\w))(?![\da-f]+\b)"""
 OPTION = r"""(?:p ?|-(?:password|token) |(?:u|-user)[ =]?["']?[\w.@-]{1,40}:)["']?"""
+# Other words that announce a secret: in SQL, in a cookie, in a Redis command, and as the second half of a login.
+ANNOUNCER = (
+    r"""(?:identified (?:with \w{1,40} )?by |cookie: ?[\w.-]{1,40}=|redis-cli [^\n]{0,80}?(?<= )-a """
+    r"""|(?:login|credentials)[*:` ]{1,6}[\w.-]{1,40}[`*]{0,2} / )["'`*]{0,2}"""
+)
 # ASCII but for quotes and backslashes. It ends before a URL's next parameter, and before a clause's punctuation.
 VALUE = r"(?P<value>(?:(?!&[a-z_]{2,30}=)[!#-&(-\[\]-_a-~]){7,300}[a-z0-9!#$%+/=?@^_~-])"
 SECRET_PLACES = (
@@ -1214,6 +1229,9 @@ SECRET_PLACES = (
         "a password or key", ["@"], pattern(rf"@[\w.-]{{3,60}}[`*]{{0,2}} / [`*]{{0,2}}{VALUE}")
     ),  # After a login.
     SecretForm("a password or key", ["-p", "-u", "--token"], pattern(rf"-(?<!\S-)(?={OPTION}{VALUE})")),
+    SecretForm(
+        "a password or key", ["identified ", "cookie:", "redis-cli", "login", "credentials"], pattern(ANNOUNCER + VALUE)
+    ),
 )
 TABLE = pattern(r"\|\n *\|[ :|-]+(?P<rows>(?:\n *\|.*)+)")  # From the end of its headings.
 SECRET_HEADING = pattern(rf"{SECRET_NAME}(?: value| \(.*)?\W*\Z")
@@ -1756,13 +1774,15 @@ def why_unlisted(note: Memory) -> str:
     return note.retired and f"it is {note.retired}"
 
 
-# What Dropbox, Syncthing, Nextcloud and git's merge tools add to a name,
+# What Dropbox, Syncthing, Nextcloud, rclone, Synology and git's merge tools add to a name,
 CONFLICT_MARK = pattern(
-    r"(?i) ?\([^()]*[ck]onfli[ck]?t[^()]*\)|[._-](?:sync-)?conflict(?:ed)?-\d[\w-]*|_(?-i:BACKUP|BASE|LOCAL|REMOTE)_\d+"
+    r"(?i) ?\([^()]*(?:[ck]onfli[ck]?t|冲突|衝突|競合|충돌|конфликт)[^()]*\)|[._-](?:sync-)?conflict(?:ed)?-\d[\w-]*"
+    r"|_(?-i:BACKUP|BASE|LOCAL|REMOTE)_\d+|\.conflict(?:ed)?\d*(?=\.md$)|_[^_/]+_\w{3}-[\d-]{9,}_\w*conflict(?:_\d+)?"
 )
 # and what iCloud, OneDrive and file managers do. These count only if the name without them is a note's.
 COPY_MARK = pattern(
-    r"(?: \d{1,2}| ?\(\d{1,2}\)|(?i:(?: -)? copy(?: \d+)?)|-(?:DESKTOP|LAPTOP)-\w+|-\S*MacBook\S*)(?=\.md$)"
+    r"(?: \d{1,2}| ?\(\d{1,2}\)|(?i:(?: -)? copy(?: \d+)?)|-(?:DESKTOP|LAPTOP)-\w+"
+    r"|-\S*(?:['’]s )?MacBook(?: Pro| Air)?\S*)(?=\.md$)"
 )
 
 
@@ -1770,8 +1790,10 @@ def original_of(file: str, files: Collection[str]) -> str:
     """The file of which a sync tool made this copy; empty if it is no such copy."""
     if CONFLICT_MARK.search(file):
         return CONFLICT_MARK.sub("", file)
-    original = COPY_MARK.sub("", file)
-    return original if original != file and original in files else ""
+    if not (mark := COPY_MARK.search(file)):
+        return ""
+    starts = (at for at in range(mark.end(), mark.start() - 1, -1) if COPY_MARK.match(file, at))  # Names hold dashes.
+    return next(filter(files.__contains__, (f"{file[:at]}.md" for at in starts)), "")
 
 
 def essence(document: Document) -> tuple[str, ...]:
@@ -4168,7 +4190,8 @@ class Links:
             path = path.rpartition(posixpath.basename(world.place.folder.replace(os.sep, "/")) + "/")[2]
         if stem(path) not in self.by_name and posixpath.basename(path) not in self.by_path:
             return None
-        return next(filter(None, map(self.by_path.get, world.store_path(path))), None)
+        paths = chain.from_iterable(map(world.store_path, dict.fromkeys([path, path.lstrip("/")])))
+        return next(filter(None, map(self.by_path.get, paths)), None)
 
     def may_exist(self, origin: str, link: Link) -> bool:
         """Whether a link that names no note leads to another file, or to a place that cannot be seen."""
@@ -4287,8 +4310,11 @@ class Links:
 
 @shared
 def closed_folders(store: Store) -> tuple[str, ...]:
-    """The folders of a store that could not be looked into."""
-    return tuple(f"{file}/" for file, document in store.documents.items() if "folder" in document.problem)
+    """The folders of a store that could not be looked into, and its submodules that are not checked out."""
+    repo = store.world.repo
+    absent = (path for path in repo.submodules if path.startswith(repo.prefix) and not repo.on_disk(path))
+    unread = (f"{file}/" for file, document in store.documents.items() if "folder" in document.problem)
+    return (*unread, *(path.removeprefix(repo.prefix) for path in absent))
 
 
 @shared
@@ -5347,6 +5373,8 @@ def merge_notes(draft: Draft, fix: Retire) -> None:
     body, meta = draft.body(fix.file), parse_frontmatter(draft.document(fix.file).text).meta
     kept = draft.body(fix.into)
     moved = excerpt_of(body, only_in(body, kept))
+    if twice := set(FOOTNOTE.findall(moved)) & set(FOOTNOTE.findall(known)):
+        raise Refusal(f"both notes have a footnote {code(min(twice))}")
     summaries = [body.text_of(block).strip("#=\n ") for block in body.blocks if block.kind == "title"]
     summaries += [meta.get("description", ""), meta["name"] if " " in meta.get("name", "") else ""]
     for file in store.links.entries:
@@ -5631,7 +5659,8 @@ NO_ROOM = "the index has no room: the line would not load, or would push another
 SHORT_BODY = 40  # Characters. Different notes may well have so short a body in common, such as "See the wiki."
 BANNER_LINES = 8  # At the top of an index, where it may say that it is no longer kept.
 RETIRED_INDEX = pattern(
-    rf"(?im)^(?:# (?:.*[—–:(\[-] ?)?|[>*_ ⚠️]*){RETIRED_WORDS}(?:\W*$|\W*[.!*]|\W+(?:on|by|since|\d))"
+    rf"(?im)^(?:# (?:.*[—–:(\[-] ?)?|[>*_ ⚠️]*(?:status\W{{1,6}})?){RETIRED_WORDS}"
+    r"(?:\W*$|\W*[.!*]|\W+(?:on|by|since|\d))"
     r"|this (?:file|index|store|folder|directory|memory)\b[^.\n]{0,30}\b"
     r"(?:no longer|retired|deprecated|obsolete|superseded|frozen|has moved|is (?:auto-?)?generated)[^.\n]*"
     r"|^\W*(?:auto-?)?generated (?:by|from|file)\b[^.\n]*"
@@ -5710,6 +5739,19 @@ def former_notes(world: World) -> dict[str, str] | None:
     return notes_elsewhere(world)
 
 
+@shared
+def texts_in_git(store: Store) -> set[str]:
+    """The profile's own notes whose very bytes git has stored, under whatever name."""
+    import hashlib
+
+    git, theirs, blobs = store.world.repo.git, twin_documents(store), {}
+    for file in (file for file, own in profile_notes(store).items() if not own):
+        data = theirs[file].source.encode("utf-8", "replace")
+        blobs[file] = hashlib.sha1(b"blob %d\0%b" % (len(data), data), usedforsecurity=False).hexdigest()
+    known = git.blobs(blobs.values()) if git else {}
+    return {file for file, blob in blobs.items() if blob in known}
+
+
 def why_index_is_retired(store: Store) -> str:
     opening = "\n".join(store.index.text.strip().split("\n")[:BANNER_LINES])
     if banner := RETIRED_INDEX.search(re.sub(r"(?m)^[-*+|] .*|\n##[\s\S]*", "", opening)):
@@ -5737,7 +5779,9 @@ def why_not_copied(store: Store, twin: Store, file: str) -> str:
         return "it looks like it holds a secret"
     if any(find_hidden_text(document.text)):
         return "it holds hidden text"
-    return why_nothing_is_copied(store) or why_dismissed(store, file, "profile-only")
+    if reason := why_nothing_is_copied(store) or why_dismissed(store, file, "profile-only"):
+        return reason
+    return "the repo has had the same text under another name" if file in texts_in_git(store) else ""
 
 
 @shared
