@@ -195,7 +195,7 @@ class Block(NamedTuple):
 
 
 class Entry(NamedTuple):
-    """A link in an index, with the part of its item that belongs to it."""
+    """Any link in an index, with the part of its item that belongs to it. A typed entry is a `Memory` instead."""
 
     start: int
     end: int
@@ -278,7 +278,7 @@ class Unchecked(NamedTuple):
 
 
 class Finding(NamedTuple):
-    """A rule fills in the first four fields and any that differ from its defaults; `run_rules` does the rest."""
+    """A rule fills in the first four fields and any that differ from its defaults; `run_rule` does the rest."""
 
     file: str
     line: int | None
@@ -390,7 +390,8 @@ def connected(pairs: list[T], ends: Callable[[T], tuple[str, str]]) -> list[list
 
     def leader(key: str) -> str:
         while leaders.setdefault(key, key) != key:
-            leaders[key] = key = leaders[leaders[key]]
+            leaders[key] = leaders[leaders[key]]  # So that the way is shorter next time.
+            key = leaders[key]
         return key
 
     for one, other in map(ends, pairs):
@@ -2413,6 +2414,7 @@ GENERATED = word_set("""
 """)
 BINARY = getattr(os, "O_BINARY", 0)
 OUTSIDE = "is a symlink that leaves the project"
+LINKED_FOLDER = "is a symlink to a folder"
 
 
 def read_file(path: str, limit: int = MAX_FILE_BYTES) -> tuple[bytes, os.stat_result]:
@@ -2551,7 +2553,7 @@ def read_guarded(place: Place, file: str) -> Document:
     """Read what may be a symlink, or lie behind one."""
     path = os.path.join(place.folder, file)
     if os.path.isdir(path):
-        document = Document(problem="is a symlink to a folder")
+        document = Document(problem=LINKED_FOLDER)
     elif leaves_project(place, file) and file.lower() != INDEX.lower() and os.path.isfile(path):
         document = Document(problem=OUTSIDE)
     else:
@@ -3885,7 +3887,10 @@ FACT_WORDS = 3  # A line of the index with fewer telling words is no fact.
 
 
 class Store:
-    """A store's documents, and the memories that its format finds in them."""
+    """A store's documents, and the memories that its format finds in them.
+
+    Most rules start from `current`, from `notes`, or from `links.all_entries()` for the lines of the index.
+    """
 
     def __init__(self, world: World, settings: Settings, documents: dict[str, Document]) -> None:
         self.world, self.place, self.settings, self.documents = world, world.place, settings, documents
@@ -3898,7 +3903,7 @@ class Store:
             self.parsed = self.parsed._replace(partial="")
         self.links = Links(self)
         self.views = {self.index_file: self.index_markdown}
-        self.repeats: dict[str, list[str]] = {}  # With --all: the other stores that hold a note too.
+        self.repeats: dict[str, list[str]] = {}  # With --all: for a note, where another project has it too.
         # Of a store as it was or would be: the files on the disk that it lacks, and the store that it is a part of.
         self.lacks: Collection[str] = ()
         self.whole: Store | None = None
@@ -6132,6 +6137,15 @@ def anchor(text: str, entry: Entry) -> str:
     return text[entry.link.start : entry.link.end].rpartition("](")[2].partition("#")[2]
 
 
+def spare_entries(markdown: Markdown, same: list[Entry]) -> list[Link]:
+    """All but the fullest of a note's entries, if that one says all that they do."""
+    fullest = max(same, key=lambda entry: len(entry.hook))
+    said = " ".join(markdown.text_of(fullest.item).lower().split())
+    if any(entry.hook.lower() not in said or content_words(entry.link.label) - content_words(said) for entry in same):
+        return []
+    return [entry.link for entry in same if entry != fullest]
+
+
 @rule("index", WARNING, INDEX_CLEANUP, "Keep one of them.")
 def duplicate_entry(store: Store) -> Iterator[Finding]:
     """Two entries of one index name the same note.
@@ -6141,18 +6155,14 @@ def duplicate_entry(store: Store) -> Iterator[Finding]:
     """
     for (file, key), entries in store.links.listed.items():
         markdown = store.markdown(file)
-        by_anchor = grouped(entries, partial(anchor, markdown.text))
-        same = max(by_anchor.values(), key=len)
-        if len(same) > 1:
+        repeated = [same for same in grouped(entries, partial(anchor, markdown.text)).values() if len(same) > 1]
+        if repeated:
+            same = max(repeated, key=len)
             message = f"{code(key)} has {len(same)} entries, the first on line {markdown.line_at(same[0].start)}."
-            fullest = max(same, key=lambda entry: len(entry.hook))
-            spare = [entry for entry in same if entry != fullest]
-            said = " ".join(markdown.text_of(fullest.item).lower().split())
-            says_more = any(
-                e.hook.lower() not in said or content_words(e.link.label) - content_words(said) for e in spare
+            spare = [spare_entries(markdown, same) for same in repeated]
+            yield at_entry(
+                store, file, same[1], message, key, fix=Relink(file, list(chain(*spare))) if all(spare) else None
             )
-            fix = None if says_more else Relink(file, [entry.link for entry in spare])
-            yield at_entry(store, file, same[1], message, key, fix=fix)
 
 
 STATUSES = {"unfinished": "not done", "finished": "done", "in use": "in use", "out of use": "out of use"}
@@ -6375,7 +6385,7 @@ def unreadable(store: Store) -> Iterator[Finding | Unchecked]:
     """
     for file, document in store.documents.items():
         if document.problem and (not store.place.file or file == store.index_file or file in store.links.indexed):
-            if document.problem.startswith("is a symlink"):
+            if document.problem in (OUTSIDE, LINKED_FOLDER):
                 yield Unchecked(f"{code(file)} {document.problem}, and was not read.")
             else:
                 yield Finding(file, None, file, f"It {document.problem}.")
@@ -6579,10 +6589,8 @@ def one_sided_supersede(store: Store) -> Iterator[Finding]:
 
 WRITTEN_AFTER = 1  # A sign from git: a note begun after a path went is more likely to tell of it than to rely on it.
 MANY_NAMESAKES = 3  # A path that ends this many removed ones could mean any of them, or none.
-FEW_CITED, FEW_PRESENT = (
-    20,
-    0.2,
-)  # With this many files cited and under this share there, it is another project's store.
+FEW_CITED = 20  # A store that cites this many files,
+FEW_PRESENT = 0.2  # of which under this share are there, is about another project.
 LIVES_ON = "/"  # For a former path: it went behind a symlink or into a submodule, so it may well be there.
 
 
@@ -6885,14 +6893,14 @@ def how_alike(merge: Merge) -> str:
     return f"They are {min(merge.similarity, 0.99):.0%} alike. " if merge.similarity else ""
 
 
-def one_keeper(merges: list[Merge]) -> Iterator[Merge]:
+def one_keeper(pairs: list[Merge]) -> Iterator[Merge]:
     """A plan that deletes by id must keep one record of each cluster, and never name that one for deletion."""
-    for cluster in connected(merges, lambda merge: (merge.retired.key, merge.kept.key)):
+    for cluster in connected(pairs, lambda merge: (merge.retired.key, merge.kept.key)):
         members = dict.fromkeys(memory for merge in cluster for memory in (merge.retired, merge.kept))
         keeper = max(members, key=lambda memory: (memory.pinned, len(memory.body), memory.moment))
         for memory in members:
             if memory is not keeper and not memory.pinned:
-                why = "it is the fullest" if len(keeper.body) > len(memory.body) else "it is the newest"
+                why = "it is the fullest" if len(keeper.body) > len(memory.body) else "no other is fuller or newer"
                 yield Merge(memory, keeper, "it is pinned" if keeper.pinned else why)
 
 
@@ -7191,11 +7199,14 @@ def stale_claim(store: Store) -> Iterator[Finding]:
 
 
 def is_all_it_says(dated: Dated) -> bool:
-    """Whether a date stands in the only clause of its memory."""
+    """Whether a date stands in the only clause of its memory, whose description has no rule or fact of its own."""
     memory = dated.memory
     if dated.start < memory.body_start or len(memory.text) - memory.body_start > CONTEXT:
         return False
-    return not re.search(r"[.,;，。]\s*\w|\n", memory.body.replace(memory.text[dated.start : dated.end], ""))
+    own_words = content_words(memory.description) - content_words(f"{memory.body} {' '.join(name_words(memory))}")
+    if len(own_words) > OWN_WORDS or COMMAND.search(memory.description):
+        return False
+    return not re.search(r"[.,;，。]\s*\w|\n| and ", memory.body.replace(memory.text[dated.start : dated.end], ""))
 
 
 @rule("dates", WARNING, REVERIFY, "Say how it ended, or give the new date.")
@@ -7683,8 +7694,8 @@ def dead_ends(store: Store) -> set[tuple[str, str]]:
 
 def newly_broken(before: Store, store: Store) -> list[tuple[str, str]]:
     """The links that led somewhere and no longer do, and the filenames in sentences that meant a note now gone."""
-    were_broken = {target for _, target in dead_ends(before)}
-    broken = {end for end in dead_ends(store) if end[1] not in were_broken}
+    were_broken = {link_path(*end) for end in dead_ends(before)}  # A merge may have moved one to another file.
+    broken = {end for end in dead_ends(store) if link_path(*end) not in were_broken}
     for memory in store.memories:
         names = (link for link in memory.markdown.names if not store.links.resolve(memory.file, link))
         broken.update((memory.file, link.target) for link in names if before.links.resolve(memory.file, link))
@@ -8329,7 +8340,7 @@ def overwrite(path: str, data: bytes) -> None:
 
 
 def replace_index(path: str, before: bytes | None, after: bytes) -> bool:
-    """Swap in a new index, keeping the mode, the owner and any symlink. False if it is no longer `before`.
+    """Swap in a new index or `.dreamignore`, keeping its mode, owner and any symlink. False if it is not `before`.
 
     Claude Code does not take our lock. So the old file is checked just before the rename, and whatever was appended to
     it between the check and the rename is carried over afterwards.
@@ -8658,14 +8669,20 @@ def save_report(path: str, text: str) -> str:
 SKILL_SEAL = pattern(r"<!-- memory-dream skill (\w+) -->\s*\Z")
 
 
+def is_edited_skill(path: str) -> bool:
+    text = read_document(path).text
+    seal = SKILL_SEAL.search(text)
+    return os.path.lexists(path) and not (seal and seal[1] == checksum(text[: seal.start()]))
+
+
 def install_skill(folder: str, text: str, write: bool) -> list[str]:
-    """Write the skill and a copy of this module. A SKILL.md that no longer matches its seal was edited, and stays."""
-    skill, script = os.path.join(folder, "SKILL.md"), os.path.join(folder, "scripts", "memory_dream.py")
-    old, said = read_document(skill).text, []
-    seal = SKILL_SEAL.search(old)
-    if os.path.lexists(skill) and not (seal and seal[1] == checksum(old[: seal.start()])):
-        said.append(f"Kept {skill}, which was edited. Carry your edits over to SKILL.md.new, then rename that.")
-        skill += ".new"
+    """Write the skill and a copy of this module. A skill that no longer matches its seal was edited, and stays."""
+    skill, script, said = os.path.join(folder, "SKILL.md"), os.path.join(folder, "scripts", "memory_dream.py"), []
+    if is_edited_skill(skill):
+        edited, skill = skill, next(filterfalse(is_edited_skill, numbered(f"{skill}.new")))
+        said.append(
+            f"Kept {edited}, which was edited. Carry your edits over to {os.path.basename(skill)}, then rename that."
+        )
     sealed = f"{text}<!-- memory-dream skill {checksum(text)} -->\n".encode()
     for path, data in ((script, read_file(__file__)[0]), (skill, sealed)):
         if write:
@@ -8838,7 +8855,12 @@ def add_input_flags(add: Callable[..., Any]) -> None:
 
 def add_report_flags(add: Callable[..., Any]) -> None:
     formats = ("markdown", "json", "concise")
-    add("--format", choices=formats, default="markdown", help="what stdout carries; only markdown is saved unasked")
+    add(
+        "--format",
+        choices=formats,
+        default="markdown",
+        help="what stdout carries; only markdown and --quiet save a report",
+    )
     add("--select", metavar="RULES", help="run only these comma-separated rules or detectors")
     add("--full", action="store_true", help="print every finding, not one page of them")
     add("--quiet", action="store_true", help="print only errors and warnings that are new since the last --quiet")
@@ -9008,6 +9030,14 @@ def report_target(place: Place | None, options: argparse.Namespace) -> tuple[str
     return path, re.compile(rf"{base}(?:-\d+)?{suffix}")
 
 
+def chosen_view(options: argparse.Namespace) -> str:
+    if options.full:
+        return "everything"
+    if options.apply_safe:
+        return "actions"
+    return "since" if options.since else "worklist"
+
+
 def print_results(results: list[Result], options: argparse.Namespace) -> None:
     if options.quiet:
         results = [result._replace(findings=[f for f in news(result) if f.severity != INFO]) for result in results]
@@ -9017,18 +9047,17 @@ def print_results(results: list[Result], options: argparse.Namespace) -> None:
     elif options.format == "concise" or options.quiet:
         emit(render_concise(results, in_full=options.all or options.format != "concise"))
     else:
-        views = {"everything": options.full, "actions": options.apply_safe, "since": options.since, "worklist": True}
-        emit(render_markdown(results, options.all, next(filter(views.get, views))))
+        emit(render_markdown(results, options.all, chosen_view(options)))
     if options.apply_safe and options.format == "concise":
         tell(*map(mask_of(results), action_lines(results[0].actions, EVERYTHING)))
 
 
 def save_results(results: list[Result], place: Place | None, path: str, run: str) -> str:
-    report = with_ids(render_markdown(results, not place, "everything"), results, not place, run)
+    text = with_ids(render_markdown(results, not place, "everything"), results, not place, run)
     try:
         if inside(path, state_folder(place)):
             make_state_folder(place)
-        return save_report(path, report)
+        return save_report(path, text)
     except OSError as error:
         raise Refusal(f"cannot save the report as {path} ({error.strerror}); use --no-file or --report-file") from None
 
@@ -9038,15 +9067,15 @@ def report(finder: Finder, place: Place | None, settings: Settings, options: arg
     path, earlier = report_target(place, options)  # First, so that a bad --report-file stops the run before any write.
     rules = selected_rules(options.select)
     results = [analyse_one(place, settings, rules, options)] if place else analyse_all(finder, settings, rules)
-    run = "quiet" if options.quiet else ""
+    kind = "quiet" if options.quiet else ""
     if options.select:
-        run = " ".join([run, *(declared.name for declared in rules)])
-    results = with_news(results, last_report(os.path.dirname(path), earlier, run), several=not place)
+        kind = " ".join([kind, *(declared.name for declared in rules)])
+    results = with_news(results, last_report(os.path.dirname(path), earlier, kind), several=not place)
     show_progress()
     print_results(results, options)
-    is_kept = options.report_file or (options.format == "markdown" and (options.quiet or not options.select))
+    is_kept = options.report_file or options.quiet or (options.format == "markdown" and not options.select)
     if is_kept and not options.dry_run and not options.no_file:
-        saved = save_results(results, place, path, run)
+        saved = save_results(results, place, path, kind)
         if not options.quiet:
             tell(f"Saved the full report as {saved}")
     found = {finding.severity for result in results for finding in result.findings}

@@ -11,7 +11,7 @@ def main(words):
     here = os.path.dirname(os.path.abspath(__file__))
     sys.path.insert(0, here)
     loader = unittest.TestLoader()
-    loader.testNamePatterns = [f"*{word}*" for word in words] or None
+    loader.testNamePatterns = [f"*{word.replace('-', '_')}*" for word in words] or None
     result = unittest.TextTestRunner(sys.stdout).run(loader.discover(os.path.join(here, "fixtures", "tests")))
     # A test whose subtests fail several times is one failure.
     failed = {getattr(test, "test_case", test).id() for test, _ in result.failures + result.errors}
