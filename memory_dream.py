@@ -1922,12 +1922,25 @@ FILE_SUFFIXES = SCRIPT_SUFFIXES | word_set("""
 PATH_CHARACTERS = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_./-"
 PATH_END = pattern(r"(?a)/[\w.-]{1,80}\.[A-Za-z]\w{0,7}(?![\w/<{-]|\.\w)")  # A suffix tells it from "and/or".
 NOT_A_START = ("](", *"\\~$@:*>}%+")  # What follows these is a link's target, or only the end of something.
+ARGUMENT = pattern(r"(?a)(?<= )[\w-][\w.-]{0,80}\.[A-Za-z]\w{0,7}(?!\S)")  # In a command, a file needs no folder.
+RUNS_FILE = pattern(r"(?:python3?|node|deno|bun|tsx|ruby|perl|php|bash|sh|uv run|go run) ")
+OPTIONS = r"(?: (?:-[CFfw]|--(?:filter|prefix|cwd|dir|directory)|workspace) \S+| -(?![CFfw] )\S+| \w+=\S*){0,9}"
+BUILT_IN = r"(?:add|audit|exec|init|install|link|pack|publish|remove|run|update|upgrade|version)(?![\w:-])"
+# What comes before a script's name. Without `run`, the package manager's own commands come first.
+RUNS_SCRIPT = (
+    rf"(?:npm|yarn|bun){OPTIONS} run(?:-script)?{OPTIONS} |npm (?=test\b)"
+    rf"|(?:pnpm|yarn|bun(?! test| build)){OPTIONS} (?!{BUILT_IN}|workspace )"
+)
+# Each gives one name, or several with spaces between them.
 RUNNERS = {
-    "script": pattern(r"(?:npm|yarn|bun) run ([A-Za-z][\w:-]*)(?![\w:*<{./-])"),
-    "target": pattern(r"(?:^|[;&] )make ([A-Za-z][\w-]*)(?![\w=*<{./-])"),
-    "command": pattern(r"^/([a-z][a-z0-9-]+)(?: |$)"),
+    "script": pattern(rf"(?:{RUNS_SCRIPT})(?!run )([A-Za-z][\w:-]*)(?![\w:*<{{./-])"),
+    "target": pattern(rf"(?:^|[;&$] )make{OPTIONS}((?: [A-Za-z][\w-]*(?![\w=*<{{./-]))+)"),
+    "recipe": pattern(r"(?:^|[;&$] )just ([A-Za-z][\w-]*)(?![\w=*<{./-])"),
+    "command": pattern(r"^/([a-z][a-z0-9:-]*[a-z0-9])(?: |$)"),
 }
-REFERENCE = pattern(r"(?a)[@$]?([A-Za-z_]\w*(?:(?:\.|::|->)\w+)*)(?:\(.*\))?")  # `name`, `Owner.name` or `name(a, b)`.
+# `name`, `Owner.name` or `<Name />`, and then perhaps `?`, `<T>`, `(a, b)` or `=value`.
+REFERENCE = pattern(r"(?a)[@$<]?([A-Za-z_]\w*(?:(?:[.#]|::|->)\w+)*)(?:[?!]| ?/?>|<[\w, ]+>)?(?:\(.*\)|=\S+)?")
+BLOCK_LINE = pattern(r"\n[ \t]*([^\s#][^\n#]{0,200})")  # Without its comment.
 COMPOUND = pattern(r"[a-z0-9][A-Z]|[A-Za-z0-9]_[A-Za-z0-9]")  # A name of one word is too common to be traced.
 
 
@@ -1935,7 +1948,7 @@ class Mention(NamedTuple):
     """Something that a memory names, and that the project may hold."""
 
     memory: Memory
-    kind: str  # Of a path: "span", "word" or "link". Of a name: "symbol", "script", "target" or "command".
+    kind: str  # Of a path: "span", "word" or "link". Of a name: "symbol", or a key of RUNNERS.
     token: str  # As it is written.
     start: int
     end: int
@@ -1958,6 +1971,9 @@ def path_mentions(memory: Memory) -> Iterator[Mention]:
             start = text.find(span, start)
             whole.add(start)
             yield Mention(memory, "span", span, start, start + len(span))
+        elif RUNS_FILE.match(span):
+            for match in ARGUMENT.finditer(text, start, text.find(span, start) + len(span)):
+                yield Mention(memory, "word", match[0], *match.span())
     for link in markdown.links:
         if link.kind == "link":
             whole.add(link.at)
@@ -1970,17 +1986,28 @@ def path_mentions(memory: Memory) -> Iterator[Mention]:
             yield Mention(memory, "word", text[start : match.end()], start, match.end())
 
 
+def command_mentions(memory: Memory, command: str, start: int, end: int) -> Iterator[Mention]:
+    for kind, runner in RUNNERS.items():
+        for name in " ".join(runner.findall(command)).split():
+            yield Mention(memory, kind, name, start, end)
+
+
 def name_mentions(memory: Memory) -> Iterator[Mention]:
-    """The identifiers, npm scripts, make targets and slash commands in code spans."""
+    """The identifiers in code spans, and the scripts, targets and slash commands there and in code blocks."""
     for start, span in memory.markdown.spans():
         end = start + len(span) + 2
         reference = REFERENCE.fullmatch(span)
         if not reference:
-            for kind, runner in RUNNERS.items():
-                yield from (Mention(memory, kind, name, start, end) for name in runner.findall(span))
+            yield from command_mentions(memory, span, start, end)
+        elif span == f"{reference[1]}()" and reference[1].isalpha():
+            yield Mention(memory, "symbol", reference[1], start, end)
         elif COMPOUND.search(span) and not is_file_name(span):
             names = re.findall(r"\w+", reference[1])
             yield from (Mention(memory, "symbol", name, start, end) for name in names if COMPOUND.search(name))
+    for kind, start, end in memory.markdown.hidden:
+        if kind == "block":
+            for line in BLOCK_LINE.finditer(memory.markdown.text, start, end):
+                yield from command_mentions(memory, line[1], *line.span(1))
 
 
 PLACES_READ = 20  # Of one note's mentions of one thing.
@@ -3188,20 +3215,25 @@ def kind_of_code(path: str) -> str:
         return "script"
     if name.lower().endswith(("makefile", ".mk")):
         return "target"
+    if name.lower().endswith("justfile"):
+        return "recipe"
     if name.rpartition(".")[2] in SOURCE_SUFFIXES:
         return "symbol"
     return "command" if COMMAND_FILE.search(path) else ""
 
 
 def runnables(source: Source) -> set[Name]:
-    """The npm scripts, make targets or slash command that a file defines."""
+    """The npm scripts, make targets, just recipes or slash command that a file defines."""
     kind, names = kind_of_code(source.path), []
     if kind == "script":
         names = re.findall(r'"([^"]+)"\s*:', "".join(NPM_SCRIPTS.findall(source.data.decode("latin-1"))))
     elif kind == "target":
         names = " ".join(re.findall(r"(?m)^([\w .-]+):(?!=)", source.data.decode("latin-1"))).split()
+    elif kind == "recipe":
+        names = re.findall(r"(?m)^(?:@|alias )?([\w-]+)[^\n:]*:", source.data.decode("latin-1"))
     elif kind == "command":
-        names = COMMAND_FILE.findall(source.path)
+        namespaced = source.path.rpartition("commands/")[2].removesuffix(".md").replace("/", ":")
+        names = [*COMMAND_FILE.findall(source.path), namespaced]
     return {Name(kind, name) for name in names}
 
 
@@ -3748,6 +3780,12 @@ class World:
     @cached_property
     def instructions(self) -> list[Instruction]:
         return read_instructions(self.place.root)
+
+    @cached_property
+    def users_commands(self) -> set[Name]:
+        """The slash commands that work in every project."""
+        paths = (path for name in ("commands", "skills") for path in children(os.path.join(config_folder(), name)))
+        return {Name("command", os.path.basename(path).removesuffix(".md")) for path in paths}
 
     @cached_property
     def readme(self) -> list[Instruction]:
@@ -4772,19 +4810,20 @@ def compared(store: Store) -> Overlaps:
     return Overlaps(pairs, dict(find_origins(texts, instructions_of(store, "always", "skill", "readme"))))
 
 
+def needs_no_heading(store: Store, pair: Pair) -> bool:
+    if not pair.clash:
+        return len(content_words(pair.one.text)) >= ALIKE_WORDS
+    names_its_subject = pair.clash.how == "value" and len(pair.clash.ours.says.frame) >= SUBJECT_WORDS
+    return names_its_subject or pair.clash.how == "negation" or pair.other in store.instructions
+
+
 @shared
 def compared_inline(store: Store) -> list[Pair]:
-    """The pairs among the facts in the index. Under two headings, two values are about two things."""
+    """The pairs among the facts in the index. Under two headings, two short lines may be about two things."""
     if not inline_facts(store):
         return []
     pairs = find_pairs({fact: spelled(fact) for fact in inline_facts(store)}, instructions_of(store, "always"))
-    return [
-        pair
-        for pair in pairs
-        if pair.one.section == pair.other.section
-        or pair.other in store.instructions
-        or (pair.clash.how == "negation" if pair.clash else len(content_words(pair.one.text)) >= ALIKE_WORDS)
-    ]
+    return [pair for pair in pairs if pair.one.section == pair.other.section or needs_no_heading(store, pair)]
 
 
 @shared
@@ -5438,12 +5477,15 @@ def edited_part(draft: Draft, file: str, home: str) -> Revision:
     markdown, (head, tail) = draft.store.markdown(file), draft.margins[file]
     old, new, blocks = markdown.text, draft.document(home).text, markdown.blocks
     first, last = markdown.block_at(head) - 1, markdown.block_at(len(old) - tail) + 1
-    start, above, end = 0, "", blocks[last].end if last < len(blocks) else len(old)
-    if first >= 0 and blocks[first].start >= parse_frontmatter(old).end:
-        start, above = blocks[first].start, "".join(map(markdown.text_of, blocks[first].parents))
+    body_start = parse_frontmatter(old).end
+    start, above, end = 0, "", max(body_start, blocks[last].end) if last < len(blocks) else len(old)
+    if first >= 0 and blocks[first].start >= body_start:
+        governing = (parent for parent in blocks[first].parents if parent.start >= body_start)
+        start, above = blocks[first].start, "".join(map(markdown.text_of, governing))
     below = "".join(f"\n\n{match[0]}" for match in markdown.definitions.values() if not start <= match.start() < end)
-    before, after = old[start:end], new[start : end + len(new) - len(old)]
-    return Revision(file, Markdown(above + before + below), home, Markdown(above + after + below), start - len(above))
+    before = without_frontmatter(above + old[start:end] + below)
+    after = without_frontmatter(above + new[start : end + len(new) - len(old)] + below)
+    return Revision(file, before, home, after, start - len(above))
 
 
 def revisions(draft: Draft) -> Iterator[Revision]:
@@ -6779,9 +6821,9 @@ def written_at(store: Store, history: History, memory: Memory) -> Commit | None:
 def stale_symbol(store: Store) -> Iterator[Finding | Unchecked]:
     """Guidance names something that the code had when the note was written, and has no longer.
 
-    It may be an identifier of several words, an npm script, a make target or a slash command, in backticks. A name
-    that the code never defined, or only in tests, is left alone, and so is one in a record of what happened. At most
-    16 MiB of older code is read.
+    It may be an identifier of several words, a `call()`, an npm script, a make or just target or a slash command,
+    written as code. A name that the code never defined, or only in tests, is left alone, and so is one in a record of
+    what happened. At most 16 MiB of older code is read.
     """
     project = store.world.project
     if not project or not project.history:
@@ -6802,6 +6844,8 @@ def stale_symbol(store: Store) -> Iterator[Finding | Unchecked]:
     if not cited:
         return
     for memory, name, holder in vanished_names(project, project.history, cited, commits):
+        if name in store.world.users_commands:
+            continue
         then = f"was in {code(holder)} at {commits[memory].short} on {commits[memory].day}, when this was written"
         message = f"{code(name.text)} {then}, and is no longer in the code."
         yield within(memory, memory.line_at(cited[memory][name][0].start), name.text, message)
