@@ -3205,6 +3205,10 @@ class Source(NamedTuple):
     data: bytes
 
 
+def name_of(mention: Mention) -> Name:
+    return Name(mention.kind, mention.token)
+
+
 @lru_cache(maxsize=MAX_FILES)
 def kind_of_code(path: str) -> str:
     """The kind of name that a file gives; empty for documents, data and what is generated."""
@@ -3311,31 +3315,30 @@ def what_went(olds: list[Source], now: Source | None) -> list[Source]:
     return [Source(olds[0].path, b"\n".join(lines))]
 
 
-def vanished_names(
-    project: Repo,
-    history: History,
-    cited: Mapping[Memory, Mapping[Name, list[Mention]]],
-    commits: Mapping[Memory, Commit],
-) -> list[tuple[Memory, Name, str]]:
-    """Each name that a file defined at its memory's commit and that no file has now, with that file.
+def vanished_names(project: Repo, history: History, commits: Mapping[Memory, Commit]) -> list[tuple[Mention, str]]:
+    """Each name in guidance that a file defined at the memory's commit and that no file has now, with that file.
 
     The search narrows in stages: the lines that went, the files that they went from, and only then the whole project.
     """
+    if not commits:
+        return []
+    citers: dict[Name, dict[Memory, None]] = defaultdict(dict)
+    for mention in chain.from_iterable(map(name_mentions, commits)):
+        citers[name_of(mention)][mention.memory] = None
     former = former_code(history, commits.values())
     versions = grouped(dict.fromkeys(chain.from_iterable(former.values())), attrgetter("path"))
     changed = {source.path: source for source in present_code(project, versions)}
     went = chain.from_iterable(what_went(olds, changed.get(path)) for path, olds in versions.items())
-    named = set[Name]().union(*cited.values())
-    left = lacking(named - lacking(named, went), changed.values())
-    found = []
-    for memory, names in cited.items():
-        for name in filter(left.__contains__, names):
+    left = lacking(citers.keys() - lacking(citers, went), changed.values())
+    found, suspects = [], set[Memory]().union(*(citers[name] for name in left))
+    for memory in filter(suspects.__contains__, commits):
+        for name, mentions in grouped(name_mentions(memory), name_of).items():
             holders = (source.path for source in former[commits[memory].id] if defines(source, name))
-            if is_guidance(names[name]) and (holder := next(holders, "")):
-                found.append((memory, name, holder))
+            if name in left and is_guidance(mentions) and (holder := next(holders, "")):
+                found.append((mentions[0], holder))
     others = filterfalse(changed.__contains__, project.files)
-    gone = lacking({name for _, name, _ in found}, present_code(project, others))
-    return [(memory, name, holder) for memory, name, holder in found if name in gone]
+    gone = lacking({name_of(mention) for mention, _ in found}, present_code(project, others))
+    return [(mention, holder) for mention, holder in found if name_of(mention) in gone]
 
 
 # --- Finding the stores -----------------------------------------------------------------------------------------------
@@ -4395,24 +4398,24 @@ def former_names(store: Store) -> dict[str, str]:
     return {loose_name(file): file for file in store.world.repo.events if file not in store.links.by_path}
 
 
-@shared
-def former_indexes(store: Store) -> list[Document | None]:
-    most = 1 + MAX_FILE_BYTES // max(LOADED_UNITS, len(store.index.text))
-    return store.world.repo.versions({store.index_file: most})[store.index_file]
-
-
 class FormerLine(NamedTuple):
     text: str
     removal: str  # The commit that took it out.
 
 
+class FormerIndex(NamedTuple):
+    lines: dict[str, FormerLine]  # The last that git remembers for each note that the index no longer reaches.
+    is_whole: bool  # Every version was read.
+
+
 @shared
-def former_lines(store: Store) -> dict[str, FormerLine]:
-    """The last line that git remembers in the index for each note that it no longer reaches."""
+def former_index(store: Store) -> FormerIndex:
+    most = 1 + MAX_FILE_BYTES // max(LOADED_UNITS, len(store.index.text))
+    versions = store.world.repo.versions({store.index_file: most})[store.index_file]
     seen, former = set(store.index.text.split("\n")), dict[str, FormerLine]()
     unreached = store.notes.keys() - store.links.indexed
     removal = "a change that is not committed yet"
-    for version, (commit, _) in zip(former_indexes(store), store.world.repo.events.get(nfc(store.index_file), ())):
+    for version, (commit, _) in zip(versions, store.world.repo.events.get(nfc(store.index_file), ())):
         text = version.text if version else ""
         new = list(filterfalse(seen.__contains__, text.split("\n")))
         seen.update(new)
@@ -4427,7 +4430,7 @@ def former_lines(store: Store) -> dict[str, FormerLine]:
                     key = store.links.resolve(store.index_file, entry.link) or ""
                     former.setdefault(key, FormerLine(line_of_its_own(item, entry), removal))
         removal = f"{commit.short} on {commit.day}"
-    return former
+    return FormerIndex(former, versions.count(None) <= 1)  # One may be the commit that deleted the index.
 
 
 # --- Comparing memories -----------------------------------------------------------------------------------------------
@@ -4671,7 +4674,7 @@ def links_to(one: Memory, other: Memory) -> bool:
 def figures(memory: Memory) -> frozenset[str]:
     """The amounts and the numbered names in a short memory."""
     says = parse_statement(memory.untitled_body[:CONTEXT])
-    return frozenset(filterfalse(str.isalpha, says.frame | says.values))
+    return frozenset(word for word in says.frame | says.values if any(map(str.isdigit, word)))
 
 
 def likeness(pair: Pair, rival: float, corpus: Corpus) -> str:
@@ -5860,7 +5863,7 @@ def why_not_indexed(store: Store, note: Memory, line: str) -> str:
         return reason
     if reason := why_unwanted(note, store.documents):
         return reason
-    if note.file in former_lines(store):
+    if note.file in former_index(store).lines:
         return "git shows that its line was once removed"
     if old := renamed_entries(store).get(note.file):
         return f"its entry still has its old name, {code(old.target)}"
@@ -6052,7 +6055,7 @@ def orphan_fix(store: Store, note: Memory, action: Action) -> Fix | None:
         return None
     if old := renamed_entries(store).get(note.file):
         return Relink(store.index_file, [old], note.file)
-    former = former_lines(store).get(note.file)
+    former = former_index(store).lines.get(note.file)
     return AddLine(note.file, former.text if former else action.line)
 
 
@@ -6074,12 +6077,12 @@ def orphan(store: Store) -> Iterator[Finding | Unchecked]:
             continue
         message = f"No index entry names it, and `--apply-safe` holds back: {action.reason}."
         cause = f"No index entry names them, and `--apply-safe` holds each back: {action.reason}."
-        if former := former_lines(store).get(note.file):
+        if former := former_index(store).lines.get(note.file):
             message += f" The line was {code(former.text)}."
             cause = f"Their lines were taken out of the index in {former.removal}."
         finding = about(note, message, fix=orphan_fix(store, note, action), cause=cause)
         yield finding._replace(severity=INFO, step="Leave it out, or index it.") if why_unlisted(note) else finding
-    if former_indexes(store).count(None) > 1:  # One may be the commit that deleted the index.
+    if not former_index(store).is_whole:
         yield Unchecked("Not every earlier index was read, so a removed line may go unnoticed.")
 
 
@@ -6831,24 +6834,21 @@ def stale_symbol(store: Store) -> Iterator[Finding | Unchecked]:
     if any(project.files.values()):
         yield Unchecked("The checkout is sparse, so names were not checked against the code.")
         return
-    cited, commits = {}, {}
+    commits = {}
     for memory in [*store.current, *store.index_as_note]:
-        mentions = name_mentions(memory)
         if (
-            (first := next(mentions, None))
+            any(name_mentions(memory))
             and not is_record(memory)
             and (commit := written_at(store, project.history, memory))
         ):
-            cited[memory] = grouped([first, *mentions], lambda mention: Name(mention.kind, mention.token))
             commits[memory] = commit
-    if not cited:
-        return
-    for memory, name, holder in vanished_names(project, project.history, cited, commits):
-        if name in store.world.users_commands:
+    for mention, holder in vanished_names(project, project.history, commits):
+        memory = mention.memory
+        if name_of(mention) in store.world.users_commands:
             continue
         then = f"was in {code(holder)} at {commits[memory].short} on {commits[memory].day}, when this was written"
-        message = f"{code(name.text)} {then}, and is no longer in the code."
-        yield within(memory, memory.line_at(cited[memory][name][0].start), name.text, message)
+        message = f"{code(mention.token)} {then}, and is no longer in the code."
+        yield within(memory, memory.line_at(mention.start), mention.token, message)
     yield from store.world.git_gaps()
 
 
