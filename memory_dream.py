@@ -1938,8 +1938,8 @@ RUNNERS = {
     "recipe": pattern(r"(?:^|[;&$] )just ([A-Za-z][\w-]*)(?![\w=*<{./-])"),
     "command": pattern(r"^/([a-z][a-z0-9:-]*[a-z0-9])(?: |$)"),
 }
-# `name`, `Owner.name` or `<Name />`, and then perhaps `?`, `<T>`, `(a, b)` or `=value`.
-REFERENCE = pattern(r"(?a)[@$<]?([A-Za-z_]\w*(?:(?:[.#]|::|->)\w+)*)(?:[?!]| ?/?>|<[\w, ]+>)?(?:\(.*\)|=\S+)?")
+# `name`, `Owner.name` or `<Name />`, and then perhaps `?`, `<T>` or `(a, b)`.
+REFERENCE = pattern(r"(?a)[@$<]?([A-Za-z_]\w*(?:(?:[.#]|::|->)\w+)*)(?:[?!]| ?/?>|<[\w, ]+>)?(?:\(.*\))?")
 BLOCK_LINE = pattern(r"\n[ \t]*([^\s#][^\n#]{0,200})")  # Without its comment.
 COMPOUND = pattern(r"[a-z0-9][A-Z]|[A-Za-z0-9]_[A-Za-z0-9]")  # A name of one word is too common to be traced.
 
@@ -2702,6 +2702,7 @@ GIT_SET = {
     "GIT_FLUSH": "0",
     "LC_ALL": "C",
 }
+GIT_CONFIG = ("-c", "core.fsmonitor=false", "-c", "log.showSignature=false", "-c", "i18n.logOutputEncoding=UTF-8")
 GIT_DIFF = ("--no-textconv", "--no-ext-diff", "--ignore-submodules", "-r")
 
 
@@ -2766,7 +2767,7 @@ class Git:
         import subprocess
 
         kept = {key: value for key, value in os.environ.items() if key in GIT_KEPT or not key.startswith("GIT_")}
-        command = ["git", "-C", self.top, "-c", "core.fsmonitor=false", "-c", "log.showSignature=false", *arguments]
+        command = ["git", "-C", self.top, *GIT_CONFIG, *arguments]
         try:
             done = subprocess.run(
                 command, input=os.fsencode(stdin), capture_output=True, env={**kept, **GIT_SET}, timeout=GIT_SECONDS
@@ -2804,11 +2805,10 @@ class Git:
         ]
         if asked:
             stdin = "".join(f"./{path}\0" for path in asked)
-            fields = os.fsdecode(self.run("check-ignore", "--no-index", "-vnz", "--stdin", stdin=stdin) or b"").split(
-                "\0"
-            )
+            output = self.run("check-ignore", "--no-index", "-vnz", "--stdin", stdin=stdin) or b""
+            patterns = os.fsdecode(output).split("\0")[2::4]  # Each path gets a file, a line, a pattern and itself.
             # In a file with CRLF line ends, a blank line is a pattern that matches every folder.
-            for path, matched in zip(asked, fields[2::4]):
+            for path, matched in zip(asked, patterns):
                 self.is_ignored[path] = bool(matched.strip()) and not matched.startswith("!")
         return set(filter(self.is_ignored.get, paths))
 
@@ -2888,7 +2888,7 @@ class History:
         if self.git.state not in ("whole", "shallow"):
             return []
         commits = [Commit("", math.inf, "", nfc(self.git.text("diff-index", "--cached", *RAW_DIFF, "HEAD", "--")))]
-        form = ("--format=%x00%x01%H %ct %cd", "--date=short", "--encoding=UTF-8")
+        form = ("--format=%x00%x01%H %ct %cd", "--date=short")
         log = self.git.text("log", f"--max-count={MAX_COMMITS}", "--root", "-c", *RAW_DIFF, *form, "HEAD", "--")
         for entry in log.split("\0\x01")[1:]:
             header, _, diff = entry.partition("\0")
@@ -5777,7 +5777,7 @@ def why_unwanted(note: Memory, files: Collection[str]) -> str:
 
 @shared
 def why_nothing_is_copied(store: Store) -> str:
-    if former_notes(store.world) is None or store.world.repo.is_partial:
+    if former_notes(store.world) is None:
         return "the git history is too shallow to tell whether the repo deleted it"
     if other := other_project(store.world):
         return f"the profile store is shared with {other}"
