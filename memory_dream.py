@@ -6856,9 +6856,9 @@ def stale_symbol(store: Store) -> Iterator[Finding | Unchecked]:
 
 READING = 0.54  # The most close pairs to list for each note of the store.
 
-# Code replaces things too, so the link must be the verb's object. Only notes are said to be superseded.
+# Code replaces things too, so the link must be the verb's object, and whole. Only notes are said to be superseded.
 REPLACES = pattern(
-    r"(?i)(?<!not )(?:\b(?:supersedes|obsoletes)\b(?: \w+){0,5}"
+    r"(?i)(?<!not )(?:\b(?:supersedes|obsoletes)\b(?: (?!parts? |sections? |portions? |half |some )\w+){0,5}"
     r"|(?:replaces|ersetzt|remplace|reemplaza a|sustituye a|substitui|取代了?|替代了?)(?: the| old| earlier| note){0,3}"
     r")[ :*]{0,5}\Z"
 )
