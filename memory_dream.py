@@ -547,10 +547,6 @@ class Markdown:
     def line_at(self, offset: int) -> int:
         return bisect_right(self.line_starts, offset)
 
-    def line_bounds(self, offset: int) -> tuple[int, int]:
-        line = self.line_at(offset)
-        return self.line_starts[line - 1], self.line_starts[line] - 1
-
     @cached_property
     def headings(self) -> list[Heading]:
         found = []
@@ -3825,10 +3821,10 @@ def outside_references(world: World) -> Iterator[tuple[str, str]]:
         if inside(os.path.realpath(source.path), world.place.folder):  # It is imported, or it is a symlink.
             yield relative(os.path.realpath(source.path), world.place.folder)[:-1], source.name
         else:
-            yield from ((file, source.name) for file in named_in(world, source.path, source.document.text))
+            yield from ((file, source.name) for file in named_in(world, source.document.text))
 
 
-def named_in(world: World, path: str, text: str) -> Iterator[str]:
+def named_in(world: World, text: str) -> Iterator[str]:
     """The paths in the store that a file elsewhere may mean."""
     markdown, folder = Markdown(text), os.path.basename(world.place.folder)
     for link in chain(markdown.links, markdown.names):
@@ -5226,7 +5222,7 @@ def must_stay(store: Store, markdown: Markdown, blocks: list[Block], notes: list
     work = [note for note in notes if not note.is_advice and not note.retired]
     summaries = [markdown.text_of(block) for block in blocks if work or not notes]
     summaries += [f"{note.description} {note.meta.get('status', '')} {note.body[:CONTEXT]}" for note in work]
-    is_open = says(" ".join([labels, *summaries]), "not done", "open items", "future") or "[ ]" in "".join(summaries)
+    is_open = says(" ".join([labels, *summaries]), *OPEN_CUES) or "[ ]" in "".join(summaries)
     return is_open or says(labels, "in use", "urgent") or not corrections(store).isdisjoint(notes)
 
 
@@ -6115,7 +6111,7 @@ def points_to_a_note(store: Store, file: str, link: Link) -> bool:
 def judge_entry(store: Store, file: str, same: list[Entry], fate: Change | None, ignored: bool) -> Finding:
     """The finding for the entries of a file that have one absent target."""
     entry, repo = same[0], store.world.repo
-    target, now = code(entry.link.target), fate.new_path if fate else mended_target(store, file, entry.link)
+    target, now = code(entry.link.target), fate.new_path if fate else mended_target(store, entry.link)
     if fate:
         message = f"{target} was {fate.describe()}."
     elif now:
@@ -6137,7 +6133,7 @@ def judge_entry(store: Store, file: str, same: list[Entry], fate: Change | None,
     return finding._replace(fix=Relink(file, [entry.link for entry in same]))
 
 
-def mended_target(store: Store, origin: str, link: Link) -> str:
+def mended_target(store: Store, link: Link) -> str:
     """The file that a dead link would reach but for the number of its `../` or its letter case."""
     tail, project = re.sub(r"^(?:\.\./)+", "", link_path("", link.target)).casefold(), store.world.project
     if link.kind != "link":
@@ -6536,7 +6532,7 @@ def dangling_links(store: Store) -> Iterator[tuple[Memory, Link]]:
             if links.resolve(memory.file, link) or (memory.key, link.target) in entries:
                 continue
             is_to_note = link.kind == "wiki" or link.target.lower().endswith(".md")
-            if not links.may_exist(memory.file, link) and (is_to_note or mended_target(store, memory.file, link)):
+            if not links.may_exist(memory.file, link) and (is_to_note or mended_target(store, link)):
                 yield memory, link
 
 
@@ -6545,7 +6541,7 @@ def judge_link(store: Store, memory: Memory, link: Link, fate: Change | None) ->
     found = partial(within, memory, memory.line_at(link.start), link.target)
     if fate:
         now, evidence = fate.new_path, f"its target was {fate.describe()}"
-    elif now := mended_target(store, memory.file, link):
+    elif now := mended_target(store, link):
         evidence = f"{code(now)} is there"
     elif (near := nearly_named(store, memory, link)) and near is not memory:
         now, evidence = near.key, f"{code(near.key)} is nearly that name"
