@@ -1055,8 +1055,8 @@ CUES = {
     "lesson": """how_to_apply lesson lessons gotcha gotchas pitfall pitfalls waiting immer niemals
         toujours jamais siempre sempre nunca 教训 必须 不要 次回 教訓 必ず 다음 교훈 반드시 금지""",
     "pointer": """see in read under at details notes more siehe voir dans ver en em 见 見 参照 참고 →""",
-    "urgent": """urgent critical important always standing must first current now open wichtig immer aktuell toujours
-        siempre sempre всегда 重要 必读 当前 必ず 중요 필수""",
+    "standing": "always standing must first current now open immer aktuell toujours siempre sempre всегда 当前 必ず",
+    "pinned": "pinned critical urgent important wichtig kritisch importante 重要 必读 중요 필수 ⭐ ★ 📌 ⚠ 🚨 🔴 ❗ ⛔",
     "in use": "active enabled",
     "out of use": "inactive disabled deprecated retired",
     "as of": """as_of as_at stand projektstand zwischenstand sachstand datenstand au à_jour à_jour_depuis en_date
@@ -1817,7 +1817,7 @@ STAMP = pattern(
 )
 TITLE = pattern(r"(?im)^(?:#|\W{0,9}(?:status|statut|estado|stand|状态|状態|상태)\b).*")
 ARROW = pattern(f"[ *]*(?:→|->)[ *]*{HIDDEN}")
-CLAUSE_BOUND = pattern(r"[.;|] |[。；]")
+CLAUSE_BOUND = pattern(r"[.;|](?<!\.[a-zA-Z]\.) |[。；]")  # "e.g." ends no clause.
 COMMAND = pattern(r"\[ \]|(?<![a-z,] )\b(?i:always|never|do not|don't)\b")  # A task, or a rule.
 
 
@@ -2708,6 +2708,7 @@ class Change(NamedTuple):
     commit: str  # Empty if it is not committed yet.
     day: str
     new_path: str = ""
+    likeness: float = 1  # The share of its text that a renamed file kept.
 
     def describe(self) -> str:
         return f"renamed to {code(self.new_path)} {self.when}" if self.new_path else f"deleted {self.when}"
@@ -2945,8 +2946,8 @@ class History:
         alike = {path: blob for path, blob in added.items() if path.endswith(suffix) or f"/{stem}." in f"/{path}"}
         return namesakes or unchanged or alike
 
-    def renames(self, files: Iterable[str]) -> dict[str, str]:
-        """The next name of each removed file that has just one."""
+    def renames(self, files: Iterable[str]) -> dict[str, tuple[str, float]]:
+        """The next name of each removed file that has just one, and the share of its text that it kept."""
         heirs, edited = {}, []
         for commit, removed in grouped(files, lambda file: self.removals[file].commit).items():
             added = {path: blob for blob, path in RAW_ADDITION.findall(commit.diff)}
@@ -2961,7 +2962,7 @@ class History:
             enough = max([RENAME_SHARE, *shares.values()])
             best = [path for path, share in shares.items() if share >= enough]
             if len(best) == 1:
-                renames[file] = best[0]
+                renames[file] = best[0], enough
         return renames
 
     def files_of(self, path: str) -> list[str]:
@@ -2977,12 +2978,14 @@ class History:
 
     def follow(self, files: Iterable[str], exists: Callable[[str], bool]) -> dict[str, Change]:
         """The last commit to rename or delete each removed file, and its path if it still has one."""
-        ends, latest = {}, {file: file for file in files}
+        ends, latest = dict[str, Change](), {file: file for file in files}
         for _ in range(RENAME_HOPS):
             renames = self.renames(sorted(set(latest.values())))
             for file, name in list(latest.items()):
-                commit, new = self.removals[name].commit, renames.get(name, "")
-                ends[file] = Change(commit.short, commit.day, new)
+                commit, (new, share) = self.removals[name].commit, renames.get(name, ("", 1))
+                ends[file] = Change(
+                    commit.short, commit.day, new, share * ends.get(file, UNCOMMITTED_DELETION).likeness
+                )
                 if not new or exists(new):
                     del latest[file]
                 elif new in self.removals:
@@ -4396,7 +4399,7 @@ def former_names(store: Store) -> dict[str, str]:
 
 class FormerLine(NamedTuple):
     text: str
-    removal: str  # The commit that took it out.
+    removal: Change  # The commit that took it out.
 
 
 class FormerIndex(NamedTuple):
@@ -4410,7 +4413,7 @@ def former_index(store: Store) -> FormerIndex:
     versions = store.world.repo.versions({store.index_file: most})[store.index_file]
     seen, former = set(store.index.text.split("\n")), dict[str, FormerLine]()
     unreached = store.notes.keys() - store.links.indexed
-    removal = "a change that is not committed yet"
+    removal = UNCOMMITTED_DELETION
     for version, (commit, _) in zip(versions, store.world.repo.events.get(nfc(store.index_file), ())):
         text = version.text if version else ""
         new = list(filterfalse(seen.__contains__, text.split("\n")))
@@ -4425,7 +4428,7 @@ def former_index(store: Store) -> FormerIndex:
                 for entry in filter(attrgetter("listed"), parse_entries(Markdown(item))):
                     key = store.links.resolve(store.index_file, entry.link) or ""
                     former.setdefault(key, FormerLine(line_of_its_own(item, entry), removal))
-        removal = f"{commit.short} on {commit.day}"
+        removal = Change(commit.short, commit.day)
     return FormerIndex(former, versions.count(None) <= 1)  # One may be the commit that deleted the index.
 
 
@@ -5217,13 +5220,14 @@ type: reference
 
 
 def must_stay(store: Store, markdown: Markdown, blocks: list[Block], notes: list[Memory]) -> bool:
-    """Open work must load, and so must the side of a conflict that may be the correction."""
+    """Open work must load, as must what its owner stresses and the side of a conflict that may be the correction."""
     labels = " ".join(markdown.text_of(parent) for parent in blocks[0].parents if parent.kind != "title")
     work = [note for note in notes if not note.is_advice and not note.retired]
     summaries = [markdown.text_of(block) for block in blocks if work or not notes]
     summaries += [f"{note.description} {note.meta.get('status', '')} {note.body[:CONTEXT]}" for note in work]
     is_open = says(" ".join([labels, *summaries]), *OPEN_CUES) or "[ ]" in "".join(summaries)
-    return is_open or says(labels, "in use", "urgent") or not corrections(store).isdisjoint(notes)
+    is_stressed = says(labels, "in use", "standing", "pinned") or says(markdown.text_of(blocks[0]), "pinned")
+    return is_open or is_stressed or not corrections(store).isdisjoint(notes)
 
 
 def rank_in_index(store: Store, markdown: Markdown, blocks: list[Block], entries: list[Entry]) -> int | None:
@@ -6046,13 +6050,15 @@ SAFE = "Run `--apply-safe`."
 
 
 def orphan_fix(store: Store, note: Memory, action: Action) -> Fix | None:
-    """Add the line that --apply-safe held back."""
+    """Add the line that --apply-safe held back. A removed line comes back only if the note has not changed since."""
     if why_index_is_closed(store) or why_unwanted(note, store.documents):
         return None
     if old := renamed_entries(store).get(note.file):
         return Relink(store.index_file, [old], note.file)
-    former = former_index(store).lines.get(note.file)
-    return AddLine(note.file, former.text if former else action.line)
+    former, written = former_index(store).lines.get(note.file), store.world.repo.last_change(note.file)
+    if not former or (written and "" < former.removal.day < written.day):
+        return AddLine(note.file, action.line)
+    return AddLine(note.file, former.text)
 
 
 @rule("index", WARNING, INDEX_CLEANUP, "Index it, or delete it if it is no longer wanted.")
@@ -6075,7 +6081,7 @@ def orphan(store: Store) -> Iterator[Finding | Unchecked]:
         cause = f"No index entry names them, and `--apply-safe` holds each back: {action.reason}."
         if former := former_index(store).lines.get(note.file):
             message += f" The line was {code(former.text)}."
-            cause = f"Their lines were taken out of the index in {former.removal}."
+            cause = f"Their lines were taken out of the index {former.removal.when}."
         finding = about(note, message, fix=orphan_fix(store, note, action), cause=cause)
         yield finding._replace(severity=INFO, step="Leave it out, or index it.") if why_unlisted(note) else finding
     if not former_index(store).is_whole:
@@ -6126,10 +6132,15 @@ def judge_entry(store: Store, file: str, same: list[Entry], fate: Change | None,
     finding = at_entry(store, file, entry, message, now, cause=cause)
     if now:
         is_listed = (file, now) in store.links.listed and not entry.hook
-        fix = Relink(file, [entry.link for entry in same], "" if is_listed and entry.listed else now)
+        fix: Fix = Relink(file, [entry.link for entry in same], "" if is_listed and entry.listed else now)
         return finding._replace(fix=fix, step="Use the new name.")
     if entry.link.kind == "name" and not entry.listed:
         return finding._replace(step="Reword the sentence that names it.")
+    if not fate and repo.last_change(file) and any(len(content_words(entry.hook)) >= FACT_WORDS for entry in same):
+        fix = Replace(
+            file, [unlinked(entry.link) for entry in same]
+        )  # Nobody deleted it, and the hook is all there is.
+        return finding._replace(fix=fix, step="Restore the file, or keep the entry's words without the link.")
     return finding._replace(fix=Relink(file, [entry.link for entry in same]))
 
 
@@ -6159,7 +6170,8 @@ def missing_target(store: Store) -> Iterator[Finding]:
     """An index entry's file is absent.
 
     The finding says whether git saw the file deleted or renamed. One that git never saw may live on another machine,
-    and one that git ignores is only info. A sentence that points to a missing note counts too, and is never dropped.
+    so the patch keeps what its entry says. One that git ignores is only info. A sentence that points to a missing note
+    counts too, and is never dropped.
     """
     absent = defaultdict(list)
     for file, entry in store.links.all_entries():
@@ -6319,7 +6331,7 @@ def over_budget(store: Store) -> Iterator[Finding]:
 
     It loads 200 lines and 25,000 UTF-16 code units, not counting frontmatter and block comments. From 90% of either
     cap this is a warning. The patch moves whole items into a linked sub-index: records and finished work first, and
-    never open work or the newer side of a conflict.
+    never open work, an entry marked as important or the newer side of a conflict.
     """
     load, file = store.load, store.index_file
     if not load or load.fullness < NEARLY_FULL:
@@ -6632,6 +6644,7 @@ WRITTEN_AFTER = 1  # A sign from git: a note begun after a path went is more lik
 MANY_NAMESAKES = 3  # A path that ends this many removed ones could mean any of them, or none.
 FEW_CITED = 20  # A store that cites this many files,
 FEW_PRESENT = 0.2  # of which under this share are there, is about another project.
+SAME_FILE = 0.9  # A file that took a new name and kept less of its text may no longer do what the note says.
 LIVES_ON = "/"  # For a former path: it went behind a symlink or into a submodule, so it may well be there.
 
 
@@ -6728,9 +6741,11 @@ def absences(store: Store, project: Repo) -> list[Absence]:
     return [Absence(mention, fates.get(path)) for mention, path in sought.items()]
 
 
-def new_path_fix(store: Store, project: Repo, mention: Mention, now: str) -> Fix | None:
+def new_path_fix(store: Store, project: Repo, mention: Mention, fate: Change) -> Fix | None:
     """Use a path's new name wherever a note has the old one. A link's label changes only with its target."""
-    if not mention.memory.is_note:
+    now = fate.new_path
+    has_new_job = fate.likeness < SAME_FILE and posixpath.basename(now) != posixpath.basename(mention.path)
+    if not mention.memory.is_note or has_new_job:
         return None
     file, edits = mention.memory.file, list[Edit]()
     markdown = store.markdown(file)
@@ -6766,6 +6781,7 @@ def stale_path(store: Store) -> Iterator[Finding | Unchecked]:
     The path may be in backticks, in a command, in a sentence or a link's target. It exists if it does from the root or
     the store, or ends a path in the project. Ignored, generated, absolute and home paths, globs and URLs are never
     stale, and neither is a path in a record of what happened. Any missing file in a typed entry's `Files` counts.
+    The patch follows a move, and a change of name that left the file's text nearly as it was.
     """
     project = cast("Repo", store.world.project)
     for mention, fate in absences(store, project):
@@ -6780,7 +6796,7 @@ def stale_path(store: Store) -> Iterator[Finding | Unchecked]:
             )
             meanings = ending_in(mention.path, project.removed_by_name)
             if now and not now.startswith("../") and (len(meanings) == 1 or project.prefix + mention.path in meanings):
-                fix = new_path_fix(store, project, mention, now)
+                fix = new_path_fix(store, project, mention, fate)
                 finding = finding._replace(related=finding.related or [now], fix=fix, step="Use the new path.")
             yield finding
     yield from dead_file_findings(store, project)
@@ -6859,6 +6875,7 @@ REPLACES = pattern(
     r")[ :*]{0,5}\Z"
 )
 REPLACED = pattern(r"\s?(?:[을를] 대체|を置き換え)")
+SENTENCE_STOP = pattern(r"[*)\s]*(?:[.。!]|$)|\s?(?:[을를] 대체|を置き換え)")
 
 
 def replaced_links(memory: Memory) -> Iterator[Link]:
@@ -6871,7 +6888,7 @@ def replaced_links(memory: Memory) -> Iterator[Link]:
 
 
 @shared
-def replacements(store: Store) -> list[tuple[Memory, Memory]]:
+def replacements(store: Store) -> Collection[tuple[Memory, Memory]]:
     """Each memory that another says it replaces, with that other. A retired note counts while it is still indexed."""
     pairs = []
     for memory in store.current:
@@ -6881,7 +6898,7 @@ def replacements(store: Store) -> list[tuple[Memory, Memory]]:
             in_use = not old.retired or (old.retired != "archived" and old.key in store.links.indexed)
             if in_use and old is not memory:
                 pairs.append((old, memory))
-    return pairs
+    return dict.fromkeys(pairs)
 
 
 class Merge(NamedTuple):
@@ -6944,12 +6961,22 @@ def one_keeper(pairs: list[Merge]) -> Iterator[Merge]:
                 yield Merge(memory, keeper, "it is pinned" if keeper.pinned else why)
 
 
-def merge_fix(merge: Merge, heading: str) -> Fix | None:
+def replaces_whole(store: Store, merge: Merge) -> bool:
+    """Whether a memory replaces all of another. A sentence that goes on after the link may limit that to a part."""
+    retired, kept = merge.retired, merge.kept
+    own = (link for link in replaced_links(kept) if store.links.resolve(kept.file, link) == retired.key)
+    rests = [around(kept.text, link.start, link.end)[1] for link in own]
+    return bool(retired.retired) or not rests or any(map(SENTENCE_STOP.match, rests))
+
+
+def merge_fix(store: Store, merge: Merge) -> Fix | None:
     """A record is never rewritten, so only an exact copy of one is merged."""
     retired, kept = merge.retired, merge.kept
     if not retired.is_note or not kept.is_note or (is_record(kept) and retired.body != kept.body):
         return None
-    return Retire(retired.file, kept.file, heading)
+    if (retired, kept) not in replacements(store):
+        return Retire(retired.file, kept.file)
+    return Retire(retired.file, kept.file, "Superseded text, merged from") if replaces_whole(store, merge) else None
 
 
 @shared
@@ -6974,10 +7001,8 @@ def duplicate(store: Store) -> Iterator[Finding | Unchecked]:
     indexed and within what recall shows. The patch moves what only the other says into it, word for word, and repoints
     the links. A line that the index repeats counts too, and with --all a note that several stores hold.
     """
-    replaced = set(replacements(store))
     for merge in merges(store):
-        retired, kept = merge.retired, merge.kept
-        fix = merge_fix(merge, "Superseded text, merged from" if (retired, kept) in replaced else "Merged from")
+        retired, kept, fix = merge.retired, merge.kept, merge_fix(store, merge)
         step = f"Save the merged text, then delete {code(retired.key)}." if store.format.is_export else ""
         message = how_alike(merge) + merge_advice(merge)
         yield about(retired, message, related=[kept.key], fix=fix, step=step, identity=identity_of(retired, kept))
@@ -7325,14 +7350,14 @@ def leftover(store: Store) -> Iterator[Finding]:
 def finished(store: Store) -> Iterator[Finding]:
     """A note is only a record of work that is over, with no open task, rule or lesson.
 
-    The patch moves it to `archive/`, and mends the links to it and in it.
+    The patch moves it to `archive/`, and mends the links to it and in it. There is none if it has any word for open
+    work, however long it is.
     """
     for memory in store.current:
         if memory.is_note and is_finished(memory):
             reasons = ", and ".join(sign.reason for sign in note_signs(memory))
-            yield about(
-                memory, f"It only records finished work: {reasons}.", fix=Move(memory.file, f"archive/{memory.file}")
-            )
+            fix = None if says(memory.text, *OPEN_CUES) else Move(memory.file, f"archive/{memory.file}")
+            yield about(memory, f"It only records finished work: {reasons}.", fix=fix)
 
 
 def commits_since(store: Store, memories: Collection[Memory]) -> Counter[Memory]:
