@@ -2741,6 +2741,7 @@ class Commit(NamedTuple):
     time: float
     day: str
     diff: str  # As git prints it.
+    depth: int = 0  # Its place in the history, counted from the newest.
 
     def __hash__(self) -> int:
         return hash(self.id)
@@ -2825,6 +2826,13 @@ class Git:
             return None
         return {path.strip("\x01\n") for path in nfc(os.fsdecode(output)).split("\0")}
 
+    def sizes(self, names: Iterable[str]) -> dict[str, int]:
+        """The size of each blob that this clone has, by the name that was given for it."""
+        asked = [name for name in dict.fromkeys(names) if "\n" not in name]
+        stdin = "".join(f"{name}\n" for name in asked)
+        answers = self.text("cat-file", "--batch-check=%(objectsize)", "--buffer", stdin=stdin) if asked else ""
+        return {name: int(size) for name, size in zip(asked, answers.split("\n")) if size.isdigit()}
+
     def blobs(self, names: Iterable[str]) -> dict[str, bytes]:
         """The contents of the blobs that this clone has."""
         stdin = "".join(f"{name}\n" for name in dict.fromkeys(names))
@@ -2864,7 +2872,7 @@ RAW_DIFF = (*GIT_DIFF, "-z", "--raw", "--no-renames", "--no-abbrev", "--no-color
 # A merge has a mode, a blob and a letter for each parent, and lists only the files that differ from them all.
 RAW_DELETION = pattern(r" 000000 (\w+) [\w ]+ D+\0([^\0]+)")
 RAW_ADDITION = pattern(r" (\w+) A+\0([^\0]+)")
-RAW_FORMER = pattern(r":100\d+ \d+ (\w+) \w+ ([DM])\0([^\0]+)")
+RAW_FORMER = pattern(r":100\d+ (?:\d{6} )+(\w+) [\w ]+ [DM]+\0([^\0]+)")
 SUBMODULES_CHANGED = "\0.gitmodules\0"  # What such a diff deletes may have moved to where it cannot be seen.
 
 
@@ -2890,7 +2898,7 @@ class History:
         for entry in log.split("\0\x01")[1:]:
             header, _, diff = entry.partition("\0")
             commit, seconds, day = header.split(" ")
-            commits.append(Commit(commit, int(seconds), day, nfc(diff)))
+            commits.append(Commit(commit, int(seconds), day, nfc(diff), len(commits)))
         if len(commits) > MAX_COMMITS:
             self.git.gaps.append(Unchecked(f"Only the last {MAX_COMMITS:,} commits were read."))
         return commits
@@ -2921,16 +2929,14 @@ class History:
 
     def read(self, blobs: Iterable[str]) -> dict[str, bytes]:
         """The contents of the blobs, in order up to the bound, but for large ones and those that the clone lacks."""
-        asked = "".join(f"{blob}\n" for blob in dict.fromkeys(blobs))
-        if not asked:
-            return {}
-        listing = self.git.text("cat-file", "--batch-check", "--buffer", stdin=asked)
-        if " missing\n" in listing:
+        asked = dict.fromkeys(blobs)
+        sizes = self.git.sizes(asked)
+        if len(sizes) < len(asked):
             self.git.gaps.append(Unchecked("The clone lacks some older files, so a rename or a name may go unnoticed."))
         wanted, room = [], MAX_OLD_BYTES
-        for blob, size in re.findall(r"(\w+) blob (\d+)\n", listing):
-            if int(size) <= MAX_SOURCE_BYTES:
-                room -= int(size)
+        for blob, size in sizes.items():
+            if size <= MAX_SOURCE_BYTES:
+                room -= size
                 if room < 0:
                     self.git.gaps.append(Unchecked(f"Only {MAX_OLD_BYTES >> 20} MiB of older code was read."))
                     break
@@ -3114,8 +3120,10 @@ class Repo:
         full = {path: posixpath.normpath(self.prefix + path) for path in paths}
         if self.history and (new := set(full.values()) - self.known_fates.keys()):
             found = self.history.fates(sorted(new), self.on_disk)
+            # A file that the clone lacks was never checked out, so nobody deleted it.
+            staged = self.history.git.sizes(f":0:{path}" for path in new if path in self.files)
             for path in new:
-                change = found.get(path, UNCOMMITTED_DELETION if path in self.files else None)
+                change = found.get(path, UNCOMMITTED_DELETION if f":0:{path}" in staged else None)
                 if change and change.new_path:
                     change = change._replace(new_path=path_between(self.prefix, change.new_path))
                 self.known_fates[path] = change
@@ -3174,6 +3182,7 @@ def ending_in(path: str, by_name: dict[str, list[str]]) -> list[str]:
 
 # --- Names in the code ------------------------------------------------------------------------------------------------
 
+VERSIONS_SEARCHED = 3  # Of one file, evenly spread.
 FEW_NAMES = 20  # Searching a file for this many names costs about as much as splitting it into words.
 SOURCE_SUFFIXES = SCRIPT_SUFFIXES | word_set("""
     jsx tsx vue svelte astro go rs c h cc cpp hpp cs java kt kts swift m scala dart ex exs lua r sql tf proto graphql
@@ -3202,6 +3211,7 @@ class Name(NamedTuple):
 class Source(NamedTuple):
     path: str
     data: bytes
+    until: Commit | None = None  # Of an older version: the commit that changed or deleted it.
 
 
 def name_of(mention: Mention) -> Name:
@@ -3223,6 +3233,11 @@ def kind_of_code(path: str) -> str:
     if name.rpartition(".")[2] in SOURCE_SUFFIXES:
         return "symbol"
     return "command" if COMMAND_FILE.search(path) else ""
+
+
+@lru_cache(maxsize=MAX_FILES)
+def may_define(path: str) -> bool:
+    return bool(kind_of_code(path)) and not TEST_FILE.search(path)
 
 
 def runnables(source: Source) -> set[Name]:
@@ -3284,24 +3299,33 @@ def present_code(project: Repo, paths: Iterable[str]) -> Iterator[Source]:
                 yield Source(path, read_file(f"{project.top}/{path}", MAX_PRESENT_BYTES)[0])
 
 
-def former_code(history: History, commits: Iterable[Commit]) -> dict[str, list[Source]]:
-    """The code that each commit had, and that has since changed: no other file can have lost a name."""
-    # If the bound is reached, the oldest have been read, and they have lost the most.
-    ids = [commit.id for commit in sorted(set(commits), key=attrgetter("time", "id"))]
-    pairs = "".join(f"{history.commits[1].id} {commit}\n" for commit in ids)
-    log = history.git.text("diff-tree", "--stdin", "--always", "--format=%x00%x01", *RAW_DIFF, stdin=pairs)
-    versions = []
-    for commit, diff in zip(ids, nfc(log).split("\0\x01")[1:]):
-        statuses = "M" if SUBMODULES_CHANGED in diff else "DM"
-        for blob, status, path in RAW_FORMER.findall(diff):
-            if status in statuses and kind_of_code(path) and not TEST_FILE.search(path):
-                versions.append((commit, path, blob))
-    contents = history.read(blob for _, _, blob in versions)
-    former: dict[str, list[Source]] = {commit: [] for commit in ids}
-    for commit, path, blob in versions:
-        if blob in contents:
-            former[commit].append(Source(path, contents[blob]))
-    return former
+def code_in_submodules(project: Repo) -> Iterator[Source]:
+    """What was deleted along with a change of submodules may live on in one, where it cannot be seen."""
+    if project.submodules and (history := project.history):
+        moves = (commit for commit in history.commits if SUBMODULES_CHANGED in commit.diff)
+        paths = {blob: path for move in moves for blob, path in RAW_DELETION.findall(move.diff) if kind_of_code(path)}
+        yield from (Source(paths[blob], data) for blob, data in history.read(paths).items())
+
+
+def former_code(history: History, depths: list[int]) -> dict[str, list[Source]]:
+    """The older versions of each file that were the code at some depths of the history, oldest first.
+
+    No file that has stayed the same can have lost a name.
+    """
+    versions: dict[str, dict[int, Version]] = defaultdict(dict)
+    for commit in history.commits[: depths[-1]]:
+        period = bisect_right(depths, commit.depth)
+        for blob, path in RAW_FORMER.findall(commit.diff):
+            if may_define(path):
+                versions[path][period] = Version(commit, blob)
+    chosen = []
+    for path, by_period in versions.items():
+        olds = list(by_period.values())[::-1]
+        chosen += [(path, version) for version in olds[:: math.ceil(len(olds) / VERSIONS_SEARCHED)]]
+    chosen.sort(key=lambda pair: -pair[1].commit.depth)  # At the bound, those that have lost the most have been read.
+    contents = history.read(version.blob for _, version in chosen)
+    sources = (Source(path, contents[blob], commit) for path, (commit, blob) in chosen if blob in contents)
+    return grouped(sources, attrgetter("path"))
 
 
 def what_went(olds: list[Source], now: Source | None) -> list[Source]:
@@ -3314,30 +3338,18 @@ def what_went(olds: list[Source], now: Source | None) -> list[Source]:
     return [Source(olds[0].path, b"\n".join(lines))]
 
 
-def vanished_names(project: Repo, history: History, commits: Mapping[Memory, Commit]) -> list[tuple[Mention, str]]:
-    """Each name in guidance that a file defined at the memory's commit and that no file has now, with that file.
+def vanished_names(project: Repo, former: dict[str, list[Source]], names: Collection[Name]) -> dict[Name, list[Source]]:
+    """Those of the names that the former code defined and that no file has now, each with what defined it.
 
     The search narrows in stages: the lines that went, the files that they went from, and only then the whole project.
     """
-    if not commits:
-        return []
-    citers: dict[Name, dict[Memory, None]] = defaultdict(dict)
-    for mention in chain.from_iterable(map(name_mentions, commits)):
-        citers[name_of(mention)][mention.memory] = None
-    former = former_code(history, commits.values())
-    versions = grouped(dict.fromkeys(chain.from_iterable(former.values())), attrgetter("path"))
-    changed = {source.path: source for source in present_code(project, versions)}
-    went = chain.from_iterable(what_went(olds, changed.get(path)) for path, olds in versions.items())
-    left = lacking(citers.keys() - lacking(citers, went), changed.values())
-    found, suspects = [], set[Memory]().union(*(citers[name] for name in left))
-    for memory in filter(suspects.__contains__, commits):
-        for name, mentions in grouped(name_mentions(memory), name_of).items():
-            holders = (source.path for source in former[commits[memory].id] if defines(source, name))
-            if name in left and is_guidance(mentions) and (holder := next(holders, "")):
-                found.append((mentions[0], holder))
-    others = filterfalse(changed.__contains__, project.files)
-    gone = lacking({name_of(mention) for mention, _ in found}, present_code(project, others))
-    return [(mention, holder) for mention, holder in found if name_of(mention) in gone]
+    changed = {source.path: source for source in present_code(project, former)}
+    went = chain.from_iterable(what_went(olds, changed.get(path)) for path, olds in former.items())
+    left = lacking(set(names) - lacking(names, went), changed.values())
+    olds = list(chain.from_iterable(former.values()))
+    holders = {name: found for name in left if (found := [old for old in olds if defines(old, name)])}
+    others = present_code(project, filterfalse(changed.__contains__, project.files))
+    return {name: holders[name] for name in lacking(holders, chain(others, code_in_submodules(project)))}
 
 
 # --- Finding the stores -----------------------------------------------------------------------------------------------
@@ -5798,7 +5810,7 @@ def texts_in_git(store: Store) -> set[str]:
     for file in (file for file, own in profile_notes(store).items() if not own):
         data = theirs[file].source.encode("utf-8", "replace")
         blobs[file] = hashlib.sha1(b"blob %d\0%b" % (len(data), data), usedforsecurity=False).hexdigest()
-    known = git.blobs(blobs.values()) if git else {}
+    known = git.sizes(blobs.values()) if git else {}
     return {file for file, blob in blobs.items() if blob in known}
 
 
@@ -6641,6 +6653,7 @@ def one_sided_supersede(store: Store) -> Iterator[Finding]:
 # --- paths ------------------------------------------------------------------------------------------------------------
 
 WRITTEN_AFTER = 1  # A sign from git: a note begun after a path went is more likely to tell of it than to rely on it.
+ANY_SIGN = 1  # Code is named in the story of every change to it, so for a name one hint of a record is enough.
 MANY_NAMESAKES = 3  # A path that ends this many removed ones could mean any of them, or none.
 FEW_CITED = 20  # A store that cites this many files,
 FEW_PRESENT = 0.2  # of which under this share are there, is about another project.
@@ -6822,14 +6835,44 @@ def unverified_path(store: Store) -> Iterator[Finding]:
             yield within(memory, memory.line_at(mention.start), token, f"{code(token)} is not in this project.")
 
 
-def written_at(store: Store, history: History, memory: Memory) -> Commit | None:
-    """The commit that the code was at when a memory was last written."""
-    if store.world.repo.history is history and (commit := last_writings(store).get(memory.file)):
-        return commit
+def writings(store: Store, history: History, memory: Memory) -> list[Commit]:
+    """The commits that the code was at whenever a memory was written, newest first."""
+    repo = store.world.repo
+    if repo.history is history and repo.last_change(memory.file):
+        return [version.commit for version in repo.events[nfc(memory.file)]]
     saved = store.documents[memory.file].mtime
     if memory.recorded and not memory.is_note:
         saved = datetime.combine(memory.recorded, datetime.max.time()).timestamp()
-    return next((commit for commit in history.commits if commit.time <= saved), None)
+    return list(islice((commit for commit in history.commits if commit.time <= saved), 1))
+
+
+def first_naming(mention: Mention, commits: list[Commit], versions: Sequence[Document | None]) -> int:
+    """The depth of the history at which a memory began to name something. An edit elsewhere in it checks no name."""
+    naming = (commit for commit, version in zip(commits, versions) if version and mention.token in version.text)
+    return max((commit.depth for commit in naming), default=commits[0].depth)
+
+
+def lost_names(store: Store, project: Repo, history: History) -> Iterator[tuple[Mention, Source]]:
+    """Each name in guidance that went from the code after it was written, with the last version seen to have it."""
+    written, citers = {}, defaultdict(list)
+    for memory in [*store.current, *store.index_as_note]:
+        names = grouped(name_mentions(memory), name_of) if record_score(memory) + ANY_SIGN < RECORD else {}
+        if names and (commits := writings(store, history, memory)):
+            written[memory] = commits
+            for name, mentions in names.items():
+                citers[name].append(mentions)
+    if not written:
+        return
+    depths = sorted({commit.depth for commits in written.values() for commit in commits})
+    holders = vanished_names(project, former_code(history, depths), citers.keys() - store.world.users_commands)
+    suspects = [same[0] for name in citers if name in holders for same in citers[name] if is_guidance(same, ANY_SIGN)]
+    repo = store.world.repo
+    versions = repo.versions({mention.memory.file: VERSIONS_READ[-1] for mention in suspects})
+    for mention in sorted(suspects, key=lambda mention: (mention.memory.file, mention.memory.line or 0, mention.start)):
+        holder = min(holders[name_of(mention)], key=attrgetter("until.depth"))
+        since = first_naming(mention, written[mention.memory], versions[mention.memory.file])
+        if holder.until and holder.until.depth < since:
+            yield mention, holder
 
 
 @rule("paths", WARNING, STALE_REF, "Find what replaced it, or drop what the note says about it.", needs=a_project)
@@ -6837,8 +6880,9 @@ def stale_symbol(store: Store) -> Iterator[Finding | Unchecked]:
     """Guidance names something that the code had when the note was written, and has no longer.
 
     It may be an identifier of several words, a `call()`, an npm script, a make or just target or a slash command,
-    written as code. A name that the code never defined, or only in tests, is left alone, and so is one in a record of
-    what happened. At most 16 MiB of older code is read.
+    written as code. It counts from when the note first had it, whatever was edited since. A name that the code never
+    defined, or only in tests, is left alone, and so is one beside any sign of a record. At most three older versions
+    of a file are searched, and 16 MiB in all.
     """
     project = store.world.project
     if not project or not project.history:
@@ -6846,21 +6890,12 @@ def stale_symbol(store: Store) -> Iterator[Finding | Unchecked]:
     if any(project.files.values()):
         yield Unchecked("The checkout is sparse, so names were not checked against the code.")
         return
-    commits = {}
-    for memory in [*store.current, *store.index_as_note]:
-        if (
-            any(name_mentions(memory))
-            and not is_record(memory)
-            and (commit := written_at(store, project.history, memory))
-        ):
-            commits[memory] = commit
-    for mention, holder in vanished_names(project, project.history, commits):
-        memory = mention.memory
-        if name_of(mention) in store.world.users_commands:
-            continue
-        then = f"was in {code(holder)} at {commits[memory].short} on {commits[memory].day}, when this was written"
-        message = f"{code(mention.token)} {then}, and is no longer in the code."
-        yield within(memory, memory.line_at(mention.start), mention.token, message)
+    for mention, holder in lost_names(store, project, project.history):
+        memory, until = mention.memory, cast("Commit", holder.until)
+        name = f"/{mention.token}" if mention.kind == "command" else mention.token
+        edit = f"that file changed {Change(until.short, until.day).when}"
+        message = f"{code(name)} is no longer in the code. It was still in {code(holder.path)} before {edit}."
+        yield within(memory, memory.line_at(mention.start), name, message)
     yield from store.world.git_gaps()
 
 
