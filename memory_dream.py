@@ -1811,6 +1811,7 @@ BRIEF_NOTE = 1000  # In fewer characters, a note that opens with its outcome has
 OPEN_SPACING = 2000  # A log of finished work may use a word for open work once in this many characters.
 
 OPEN_CUES = ("not done", "open items", "future")
+OVER_CUES = ("done", "delivered", "changes", "happened")
 DATED_NAME = pattern(r"20\d\d[-_]?[01]\d")
 STAMP = pattern(
     r"[#\d](?:(?<=2)0\d\d(?:[-/.]\d\d?[-/.]\d| ?[年년])|[./]20\d\d|(?<=#)\d{2,5}\b|[0-9a-f]{3,11}\b(?<=[0-9a-f]{7}))"
@@ -1856,8 +1857,7 @@ SIGNS = (
     Sign("reference", "note", lambda n: n.type == "reference", -1, "it is kept for looking things up"),
     Sign("gone-heading", "section", lambda p: says(p.heading, "gone"), 3, "the heading says that things are gone"),
     Sign("dated-heading", "section", lambda p: STAMP.search(p.heading), 1, "the heading has a date or a commit"),
-    Sign("done-heading", "section", lambda p: says(p.heading, "done", "delivered"), 1, "the heading says it is done"),
-    Sign("change-list", "section", lambda p: says(p.heading, "changes"), 2, "the heading announces changes"),
+    Sign("done-heading", "section", lambda p: says(p.heading, *OVER_CUES), 2, "the heading tells of what was done"),
     Sign("gone", "line", lambda p: says(f"{p.before} {p.after} {p.sequel}", "gone"), 3, "it is said to be gone"),
     Sign("denied", "line", lambda p: last_meaning(p.before, ["denied"], "article"), 3, "it is old or an example"),
     Sign("arrow", "line", lambda p: ARROW.match(p.after), 3, "an arrow leads to what replaced it"),
