@@ -1855,7 +1855,7 @@ SIGNS = (
     Sign("outcome", "note", opens_with_outcome, 1, "it opens by saying that work is done"),
     Sign("stamps", "note", is_stamped, 1, "it is dense with dates, commits and pull requests"),
     Sign("reference", "note", lambda n: n.type == "reference", -1, "it is kept for looking things up"),
-    Sign("gone-heading", "section", lambda p: says(p.heading, "gone"), 3, "the heading says that things are gone"),
+    Sign("gone-heading", "section", lambda p: says(p.heading, "gone"), 4, "the heading says that things are gone"),
     Sign("dated-heading", "section", lambda p: STAMP.search(p.heading), 1, "the heading has a date or a commit"),
     Sign("done-heading", "section", lambda p: says(p.heading, *OVER_CUES), 2, "the heading tells of what was done"),
     Sign("gone", "line", lambda p: says(f"{p.before} {p.after} {p.sequel}", "gone"), 3, "it is said to be gone"),
@@ -7292,8 +7292,8 @@ def stale_claim(store: Store) -> Iterator[Finding]:
         severity = {"project": WARNING, "other": INFO}.get(dated.memory.type)
         if not severity or age <= store.settings.stale_days or not is_claim(dated) or is_due(dated):
             continue
-        # Its own date makes every claim look a little like a record, so only a plain heading excuses it.
-        if record_score(dated.memory, (dated.start, dated.end), ["section"]) <= RECORD:
+        # Its own date makes every claim look a little like a record, so it takes twice the signs to excuse it.
+        if record_score(dated.memory, (dated.start, dated.end), ["section"]) < 2 * RECORD:
             findings.append(dated.finding(f"A claim from {age:,} days ago", severity=severity))
     return first_on_each_line(findings)
 
