@@ -57,6 +57,7 @@ from itertools import (
     islice,
     product,
     repeat,
+    starmap,
     takewhile,
 )
 from operator import add, attrgetter, eq, not_
@@ -3211,7 +3212,7 @@ class Name(NamedTuple):
 class Source(NamedTuple):
     path: str
     data: bytes
-    until: Commit | None = None  # Of an older version: the commit that changed or deleted it.
+    until: Commit = Commit("", math.inf, "", "")  # Of an older version: the commit that changed or deleted it.
 
 
 def name_of(mention: Mention) -> Name:
@@ -3255,9 +3256,17 @@ def runnables(source: Source) -> set[Name]:
     return {Name(kind, name) for name in names}
 
 
-def occurrences(word: bytes, data: bytes) -> Iterator[re.Match[bytes]]:
-    if word in data:  # This spares compiling a pattern for most words.
-        yield from re.finditer(rb"%s\b(?<!\w%s)" % (word, word), data)
+def occurrences(word: bytes, data: bytes) -> Iterator[int]:
+    start = data.find(word)
+    while start >= 0:
+        end = start + len(word)
+        if not (data[max(0, start - 1) : start] + data[end : end + 1]).translate(NAME_BYTES).strip():
+            yield start
+        start = data.find(word, end)
+
+
+def has_word(data: bytes, word: bytes) -> bool:
+    return word in data and next(occurrences(word, data), None) is not None
 
 
 def lacking(names: Collection[Name], sources: Iterable[Source]) -> set[Name]:
@@ -3270,22 +3279,19 @@ def lacking(names: Collection[Name], sources: Iterable[Source]) -> set[Name]:
         if len(symbols) > FEW_NAMES:
             symbols.difference_update(source.data.translate(NAME_BYTES).split())
         else:
-            symbols = {symbol for symbol in symbols if not any(occurrences(symbol, source.data))}
+            symbols = {symbol for symbol in symbols if not has_word(source.data, symbol)}
         if others:
             others -= runnables(source)
     return others | {Name("symbol", symbol.decode()) for symbol in symbols}
 
 
-def defines(source: Source, name: Name) -> bool:
+def defines(data: bytes, symbol: bytes) -> bool:
     """Whether a name is a file's own. One that it only uses may be a library's, and outlive that use."""
-    if name.kind != "symbol":
-        return name in runnables(source)
-    for match in occurrences(name.text.encode(), source.data):
-        if name.text.isupper():  # A variable of the environment is only ever used.
-            return True
-        start, end = match.span()
-        before = source.data[max(0, start - CONTEXT) : start].decode("latin-1").rpartition("\n")[2].lstrip()
-        after = source.data[end : end + CONTEXT].decode("latin-1")
+    if symbol.isupper():  # A variable of the environment is only ever used.
+        return True
+    for start in occurrences(symbol, data):
+        before = data[max(0, start - CONTEXT) : start].decode("latin-1").rpartition("\n")[2].lstrip()
+        after = data[start + len(symbol) : start + CONTEXT].decode("latin-1")
         if DECLARER.fullmatch(before) or (before in ("", "self.", "this.") and DECLARED.match(after)):
             return True
     return False
@@ -3328,28 +3334,33 @@ def former_code(history: History, depths: list[int]) -> dict[str, list[Source]]:
     return grouped(sources, attrgetter("path"))
 
 
-def what_went(olds: list[Source], now: Source | None) -> list[Source]:
-    """The lines of a file's old versions that it has no longer. Scripts and targets can only be read whole."""
+def dropped_names(olds: list[Source], now: bytes, symbols: set[bytes]) -> Iterator[tuple[Name, Source]]:
+    """What the older versions of a file defined. Of symbols, only those asked for, in lines that went, are sought."""
     if kind_of_code(olds[0].path) != "symbol":
-        return olds
-    lines = set[bytes]().union(*(old.data.split(b"\n") for old in olds))
-    if now:
-        lines.difference_update(now.data.split(b"\n"))
-    return [Source(olds[0].path, b"\n".join(lines))]
+        yield from ((name, old) for old in olds for name in runnables(old))
+        return
+    seen = set(now.split(b"\n"))
+    for old in reversed(olds):
+        lines = list(filterfalse(seen.__contains__, old.data.split(b"\n")))
+        seen.update(lines)
+        went = b"\n".join(lines)
+        for symbol in symbols.intersection(went.translate(NAME_BYTES).split()):
+            if not has_word(now, symbol) and defines(went, symbol):
+                yield Name("symbol", symbol.decode()), old
 
 
-def vanished_names(project: Repo, former: dict[str, list[Source]], names: Collection[Name]) -> dict[Name, list[Source]]:
-    """Those of the names that the former code defined and that no file has now, each with what defined it.
+def vanished_names(project: Repo, former: dict[str, list[Source]], names: Collection[Name]) -> dict[Name, Source]:
+    """Those of the names that the former code defined and that no file has now, each with the last to define it.
 
-    The search narrows in stages: the lines that went, the files that they went from, and only then the whole project.
+    The search narrows in stages: the lines that went, the files that changed, and only then the whole project.
     """
-    changed = {source.path: source for source in present_code(project, former)}
-    went = chain.from_iterable(what_went(olds, changed.get(path)) for path, olds in former.items())
-    left = lacking(set(names) - lacking(names, went), changed.values())
-    olds = list(chain.from_iterable(former.values()))
-    holders = {name: found for name in left if (found := [old for old in olds if defines(old, name)])}
+    changed = {source.path: source.data for source in present_code(project, former)}
+    symbols = {name.text.encode() for name in names if name.kind == "symbol"}
+    dropped = [pair for path, olds in former.items() for pair in dropped_names(olds, changed.get(path, b""), symbols)]
+    holders = {name: old for name, old in sorted(dropped, key=lambda pair: -pair[1].until.depth) if name in names}
     others = present_code(project, filterfalse(changed.__contains__, project.files))
-    return {name: holders[name] for name in lacking(holders, chain(others, code_in_submodules(project)))}
+    everywhere = chain(starmap(Source, changed.items()), others, code_in_submodules(project))
+    return {name: holders[name] for name in lacking(holders, everywhere)}
 
 
 # --- Finding the stores -----------------------------------------------------------------------------------------------
@@ -6869,9 +6880,9 @@ def lost_names(store: Store, project: Repo, history: History) -> Iterator[tuple[
     repo = store.world.repo
     versions = repo.versions({mention.memory.file: VERSIONS_READ[-1] for mention in suspects})
     for mention in sorted(suspects, key=lambda mention: (mention.memory.file, mention.memory.line or 0, mention.start)):
-        holder = min(holders[name_of(mention)], key=attrgetter("until.depth"))
+        holder = holders[name_of(mention)]
         since = first_naming(mention, written[mention.memory], versions[mention.memory.file])
-        if holder.until and holder.until.depth < since:
+        if holder.until.depth < since:
             yield mention, holder
 
 
@@ -6891,7 +6902,7 @@ def stale_symbol(store: Store) -> Iterator[Finding | Unchecked]:
         yield Unchecked("The checkout is sparse, so names were not checked against the code.")
         return
     for mention, holder in lost_names(store, project, project.history):
-        memory, until = mention.memory, cast("Commit", holder.until)
+        memory, until = mention.memory, holder.until
         name = f"/{mention.token}" if mention.kind == "command" else mention.token
         edit = f"that file changed {Change(until.short, until.day).when}"
         message = f"{code(name)} is no longer in the code. It was still in {code(holder.path)} before {edit}."
