@@ -1035,7 +1035,7 @@ CUES = {
         not_resolved not_fixed not_shipped not_merged not_released
         进行中 進行中 未完 待办 待辦 尚未 作業中 未対応 진행중 미완 작업중 미해""",
     "open items": """open_items open_issues open_questions open_tasks known_issues remaining outstanding next_steps todo
-        backlog offen offene reste pendientes pendências 下一步 遗留 残課題 남은""",
+        backlog offen offene reste pendientes pendências следующ осталось 下一步 遗留 残課題 남은""",
     "gone": """deleted deletion removed removal gone dropped renamed moved replaced retired deprecated obsolete
         superseded formerly former previously used_to no_longer migrated extracted folded merged_into split_into
         consolidated_into reorganised reorganized does_not_exist doesn't_exist never_existed there_is_no ~~ gelöscht
@@ -1053,8 +1053,8 @@ CUES = {
     "changes": "changes changed history änderungen modifications cambios mudanças 变更 改动 変更 변경",
     "delivered": "approved implemented behoben",
     "future": "next roadmap planned pre_approved geplant prévu planeado planejado 计划 計畫 予定 예정 잔여 대기 미착수",
-    "lesson": """how_to_apply lesson lessons gotcha gotchas pitfall pitfalls waiting immer niemals
-        toujours jamais siempre sempre nunca 教训 必须 不要 次回 教訓 必ず 다음 교훈 반드시 금지""",
+    "lesson": """how_to_apply lesson lessons gotcha gotchas pitfall pitfalls waiting immer niemals lehre leçon leçons
+        toujours jamais lección siempre lição sempre nunca 教训 必须 不要 次回 教訓 必ず 다음 교훈 반드시 금지""",
     "pointer": """see in read under at details notes more siehe voir dans ver en em 见 見 参照 참고 →""",
     "standing": "always standing must first current now open immer aktuell toujours siempre sempre всегда 当前 必ず",
     "pinned": "pinned critical urgent important wichtig kritisch importante 重要 必读 중요 필수 ⭐ ★ 📌 ⚠ 🚨 🔴 ❗ ⛔",
@@ -1904,7 +1904,7 @@ def is_finished(note: Memory) -> bool:
         return False
     if COMMAND.search(note.text) or says(note.text, "lesson"):
         return False
-    if says(" . ".join([note.description, *TITLE.findall(note.body)]), *OPEN_CUES):
+    if says(" . ".join([stem(note.file), note.description, *TITLE.findall(note.body)]), *OPEN_CUES):
         return False
     return times_said(note.text, *OPEN_CUES) * OPEN_SPACING <= len(note.text)
 
@@ -3868,7 +3868,9 @@ def project_references(world: World) -> Iterator[tuple[str, str]]:
         for path, text in project.texts(folder, ".md", holding=os.path.basename(folder) + "/"):
             markdown = Markdown(text)
             linked = (link for link in markdown.links + markdown.imports() if link.kind != "wiki")
-            for target in (os.path.join(os.path.dirname(path), link_path("", link.target)) for link in linked):
+            targets = [os.path.join(os.path.dirname(path), link_path("", link.target)) for link in linked]
+            targets += (link.target for link in markdown.names if f"{os.path.basename(folder)}/" in link.target)
+            for target in targets:
                 yield from ((file, relative(path, project.top)[:-1]) for file in world.store_path(target))
         for path in (f"{project.top}/{file}" for file in project.files if file.endswith(".md")):
             if os.path.islink(path) and inside(os.path.realpath(path), folder):
@@ -4858,14 +4860,13 @@ def in_conflict(store: Store) -> set[Memory]:
 
 @shared
 def corrections(store: Store) -> set[Memory]:
-    """The memories in a conflict that are not known to be its older side."""
+    """The notes that may correct another: the newer of two close ones, and in a conflict all but the older side."""
     found = set()
     for pair in compared(store).pairs:
-        if pair.clash:
-            newest = max(
-                store.last_touched(memory)[0] for memory in pair.members if memory.is_note or memory is pair.one
-            )
-            found |= {memory for memory in pair.members if memory.is_note and store.last_touched(memory)[0] == newest}
+        days = {memory: store.last_touched(memory)[0] for memory in pair.members if memory.is_note}
+        newest = {memory for memory in days if days[memory] == max(days.values())}
+        if pair.clash or len(newest) < len(days):
+            found |= newest
     return found
 
 
@@ -5143,6 +5144,7 @@ def new_targets(store: Store, fixes: Sequence[Fix], homes: Mapping[str, str]) ->
 TYPE_HEADING_FILLER = word_set("note memory memorie profile state status context preference rule and the about")
 SHORTEST_HOOK = 60  # Characters that a hook gets, however long its link is.
 LONGEST_TITLE = 60
+PAUSE = pattern(r"(?<=[.,;:]) | [—(]|[。，、；：]")
 
 
 def defused(prose: str) -> str:
@@ -5163,13 +5165,16 @@ def shortened(text: str, room: int) -> str:
     """Cut a text between words, outside code. Without spaces, any two characters of an unspaced script will do."""
     if len(text) <= room:
         return text
-    cuts = (
+    gaps = (
         at
         for at, char in enumerate(text[: max(0, room - len("...") + 1)])
         if char == " " or "\u3000" <= char <= "\u9fff"
     )
-    end = max((cut for cut in cuts if text.count("`", 0, cut) % 2 == 0), default=0)
-    return text[:end].rstrip(" ,;:—-(") + "..." if end else ""
+    cuts = [gap for gap in gaps if text.count("`", 0, gap) % 2 == 0]
+    end = max(cuts, default=0)
+    if NEGATIONS & content_words(PAUSE.split(text[end:])[0]):  # The first half of that clause could mislead.
+        end = max((bound.start() for bound in PAUSE.finditer(text, 0, end) if bound.start() in cuts), default=0)
+    return text[:end].rstrip(" .,;:—-(") + "..." if end else ""
 
 
 def draft_hook(note: Memory, room: int) -> str:
@@ -5232,6 +5237,7 @@ def paragraph_gap(text: str) -> str:
 
 TOO_FULL = "the index is too full of text other than entries, and of open work"
 LEAVING_ORDER = ("record", "project", "other", "reference", "feedback", "user", "sub-index")
+MOSTLY_ENTRIES = 0.8  # In an index with a smaller share of them, it is the other text that should give way.
 OVERFLOW_HEAD = """\
 ---
 description: Index entries moved out of the main index to make room
@@ -5282,34 +5288,47 @@ def movable_items(markdown: Markdown) -> Iterator[tuple[list[Block], list[Entry]
                 yield blocks, own
 
 
+def leaving_blocks(store: Store, markdown: Markdown, load: Load) -> list[Block]:
+    """The items that must go to make room. Advice goes only if it must, and if the index holds little but entries."""
+    items = list(movable_items(markdown))
+    bold = {blocks[0] for blocks, _ in items if "**" in markdown.text_of(blocks[0])}
+    stressed = bold if 2 * len(bold) < len(items) else set()  # Where most are bold, that is only a style.
+    by_rank = defaultdict(list)
+    for blocks, entries in reversed(items):
+        if blocks[0] not in stressed and (rank := rank_in_index(store, markdown, blocks, entries)) is not None:
+            by_rank[rank].append(blocks)
+    content = [block for block in markdown.blocks if block.kind in ("item", "row", "text")]
+    is_list = sum(len(blocks) for blocks, _ in items) >= MOSTLY_ENTRIES * len(content)
+    load, moved = load._replace(lines=load.lines + 2, units=load.units + ENTRY_LENGTH), list[Block]()  # With the link.
+    for rank, same in sorted(by_rank.items()):
+        if rank >= LEAVING_ORDER.index("feedback") and (not is_list or load.fullness < NEARLY_FULL):
+            break
+        while same and load.fullness > ROOMY:
+            text = "".join(map(markdown.text_of, same[0]))
+            load = load._replace(lines=load.lines - text.count("\n"), units=load.units - utf16_length(text))
+            moved += same.pop(0)
+    return sorted(moved)
+
+
 def make_room(draft: Draft) -> None:
-    """Move whole items, word for word, into a new sub-index, and link that above the first entry."""
+    """Move whole items, word for word, into a new sub-index, and link that, with its topics, above the first entry."""
     store, file = draft.store, draft.store.index_file
     index, markdown = draft.document(file), draft.body(file)
-    name = next(name for name in numbered("more-notes.md") if name not in store.links.by_path)
-    pointer = f"- [More notes]({name}) — other entries of this index; look there too\n"
-    items = [(rank_in_index(store, markdown, blocks, entries), blocks) for blocks, entries in movable_items(markdown)]
-    leaving = sorted((rank, -blocks[0].start, blocks) for rank, blocks in items if rank is not None)
-    load, moved = measure_load(index), list[Block]()
-    lines, units = load.lines + 2, load.units + len(pointer) + 2
-    first_advice = next((blocks for rank, _, blocks in leaving if rank >= LEAVING_ORDER.index("feedback")), None)
-    for _, _, blocks in leaving:
-        fullness = Load(lines, units, 0, None).fullness
-        if fullness <= ROOMY or (blocks is first_advice and fullness < NEARLY_FULL):  # Advice goes only if it must.
-            break
-        text = "".join(map(markdown.text_of, blocks))
-        lines, units = lines - text.count("\n"), units - utf16_length(text)
-        moved += blocks
+    moved = leaving_blocks(store, markdown, measure_load(index))
     if not moved:
         raise Refusal(TOO_FULL)
-    first = min(blocks[0] for _, blocks in items)
+    name = next(name for name in numbered("more-notes.md") if name not in store.links.by_path)
+    headings = (parent for block in moved for parent in block.parents if parent.kind == "heading")
+    topics = ", ".join(dict.fromkeys(markdown.text_of(heading).strip("#=-\n ") for heading in headings))
+    hook = f"other entries of this index; look there too for {shortened(plain_text(topics), SHORTEST_HOOK)}"
+    first = next(movable_items(markdown))[0][0]
     top = next((parent for parent in first.parents if parent.kind != "title"), first)
-    pointer += "" if top.kind == "item" else "\n"
+    pointer = f"- [More notes]({name}) — {hook.removesuffix(' for ')}\n" + ("" if top.kind == "item" else "\n")
     draft.edit(file, [Edit(top.start, top.start, pointer), *removal_of(markdown, moved)])
     draft.margins[file] = 0, 0
     if measure_load(draft.document(file)).fullness >= NEARLY_FULL:
         raise Refusal(TOO_FULL)
-    text = OVERFLOW_HEAD + excerpt_of(markdown, sorted(moved))
+    text = OVERFLOW_HEAD + excerpt_of(markdown, moved)
     draft.changed[name] = Document(text.replace("\n", "\r\n") if "\r\n" in index.source else text)
 
 
@@ -5425,6 +5444,8 @@ def drafted(store: Store, fixes: Sequence[Fix]) -> Draft:
     for fix in fixes:
         if isinstance(fix, Replace):
             draft.declared[fix.file] += fix.edits
+        elif isinstance(fix, Retire):
+            draft.declared[store.index_file] += wider_hook(store, fix)
     for file, edits in draft.declared.items():
         draft.edit(file, edits)
     for fix in fixes:
@@ -5435,6 +5456,15 @@ def drafted(store: Store, fixes: Sequence[Fix]) -> Draft:
         lines = "\n".join(fix.line for fix in same)
         draft.edit(store.index_file, [placed(draft.body(store.index_file), note_type, lines)])
     return draft
+
+
+def wider_hook(store: Store, fix: Retire) -> Iterator[Edit]:
+    """The index is always loaded, so what only the retired note's entry says passes to that of the kept note."""
+    retired, kept = (store.links.listed.get((store.index_file, file), []) for file in (fix.file, fix.into))
+    if retired and kept and kept[0].alone and kept[0].item.kind == "item":
+        said = plain_text(retired[0].hook)
+        if len(content_words(said) - content_words(store.index_markdown.text_of(kept[0].item))) >= FACT_WORDS:
+            yield Edit(kept[0].end, kept[0].end, f"; {said}" if kept[0].hook else f" — {said}")
 
 
 def merge_notes(draft: Draft, fix: Retire) -> None:
@@ -5881,6 +5911,12 @@ def renamed_entries(store: Store) -> dict[str, Link]:
     return {fate.new_path: dead[target] for (_, target), fate in fates.items()}
 
 
+def is_of_one_day(note: Memory) -> bool:
+    """Whether a note dates itself in its name or its description, as a hand-off or a status does."""
+    is_dated = DATED_NAME.search(note.file) or parse_date(f"{note.meta.get('name', '')} {note.description}")
+    return bool(is_dated) and not note.is_advice and note.type != "reference"
+
+
 def why_not_indexed(store: Store, note: Memory, line: str) -> str:
     if reason := why_unlisted(note) or why_index_is_closed(store) or why_dismissed(store, note.file, "orphan"):
         return reason
@@ -5888,6 +5924,8 @@ def why_not_indexed(store: Store, note: Memory, line: str) -> str:
         return reason
     if note.file in former_index(store).lines:
         return "git shows that its line was once removed"
+    if is_of_one_day(note) and all(map(store.world.repo.last_change, (note.file, store.index_file))):
+        return "it tells of one day's work, and was committed without a line"
     if old := renamed_entries(store).get(note.file):
         return f"its entry still has its old name, {code(old.target)}"
     links = Markdown(line).links
@@ -6073,13 +6111,13 @@ SAFE = "Run `--apply-safe`."
 
 
 def orphan_fix(store: Store, note: Memory, action: Action) -> Fix | None:
-    """Add the line that --apply-safe held back. A removed line comes back only if the note has not changed since."""
-    if why_index_is_closed(store) or why_unwanted(note, store.documents):
+    """Add the line that --apply-safe held back. A removed one returns if it had a hook and the note is as it was."""
+    if why_index_is_closed(store) or why_unwanted(note, store.documents) or why_unlisted(note):
         return None
     if old := renamed_entries(store).get(note.file):
         return Relink(store.index_file, [old], note.file)
     former, written = former_index(store).lines.get(note.file), store.world.repo.last_change(note.file)
-    if not former or (written and "" < former.removal.day < written.day):
+    if not former or former.text.endswith(".md)") or (written and "" < former.removal.day < written.day):
         return AddLine(note.file, action.line)
     return AddLine(note.file, former.text)
 
@@ -6105,7 +6143,10 @@ def orphan(store: Store) -> Iterator[Finding | Unchecked]:
         if former := former_index(store).lines.get(note.file):
             message += f" The line was {code(former.text)}."
             cause = f"Their lines were taken out of the index {former.removal.when}."
-        finding = about(note, message, fix=orphan_fix(store, note, action), cause=cause)
+        step = (
+            "Delete it, or index it: the patch moves other entries to a sub-index." if action.reason == NO_ROOM else ""
+        )
+        finding = about(note, message, fix=orphan_fix(store, note, action), cause=cause, step=step)
         yield finding._replace(severity=INFO, step="Leave it out, or index it.") if why_unlisted(note) else finding
     if not former_index(store).is_whole:
         yield Unchecked("Not every earlier index was read, so a removed line may go unnoticed.")
@@ -6244,7 +6285,9 @@ def duplicate_entry(store: Store) -> Iterator[Finding]:
 STATUSES = {"unfinished": "not done", "finished": "done", "in use": "in use", "out of use": "out of use"}
 SUMMARY_LENGTH = 1000  # Characters of a hook or a description that are compared.
 CHECKOUT_SECONDS = 60  # Files whose times are this close were written by one checkout.
-SPARE_WORDS = 2  # A hook may be replaced if it has no more words than this that its note lacks, as "in progress" has.
+SPARE_WORDS = (
+    2  # A hook may be replaced if it has no more words than this that the new one lacks, as "in progress" has.
+)
 COUNTED = pattern(
     r"(?:\b([a-z]{1,20})(?: is|:)? v?)?(?<![\w.#-])(\d[\d.,]{0,12})(?<=\d)(?![\d-])(?= ?([A-Za-z%]{0,20}))"
 )
@@ -6304,7 +6347,7 @@ def new_hook(store: Store, file: str, entry: Entry, note: Memory) -> Fix | None:
     if not hook or not entry.alone or entry.item.kind == "row":
         return None
     # A hook often says more than the one thing on which the two differ.
-    dropped = {word for word in content_words(entry.hook) - content_words(note.text) if word.isalpha()}
+    dropped = set(filter(str.isalpha, content_words(entry.hook) - content_words(f"{entry.link.label} {hook}")))
     if entry.hook and (len(dropped) > SPARE_WORDS or not is_hook_older(store, file, entry, note)):
         return None
     return Replace(file, [Edit(start, entry.end, f" — {hook}")])
@@ -6319,7 +6362,8 @@ def hook_mismatch(store: Store) -> Iterator[Finding]:
     """
     for file, entry in store.links.all_entries():
         note, text = store.notes.get(entry.key), store.documents[file].text
-        if note and entry.listed and (message := hook_fault(text, entry, note)):
+        is_kept_up = file == store.index_file or not is_record(store.pages[file])
+        if note and entry.listed and is_kept_up and (message := hook_fault(text, entry, note)):
             yield at_entry(store, file, entry, message, note.file, fix=new_hook(store, file, entry, note))
 
 
@@ -6354,7 +6398,7 @@ def over_budget(store: Store) -> Iterator[Finding]:
 
     It loads 200 lines and 25,000 UTF-16 code units, not counting frontmatter and block comments. From 90% of either
     cap this is a warning. The patch moves whole items into a linked sub-index: records and finished work first, and
-    never open work, an entry marked as important or the newer side of a conflict.
+    never open work, an entry marked as important or a note that may correct an older one.
     """
     load, file = store.load, store.index_file
     if not load or load.fullness < NEARLY_FULL:
@@ -6913,6 +6957,7 @@ def stale_symbol(store: Store) -> Iterator[Finding | Unchecked]:
 # --- duplicates -------------------------------------------------------------------------------------------------------
 
 READING = 0.54  # The most close pairs to list for each note of the store.
+MUCH_LONGER = 1.5  # No patch merges a note into one that is this many times shorter.
 
 # Code replaces things too, so the link must be the verb's object, and whole. Only notes are said to be superseded.
 REPLACES = pattern(
@@ -7020,9 +7065,11 @@ def merge_fix(store: Store, merge: Merge) -> Fix | None:
     retired, kept = merge.retired, merge.kept
     if not retired.is_note or not kept.is_note or (is_record(kept) and retired.body != kept.body):
         return None
-    if (retired, kept) not in replacements(store):
-        return Retire(retired.file, kept.file)
-    return Retire(retired.file, kept.file, "Superseded text, merged from") if replaces_whole(store, merge) else None
+    if (retired, kept) in replacements(store):
+        return Retire(retired.file, kept.file, "Superseded text, merged from") if replaces_whole(store, merge) else None
+    if len(retired.body) > MUCH_LONGER * len(kept.body) + CONTEXT:  # It may be the whole, and the other one part of it.
+        return None
+    return Retire(retired.file, kept.file)
 
 
 @shared
@@ -7045,7 +7092,8 @@ def duplicate(store: Store) -> Iterator[Finding | Unchecked]:
     Likeness is by shared words, the rarer the weightier, in any script. `X` beside `X_history`, `X_archive` or
     `X_detail`, a numbered series and archived notes are not duplicates. The note to keep is the one that is guidance,
     indexed and within what recall shows. The patch moves what only the other says into it, word for word, and repoints
-    the links. A line that the index repeats counts too, and with --all a note that several stores hold.
+    the links; there is none if the other is much longer. A line that the index repeats counts too, and with --all a
+    note that several stores hold.
     """
     for merge in merges(store):
         retired, kept, fix = merge.retired, merge.kept, merge_fix(store, merge)
