@@ -606,6 +606,8 @@ class Markdown:
         return list(dict.fromkeys(found)) + [link for link in self.imports() if link.target.lower().endswith(".md")]
 
     def imports(self) -> list[Link]:
+        if not IMPORT.search(self.text):
+            return []
         return [Link("import", m[1], m[1], *m.span(), m.start(1)) for m in IMPORT.finditer(self.prose)]
 
     @cached_property
@@ -812,11 +814,12 @@ def utf16_length(text: str) -> int:
 
 def unloaded_lines(text: str) -> set[int]:
     """The lines that Claude Code drops from an index: its frontmatter, and comments that stand alone."""
-    markdown = Markdown(text)
-    lines = set(range(1, markdown.line_at(parse_frontmatter(text).end - 1) + 1))
-    for kind, start, end in markdown.hidden:
-        if kind == "comment" and not "".join(around(markdown.visible, start, end)).strip():
-            lines.update(range(markdown.line_at(start), markdown.line_at(end - 1) + 1))
+    lines = set(range(1, text.count("\n", 0, parse_frontmatter(text).end) + 1))
+    if "<!--" in text:
+        markdown = Markdown(text)
+        for kind, start, end in markdown.hidden:
+            if kind == "comment" and not "".join(around(markdown.visible, start, end)).strip():
+                lines.update(range(markdown.line_at(start), markdown.line_at(end - 1) + 1))
     return lines
 
 
@@ -828,11 +831,11 @@ def measure_load(index: Document) -> Load:
     whole = "\n".join(kept.values()).strip()
     if not whole:
         return Load(0, 0, 0, None)
-    lines = whole.split("\n")
-    ends = accumulate(utf16_length(line) + 1 for line in lines[:LOADED_LINES])
-    loaded = sum(end - 1 <= LOADED_UNITS for end in ends)
+    lines = whole.count("\n") + 1
+    within_cap = f"{whole}\n".encode("utf-16-le", "replace")[: 2 * (LOADED_UNITS + 1)].decode("utf-16-le", "ignore")
+    loaded = min(LOADED_LINES, within_cap.count("\n"))
     numbers = list(dropwhile(lambda number: not kept[number].strip(), kept))
-    return Load(len(lines), utf16_length(whole), loaded, numbers[loaded] if loaded < len(lines) else None)
+    return Load(lines, utf16_length(whole), loaded, numbers[loaded] if loaded < lines else None)
 
 
 # --- Frontmatter ------------------------------------------------------------------------------------------------------
@@ -1089,6 +1092,7 @@ CUE_WORD = pattern(r"[a-zà-ÿ0-9]+|[未미][完완해]|[^\s*_:：,(（\[|—–
 LONGEST_CUE = 5  # In such words.
 
 
+@lru_cache(maxsize=8)  # One text is often asked several questions in a row.
 def cue_words(text: str) -> list[str]:
     return CUE_WORD.findall(text.lower().replace("’", "'"))
 
@@ -1112,15 +1116,15 @@ def meanings_by_cue(*meanings: str) -> dict[str, str]:
     return {cue: meaning for meaning in meanings for cue in cues_for(meaning)}
 
 
-def says(text: str, *meanings: str) -> bool:
-    """Whether a text holds a cue with any of these meanings."""
-    words, known = cue_words(text), cues_by_first_word(*meanings)
-    return any(cue in spaced(words) for word in known.keys() & words for cue in known[word])
-
-
 def times_said(text: str, *meanings: str) -> int:
-    words = spaced(cue_words(text))
-    return sum(words.count(cue) for cue in cues_for(*meanings))
+    """How often a text holds a cue with any of these meanings."""
+    words, known = cue_words(text), cues_by_first_word(*meanings)
+    possible = [cue for word in known.keys() & words for cue in known[word]]
+    return sum(map(spaced(words).count, possible)) if possible else 0
+
+
+def says(text: str, *meanings: str) -> bool:
+    return times_said(text, *meanings) > 0
 
 
 def last_meaning(text: str, meanings: Sequence[str], filler: str = "filler") -> str:
@@ -1815,7 +1819,7 @@ OPEN_CUES = ("not done", "open items", "future")
 OVER_CUES = ("done", "delivered", "changes", "happened")
 DATED_NAME = pattern(r"20\d\d[-_]?[01]\d")
 STAMP = pattern(
-    r"[#\d](?:(?<=2)0\d\d(?:[-/.]\d\d?[-/.]\d| ?[年년])|[./]20\d\d|(?<=#)\d{2,5}\b|[0-9a-f]{3,11}\b(?<=[0-9a-f]{7}))"
+    r"[#0-9](?:(?<=2)0\d\d(?:[-/.]\d\d?[-/.]\d| ?[年년])|[./]20\d\d|(?<=#)\d{2,5}\b|[0-9a-f]{3,11}\b(?<=[0-9a-f]{7}))"
 )
 TITLE = pattern(r"(?im)^(?:#|\W{0,9}(?:status|statut|estado|stand|状态|状態|상태)\b).*")
 ARROW = pattern(f"[ *]*(?:→|->)[ *]*{HIDDEN}")
@@ -1902,11 +1906,11 @@ def is_finished(note: Memory) -> bool:
     is_confirmed = len(note.text) < BRIEF_NOTE or says(stem(note.file), "done", "delivered")
     if not is_record(note) and not (is_confirmed and opens_with_outcome(note)):
         return False
-    if COMMAND.search(note.text) or says(note.text, "lesson"):
-        return False
     if says(" . ".join([stem(note.file), note.description, *TITLE.findall(note.body)]), *OPEN_CUES):
         return False
-    return times_said(note.text, *OPEN_CUES) * OPEN_SPACING <= len(note.text)
+    if says(note.text, "lesson") or times_said(note.text, *OPEN_CUES) * OPEN_SPACING > len(note.text):
+        return False
+    return not COMMAND.search(note.text)
 
 
 # --- Mentions ---------------------------------------------------------------------------------------------------------
@@ -3302,7 +3306,8 @@ def present_code(project: Repo, paths: Iterable[str]) -> Iterator[Source]:
     for path in paths:
         if path.rpartition(".")[2].lower() not in INERT_SUFFIXES or COMMAND_FILE.search(path):
             with suppress(OSError):
-                yield Source(path, read_file(f"{project.top}/{path}", MAX_PRESENT_BYTES)[0])
+                limit = MAX_PRESENT_BYTES if kind_of_code(path) else MAX_SOURCE_BYTES
+                yield Source(path, read_file(f"{project.top}/{path}", limit)[0])
 
 
 def code_in_submodules(project: Repo) -> Iterator[Source]:
@@ -3339,11 +3344,10 @@ def dropped_names(olds: list[Source], now: bytes, symbols: set[bytes]) -> Iterat
     if kind_of_code(olds[0].path) != "symbol":
         yield from ((name, old) for old in olds for name in runnables(old))
         return
-    seen = set(now.split(b"\n"))
+    newer = set(now.split(b"\n"))
     for old in reversed(olds):
-        lines = list(filterfalse(seen.__contains__, old.data.split(b"\n")))
-        seen.update(lines)
-        went = b"\n".join(lines)
+        lines = set(old.data.split(b"\n"))
+        went, newer = b"\n".join(lines - newer), lines
         for symbol in symbols.intersection(went.translate(NAME_BYTES).split()):
             if not has_word(now, symbol) and defines(went, symbol):
                 yield Name("symbol", symbol.decode()), old
@@ -3865,13 +3869,10 @@ def project_references(world: World) -> Iterator[tuple[str, str]]:
     """The files of the store that the project's other documents and symlinks lead to, each with that file."""
     project, folder = world.project, world.place.folder
     if project and not world.is_shared:
-        for path, text in project.texts(folder, ".md", holding=os.path.basename(folder) + "/"):
-            markdown = Markdown(text)
-            linked = (link for link in markdown.links + markdown.imports() if link.kind != "wiki")
-            targets = [os.path.join(os.path.dirname(path), link_path("", link.target)) for link in linked]
-            targets += (link.target for link in markdown.names if f"{os.path.basename(folder)}/" in link.target)
-            for target in targets:
-                yield from ((file, relative(path, project.top)[:-1]) for file in world.store_path(target))
+        lead = os.path.basename(folder) + "/"
+        for path, text in project.texts(folder, ".md", holding=lead):
+            for name in re.findall(rf"{re.escape(lead)}(?=(.{{1,200}}?\.md))", text):
+                yield link_path("", name), relative(path, project.top)[:-1]
         for path in (f"{project.top}/{file}" for file in project.files if file.endswith(".md")):
             if os.path.islink(path) and inside(os.path.realpath(path), folder):
                 yield relative(os.path.realpath(path), folder)[:-1], relative(path, project.top)[:-1]
@@ -4119,23 +4120,6 @@ def inline_text(store: Store) -> list[Memory]:
     blanks = (Edit(start, item.end, blank(markdown.text[start : item.end], " ")) for start, item in items.items())
     text = normalised(Document(markdown.text).edited(blanks).text)
     return [Memory(text, store.index_file, store.index_file, type="project")]
-
-
-@shared
-def inline_facts(store: Store) -> list[Memory]:
-    """Each item and paragraph that the index has of its own, as a memory. One under "Never:" starts with that line."""
-    facts = []
-    for index in inline_text(store):
-        markdown = index.markdown
-        for block in markdown.blocks:
-            text, line = markdown.text_of(block), markdown.line_at(block.start)
-            if block.kind in ("item", "text") and len(content_words(text)) >= FACT_WORDS:
-                labels = [markdown.text_of(parent) for parent in block.parents if parent.kind != "title"]
-                fact = index._replace(fact=" ".join(text.split()), section="".join(labels))
-                if labels and FORBIDS.search(labels[-1]):
-                    text, line = labels[-1] + text, line - labels[-1].count("\n")
-                facts.append(fact._replace(markdown=Markdown(text), line=line))
-    return facts
 
 
 def file_texts(store: Store) -> dict[str, str]:
@@ -4432,6 +4416,13 @@ class FormerIndex(NamedTuple):
     is_whole: bool  # Every version was read.
 
 
+def lines_naming(store: Store, lines: list[str], notes: Collection[str]) -> list[str]:
+    """Those of an index's lines that link or name any of some notes. Each is read apart from its neighbours."""
+    markdown = Markdown("\n\n".join(f"- | {line}" for line in lines).replace("<!--", ""))
+    links = (link for link in markdown.links + markdown.names if store.links.resolve(store.index_file, link) in notes)
+    return [lines[number // 2] for number in sorted({markdown.line_at(link.start) for link in links})]
+
+
 @shared
 def former_index(store: Store) -> FormerIndex:
     most = 1 + MAX_FILE_BYTES // max(LOADED_UNITS, len(store.index.text))
@@ -4443,16 +4434,12 @@ def former_index(store: Store) -> FormerIndex:
         text = version.text if version else ""
         new = list(filterfalse(seen.__contains__, text.split("\n")))
         seen.update(new)
-        for line in new:
-            markdown = Markdown(line)
-            if any(
-                store.links.resolve(store.index_file, link) in unreached for link in markdown.links or markdown.names
-            ):
-                start = f"\n{text}".index(f"\n{line}")
-                item = UNWRAPPED.split(text[start : start + LONGEST_VALUE], 1)[0]
-                for entry in filter(attrgetter("listed"), parse_entries(Markdown(item))):
-                    key = store.links.resolve(store.index_file, entry.link) or ""
-                    former.setdefault(key, FormerLine(line_of_its_own(item, entry), removal))
+        for line in lines_naming(store, new, unreached - former.keys()):
+            start = f"\n{text}".index(f"\n{line}")
+            item = UNWRAPPED.split(text[start : start + LONGEST_VALUE], 1)[0]
+            for entry in filter(attrgetter("listed"), parse_entries(Markdown(item))):
+                key = store.links.resolve(store.index_file, entry.link) or ""
+                former.setdefault(key, FormerLine(line_of_its_own(item, entry), removal))
         removal = Change(commit.short, commit.day)
     return FormerIndex(former, versions.count(None) <= 1)  # One may be the commit that deleted the index.
 
@@ -4670,12 +4657,12 @@ def disputes(frames: dict[Memory, array[int]], alike: list[Pair]) -> Iterator[tu
             yield Pair(one, other, 0.0), clash
 
 
-def find_conflicts(corpus: Corpus, close: list[Pair], instructions: list[Memory]) -> Iterator[Pair]:
+def find_conflicts(corpus: Corpus, close: list[Pair], instructions: dict[Memory, str]) -> Iterator[Pair]:
     """The disputes that are worth a warning. A record tells what was, and so contradicts nothing."""
     series = Counter(map(series_name, corpus.texts))
     own = corpus.frames
     alike = [pair for pair in close if pair.similarity >= ALIKE and not any(map(is_record, pair.members))]
-    frames = own | {source: array("q", map(hash, frames_of(spelled(source)))) for source in instructions}
+    frames = own | {source: array("q", map(hash, frames_of(text))) for source, text in instructions.items()}
     for pair, clash in disputes(frames, alike):
         one, other = pair.one, pair.other
         if one not in own or is_record(one) or (other in own and (is_record(other) or are_split(one, other))):
@@ -4741,7 +4728,7 @@ def find_copies(memories: list[Memory]) -> dict[Memory, Memory]:
     return copies
 
 
-def find_pairs(texts: dict[Memory, str], instructions: list[Memory]) -> list[Pair]:
+def find_pairs(texts: dict[Memory, str], instructions: dict[Memory, str]) -> list[Pair]:
     """Every conflict with a memory or an instruction, then every pair of memories that is close, closest first."""
     copies = find_copies(list(texts))
     corpus = Corpus({memory: text for memory, text in texts.items() if memory not in copies})
@@ -4796,12 +4783,12 @@ def first_repeated(memory: Memory, source: list[Sentence]) -> Sentence | None:
     return first
 
 
-def find_origins(texts: dict[Memory, str], sources: list[Memory]) -> Iterator[tuple[Memory, Origin]]:
+def find_origins(texts: dict[Memory, str], sources: dict[Memory, str]) -> Iterator[tuple[Memory, Origin]]:
     """Each memory of which all or most stands in one source. A run counts for the first source that has it."""
     said_by: dict[tuple[str, str, str], Memory] = {}
     known = set(NOT_FRAME)
-    for source in reversed(sources):
-        words = spelled(source).split()
+    for source, text in reversed(sources.items()):
+        words = text.split()
         said_by.update(zip(word_runs(words), repeat(source)))
         known.update(words)
     sentences = lru_cache(maxsize=None)(lambda source: list(sentences_of(source)))
@@ -4819,22 +4806,44 @@ def find_origins(texts: dict[Memory, str], sources: list[Memory]) -> Iterator[tu
 
 
 class Overlaps(NamedTuple):
-    pairs: list[
-        Pair
-    ]  # Among the store's memories. Its instructions and the facts in its index count only in conflicts.
+    """Pairs are of the store's memories. Its instructions and the facts in its index count only in conflicts."""
+
+    pairs: list[Pair]
     origins: dict[Memory, Origin]
 
 
-def instructions_of(store: Store, *kinds: str) -> list[Memory]:
-    return [memory for memory, source in store.instructions.items() if source.kind in kinds]
+@shared
+def spelled_instructions(store: Store) -> dict[Memory, str]:
+    return {memory: spelled(memory) for memory, source in store.instructions.items() if source.kind != "scoped"}
+
+
+@shared
+def inline_facts(store: Store) -> dict[Memory, str]:
+    """Each item and paragraph that the index has of its own, and its wording. One under "Never:" starts with that."""
+    facts = []
+    for index in inline_text(store):
+        markdown = index.markdown
+        for block in markdown.blocks:
+            text, line = markdown.text_of(block), markdown.line_at(block.start)
+            if block.kind in ("item", "text") and len(content_words(text)) >= FACT_WORDS:
+                labels = [markdown.text_of(parent) for parent in block.parents if parent.kind != "title"]
+                fact = index._replace(fact=" ".join(text.split()), section="".join(labels))
+                if labels and FORBIDS.search(labels[-1]):
+                    text, line = labels[-1] + text, line - labels[-1].count("\n")
+                facts.append(fact._replace(markdown=Markdown(text), line=line))
+    return {fact: spelled(fact) for fact in facts}
+
+
+def always_loaded(store: Store) -> dict[Memory, str]:
+    texts = spelled_instructions(store)
+    return {memory: texts[memory] for memory in texts if store.instructions[memory].kind == "always"}
 
 
 @shared
 def compared(store: Store) -> Overlaps:
-    texts = {memory: spelled(memory) for memory in store.current}
-    pairs = find_pairs(texts, instructions_of(store, "always") + inline_facts(store))
-    texts.update((fact, spelled(fact)) for fact in inline_facts(store))
-    return Overlaps(pairs, dict(find_origins(texts, instructions_of(store, "always", "skill", "readme"))))
+    texts, facts = {memory: spelled(memory) for memory in store.current}, inline_facts(store)
+    pairs = find_pairs(texts, always_loaded(store) | facts)
+    return Overlaps(pairs, dict(find_origins(texts | facts, spelled_instructions(store))))
 
 
 def needs_no_heading(store: Store, pair: Pair) -> bool:
@@ -4849,7 +4858,7 @@ def compared_inline(store: Store) -> list[Pair]:
     """The pairs among the facts in the index. Under two headings, two short lines may be about two things."""
     if not inline_facts(store):
         return []
-    pairs = find_pairs({fact: spelled(fact) for fact in inline_facts(store)}, instructions_of(store, "always"))
+    pairs = find_pairs(inline_facts(store), always_loaded(store))
     return [pair for pair in pairs if pair.one.section == pair.other.section or needs_no_heading(store, pair)]
 
 
@@ -5179,17 +5188,19 @@ def shortened(text: str, room: int) -> str:
 
 def draft_hook(note: Memory, room: int) -> str:
     """The description, else the first sentence."""
+    if note.description:
+        return shortened(plain_text(note.description), room)
     markdown = Markdown(note.markdown.without("comment", "block")[:LONGEST_VALUE])
     texts = (markdown.text_of(block) for block in markdown.blocks if block.kind in ("text", "item"))
     first = next((text for text in texts if re.search(r"\w", text)), "")
     sentence = re.split(r"(?<=[.!?]) (?=[A-Z])|(?<=。)", " ".join(first.split()))[0]
-    return shortened(plain_text(note.description or re.sub(r"^(?:[-*+>]|\d+[.)]) ", "", sentence)), room)
+    return shortened(plain_text(re.sub(r"^(?:[-*+>]|\d+[.)]) ", "", sentence)), room)
 
 
 def draft_title(note: Memory) -> str:
     """Its name or its first heading if that is a phrase; otherwise words made from its name or its filename."""
-    heading = next((title for _, _, title in note.markdown.headings[:1] if HIDDEN not in title), "")
-    name = note.meta.get("name") or heading or stem(note.file)
+    name = note.meta.get("name") or next((h.title for h in note.markdown.headings[:1] if HIDDEN not in h.title), "")
+    name = name or stem(note.file)
     title = plain_text(re.sub(r"[\[\]`\\]", "", name if " " in name else re.sub("[_-]+", " ", without_type(name))))
     return re.sub("^[a-z]", lambda letter: letter[0].upper(), title) or "Note"
 
