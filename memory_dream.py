@@ -39,7 +39,7 @@ import unicodedata
 import zlib
 from array import array
 from bisect import bisect_left, bisect_right
-from collections import Counter, defaultdict, deque
+from collections import Counter, defaultdict, deque, namedtuple
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from datetime import date, datetime, timedelta, timezone
@@ -61,7 +61,7 @@ from itertools import (
     takewhile,
 )
 from operator import add, attrgetter, eq, not_
-from typing import Any, NamedTuple, TypeVar, Union, cast
+from typing import TYPE_CHECKING, Any, AnyStr, TypeVar, Union, cast
 
 __all__ = ["__version__", "main"]
 __version__ = "1.1.0"
@@ -115,6 +115,21 @@ T = TypeVar("T")
 # ======================================================================================================================
 # 2. Records
 # ======================================================================================================================
+
+
+if TYPE_CHECKING:
+    from typing import NamedTuple
+else:
+
+    class NamedTupleMaker(type):
+        """`typing.NamedTuple` compiles every annotation, which would take a tenth of a --nudge."""
+
+        def __new__(cls, name: str, bases: tuple[type, ...], body: dict[str, Any]) -> type:
+            fields = body["__annotations__"]
+            record = namedtuple(name, fields, defaults=[body.pop(field) for field in fields if field in body])
+            return type(name, (record,), {**body, "__slots__": ()})
+
+    NamedTuple = type.__new__(NamedTupleMaker, "NamedTuple", (), {})
 
 
 class Refusal(Exception):
@@ -349,7 +364,7 @@ def checksum(*parts: str) -> str:
 class LazyPattern:
     """Compiles on first use: compiling every pattern would take longer than a whole --nudge."""
 
-    def __init__(self, source: str) -> None:
+    def __init__(self, source: str | bytes) -> None:
         self.source = source
 
     def __getattr__(self, name: str) -> Any:
@@ -357,8 +372,8 @@ class LazyPattern:
         return getattr(self, name)
 
 
-def pattern(source: str) -> re.Pattern[str]:
-    return cast("re.Pattern[str]", LazyPattern(source))
+def pattern(source: AnyStr) -> re.Pattern[AnyStr]:
+    return cast("re.Pattern[AnyStr]", LazyPattern(source))
 
 
 def cues(spaced: str, unspaced: str = "") -> str:
@@ -1428,9 +1443,9 @@ UNSPACED_NEGATION = pattern(
     "不要|不得|不必|不用|禁止|切勿|无需|无须|無需|不|没有|沒有|ないで|ない|ません|^않\\w*|^안$|^마세요|^말$|금지"
 )
 KOREAN_ENDING = pattern("(?<=.)(?:하지|한다|합니다|하세요|지)$")  # The verb's ending changes when it is negated.
-NOT_ASCII = re.compile(rb"([\x80-\xff][\x80-\xff]*)")  # With `+`, the search for the first byte is much slower.
+NOT_ASCII = pattern(rb"([\x80-\xff][\x80-\xff]*)")  # With `+`, the search for the first byte is much slower.
 SOFT_BREAK = pattern(r"\n(?=[a-z]| {1,4}[a-z])")
-WORD_BYTES = re.sub(rb"[^\w\n\x80-\xff]", b" ", bytes(range(256))).lower()
+WORD_BYTES = bytes(byte if byte > 127 or chr(byte).isalnum() or byte in b"_\n" else 32 for byte in range(256)).lower()
 
 
 def character_pairs(match: re.Match[str]) -> str:
