@@ -60,7 +60,7 @@ from itertools import (
     starmap,
     takewhile,
 )
-from operator import add, attrgetter, eq, not_
+from operator import add, attrgetter, eq, mul, not_
 from typing import TYPE_CHECKING, Any, AnyStr, TypeVar, Union, cast
 
 __all__ = ["__version__", "main"]
@@ -194,10 +194,10 @@ class Document:
 class Link(NamedTuple):
     kind: str  # "link" for [a](b) and [a][b], "wiki" for [[b]], "name" for a bare filename, "import" for @b.
     target: str  # As written, without its #anchor.
-    label: str
-    start: int
-    end: int
-    at: int  # Where the target stands: for a reference link, in its definition.
+    label: str = ""
+    start: int = 0  # A link that stands in no text, such as a name that a user gives, has no offsets.
+    end: int = 0
+    at: int = 0  # Where the target stands: for a reference link, in its definition.
 
 
 class Block(NamedTuple):
@@ -649,10 +649,9 @@ def around(text: str, start: int, end: int) -> tuple[str, str]:
 
 def word_around(text: str, offset: int) -> tuple[int, int]:
     """The start and end of the run without spaces in which an offset lies."""
-    end = text.find(" ", offset, offset + CONTEXT)
-    return max(
-        0, offset - CONTEXT, text.rfind(" ", max(0, offset - CONTEXT), offset)
-    ), offset + CONTEXT if end < 0 else end
+    first, last = max(0, offset - CONTEXT), offset + CONTEXT
+    start, end = text.rfind(" ", first, offset), text.find(" ", offset, last)
+    return max(first, start), last if end < 0 else end
 
 
 def link_path(origin: str, target: str) -> str:
@@ -829,7 +828,8 @@ def utf16_length(text: str) -> int:
 
 def unloaded_lines(text: str) -> set[int]:
     """The lines that Claude Code drops from an index: its frontmatter, and comments that stand alone."""
-    lines = set(range(1, text.count("\n", 0, parse_frontmatter(text).end) + 1))
+    front = text[: parse_frontmatter(text).end]
+    lines = set(range(1, len(front.removesuffix("\n").split("\n")) + 1)) if front else set()
     if "<!--" in text:
         markdown = Markdown(text)
         for kind, start, end in markdown.hidden:
@@ -1235,6 +1235,7 @@ ANNOUNCER = (
     r"""(?:identified (?:with \w{1,40} )?by |cookie: ?[\w.-]{1,40}=|redis-cli [^\n]{0,80}?(?<= )-a """
     r"""|(?:login|credentials)[*:` ]{1,6}[\w.-]{1,40}[`*]{0,2} / )["'`*]{0,2}"""
 )
+AFTER_ADDRESS = r"@[\w.-]{3,60}[`*]{0,2} / [`*]{0,2}"  # As the second half of a login by e-mail.
 # ASCII but for quotes and backslashes. It ends before a URL's next parameter, and before a clause's punctuation.
 VALUE = r"(?P<value>(?:(?!&[a-z_]{2,30}=)[!#-&(-\[\]-_a-~]){7,300}[a-z0-9!#$%+/=?@^_~-])"
 SECRET_PLACES = (
@@ -1242,9 +1243,7 @@ SECRET_PLACES = (
         "a password in a URL", ["://"], pattern(r"://[^\s/:@]{0,80}:(?!\d{2,5}/)([^\s@]{6,200})@(?!localhost|127\.)")
     ),
     SecretForm("a password or key", SECRET_WORDS, pattern(rf"{SECRET_NAME}(?=(?:{NAME_TO_VALUE}|{FAR_VALUE}){VALUE})")),
-    SecretForm(
-        "a password or key", ["@"], pattern(rf"@[\w.-]{{3,60}}[`*]{{0,2}} / [`*]{{0,2}}{VALUE}")
-    ),  # After a login.
+    SecretForm("a password or key", ["@"], pattern(AFTER_ADDRESS + VALUE)),
     SecretForm("a password or key", ["-p", "-u", "--token"], pattern(rf"-(?<!\S-)(?={OPTION}{VALUE})")),
     SecretForm(
         "a password or key", ["identified ", "cookie:", "redis-cli", "login", "credentials"], pattern(ANNOUNCER + VALUE)
@@ -2387,11 +2386,8 @@ def newer_wins(one: Memory, other: Memory) -> str:
 
 def surer_and_newer_wins(one: Memory, other: Memory) -> str:
     if one.key.lower() == other.key.lower():
-        return (
-            "is the latest entry of its key, which wins: drop the other."
-            if entry_order(one) > entry_order(other)
-            else ""
-        )
+        is_latest = entry_order(one) > entry_order(other)
+        return "is the latest entry of its key, which wins: drop the other." if is_latest else ""
     if is_newer(one, other) and (one.confidence or 0) > (other.confidence or 0):
         return f"is surer and newer: give it {code(f'supersedes: {other.key}')}, and drop the other."
     return ""
@@ -3516,9 +3512,8 @@ class Finder:
         started_in = os.environ.get("CLAUDE_PROJECT_DIR")
         if started_in and not os.path.isdir(real(started_in)):
             raise Refusal(f"CLAUDE_PROJECT_DIR names {started_in}, which is not a folder; correct it, or give a PATH")
-        return self.project_around(
-            real(started_in or ".")
-        ), "CLAUDE_PROJECT_DIR" if started_in else "the working folder"
+        source = "CLAUDE_PROJECT_DIR" if started_in else "the working folder"
+        return self.project_around(real(started_in or ".")), source
 
     def project_around(self, folder: str) -> str:
         top = git_top(folder) if self.use_git else None
@@ -4048,10 +4043,8 @@ class Store:
     @cached_property
     def load(self) -> Load | None:
         """The caps apply to no file but MEMORY.md."""
-        readable = (
-            self.index_file.lower() == INDEX.lower() and self.index_file in self.documents and not self.index.problem
-        )
-        return measure_load(self.index) if readable else None
+        is_index = self.index_file.lower() == INDEX.lower() and self.index_file in self.documents
+        return measure_load(self.index) if is_index and not self.index.problem else None
 
     def last_touched(self, memory: Memory) -> tuple[date, str]:
         if memory.recorded:
@@ -4196,7 +4189,7 @@ def other_titles(memory: Memory) -> list[str]:
 def relation_links(memory: Memory | None) -> list[Link]:
     """The relations whose targets must exist, as links."""
     relations = memory.relations if memory else ()
-    return [Link("wiki", relation.target, "", 0, 0, 0) for relation in relations if relation.required]
+    return [Link("wiki", relation.target) for relation in relations if relation.required]
 
 
 class Links:
@@ -4279,14 +4272,12 @@ class Links:
         """The notes that mostly list other notes, with their entries."""
         found = {}
         for file in self.store.page_files:
-            if HAS_LIST.search(f"\n{self.store.documents[file].text}") and (
-                items := link_items(self.store.pages[file])
-            ):
+            has_list = HAS_LIST.search(f"\n{self.store.documents[file].text}")
+            if has_list and (items := link_items(self.store.pages[file])):
                 entries = parse_entries(self.store.markdown(file))
                 listed = [e.link for e in entries if e.listed and not link_path(file, e.link.target).startswith("../")]
-                dead = (
-                    x for x in listed if x.kind == "link" and is_note_path(x.target) and not self.may_exist(file, x)
-                )
+                to_notes = (link for link in listed if link.kind == "link" and is_note_path(link.target))
+                dead = (link for link in to_notes if not self.may_exist(file, link))
                 if 2 * len(listed) >= items and (any(self.resolve(file, link) for link in listed) or any(dead)):
                     found[file] = entries
         return found
@@ -4340,10 +4331,8 @@ class Links:
         if unlisted:
             stems = {span for _, span in self.store.index_markdown.spans()}
             unlisted = {file for file in unlisted if stem(file) not in stems}
-            unlisted -= (
-                self.reached_from(names_in_instructions(self.store.world))
-                | names_in_instructions(self.store.world).keys()
-            )
+            named = names_in_instructions(self.store.world).keys()
+            unlisted -= self.reached_from(named) | named
         while in_hubs := self.in_hubs(unlisted):
             unlisted -= in_hubs | self.reached_from(in_hubs)
         return [note for file, note in self.store.notes.items() if file in unlisted]
@@ -4365,9 +4354,8 @@ class Links:
         found, store = defaultdict(list), self.store
         for memory in [Memory(store.index_markdown, store.index_file, ""), *store.notes.values()]:
             links = memory.markdown.links + memory.markdown.names + relation_links(memory)
-            if values := [
-                value for key, value in memory.meta.items() if key != "description" and LINKING.search(value)
-            ]:
+            values = [value for key, value in memory.meta.items() if key != "description" and LINKING.search(value)]
+            if values:
                 front = Markdown("\n".join(values))
                 links += [link._replace(start=0) for link in front.links + front.names]
             for link in links:
@@ -4514,12 +4502,14 @@ class Vector(NamedTuple):
 
 
 def vector_of(weights: dict[str, float]) -> Vector:
-    return Vector(weights, math.hypot(*sorted(weights.values())))  # Sorted, so that it rounds alike in every run.
+    squares = map(mul, weights.values(), weights.values())
+    return Vector(weights, math.sqrt(math.fsum(squares)))  # An exact sum rounds alike in whatever order a set is read.
 
 
 def cosine(one: Vector, other: Vector) -> float:
     shared = one.weights.keys() & other.weights.keys()
-    return math.fsum(one.weights[word] * other.weights[word] for word in shared) / (one.length * other.length)
+    products = map(mul, map(one.weights.__getitem__, shared), map(other.weights.__getitem__, shared))
+    return math.fsum(products) / (one.length * other.length)
 
 
 def name_words(memory: Memory) -> list[str]:
@@ -4542,11 +4532,14 @@ class Corpus:
     def __init__(self, texts: dict[Memory, str]) -> None:
         self.texts = texts
         sample = list(texts.values())[:: len(texts) // SAMPLE + 1]
-        self.holders = Counter(chain.from_iterable(set(text.split()) for text in sample))
+        holders = Counter(chain.from_iterable(set(text.split()) for text in sample))
         total = len(sample) + 10  # As if there were a few more, so that shared words still count in a store of two.
-        self.rarity = [math.log(total / (holders + 0.5)) for holders in range(total)]
-        self.vector = lru_cache(maxsize=SAMPLE)(self.weigh)
-        self.common = {word for word, holders in self.holders.items() if holders > 1}
+        rarities = [math.log(total / (held + 0.5)) for held in range(total)]
+        self.rarity = dict(zip(holders, map(rarities.__getitem__, holders.values())))
+        self.unseen = rarities[0]  # The rarity of a word that the sample lacks.
+        self.common = {word for word, held in holders.items() if held > 1}
+        self.holders = holders
+        self.vectors: dict[Memory, Vector] = {}
         self.frames: dict[Memory, array[int]] = {}  # A hash for each sentence.
         self.filed: dict[str, list[Memory]] = defaultdict(list)
         self.pairs: list[Pair] = []
@@ -4575,18 +4568,24 @@ class Corpus:
             return sorted(rare)[:most]
         return sorted(sorted(words), key=self.holders.__getitem__)[:most]
 
-    def weigh(self, memory: Memory) -> Vector:
+    def weights(self, words: Collection[str]) -> dict[str, float]:
+        return dict(zip(words, map(self.rarity.get, words, repeat(self.unseen))))
+
+    def vector(self, memory: Memory) -> Vector:
         """Each word by its rarity, and twice that if it is also in the name or the description."""
-        words = set(self.texts[memory].split()) - NOT_FRAME
-        weights = {word: self.rarity[self.holders.get(word, 0)] for word in words}
-        for word in words.intersection(wording(" ".join([memory.description, *name_words(memory)])).split()):
-            weights[word] *= 2
-        return vector_of(weights)
+        if memory not in self.vectors:
+            weights = self.weights(set(self.texts[memory].split()) - NOT_FRAME)
+            for word in weights.keys() & wording(" ".join([memory.description, *name_words(memory)])).split():
+                weights[word] *= 2
+            if len(self.vectors) > SAMPLE:  # Only the latest are kept, as they take much memory.
+                del self.vectors[next(iter(self.vectors))]
+            self.vectors[memory] = vector_of(weights)
+        return self.vectors[memory]
 
     def stress(self, memory: Memory) -> Vector:
         """Each word by its rarity and by how often it is used: TF-IDF."""
         uses = Counter(filterfalse(NOT_FRAME.__contains__, self.texts[memory].split()))
-        return vector_of({word: self.rarity[self.holders[word]] * (1 + math.log(uses[word])) for word in uses})
+        return vector_of({word: weight * (1 + math.log(uses[word])) for word, weight in self.weights(uses).items()})
 
 
 def are_split(one: Memory, other: Memory) -> bool:
@@ -5007,14 +5006,9 @@ def removal_of(markdown: Markdown, blocks: Iterable[Block]) -> Iterator[Edit]:
     yield from (Edit(block.start, block.end) for block in going.values())
     for start, parent in sorted(above.items(), reverse=True):
         nth = markdown.block_at(start)
-        is_emptied = all(
-            block.start in going or block.kind in ("divider", "definition") for block in family(markdown, nth)
-        )
-        if (
-            is_emptied
-            and parent.kind in ("heading", "label", "header")
-            and not NOTE_SUFFIX.search(markdown.text_of(parent))
-        ):
+        content = (block for block in family(markdown, nth) if block.kind not in ("divider", "definition"))
+        only_labels = parent.kind in ("heading", "label", "header") and not NOTE_SUFFIX.search(markdown.text_of(parent))
+        if only_labels and all(block.start in going for block in content):
             going[start] = parent
             members = takewhile(lambda block: block.kind != "definition", family(markdown, nth))
             following = LINE.search(markdown.text, max(block.end for block in chain([parent], members)))
@@ -5152,9 +5146,8 @@ def new_targets(store: Store, fixes: Sequence[Fix], homes: Mapping[str, str]) ->
             entries = {entry.link for entry in store.links.listed.get((origin, file), ())}
             for link in links_by_note(store, origin).get(file, ()):
                 places = [(origin, home), (store.index_file, home)]
-                is_spare = link in entries and any(
-                    place in store.links.listed or place in inherited for place in places
-                )
+                has_entry = any(place in store.links.listed or place in inherited for place in places)
+                is_spare = link in entries and has_entry
                 is_to_itself = homes.get(origin, origin) == home and home in store.documents
                 if link.kind != "wiki" or stem(home) != stem(file):
                     targets[origin][link] = "" if is_spare or is_to_itself else home
@@ -7141,9 +7134,8 @@ def duplicate(store: Store) -> Iterator[Finding | Unchecked]:
 
 def verdict(store: Store, one: Memory, other: Memory, offset: int) -> str:
     if other in store.instructions:
-        titles = [
-            title.lower() for start, level, title in other.markdown.headings if start <= offset and level < ENTRY_LEVEL
-        ]
+        above = (heading for heading in other.markdown.headings if heading.start <= offset)
+        titles = [heading.title.lower() for heading in above if heading.level < ENTRY_LEVEL]
         if titles[-1:] == ["project learnings"]:
             return f"Project Learnings in {code(other.key)} is right: correct the memory."
         return f"{code(other.key)} always loads: correct whichever is wrong."
@@ -7564,7 +7556,7 @@ def last_change(store: Store, file: str) -> tuple[date, str, float]:
     return store.last_touched(note)[0], note.meta.get("modified", ""), store.documents[file].mtime
 
 
-def added_lines(store: Store, own: str, theirs: Document) -> Fix | None:
+def added_lines(store: Store, own: str, theirs: Document, versions: list[Document | None]) -> Fix | None:
     """Take over what the profile's copy adds, if it changes nothing else and the repo never had those lines."""
     from difflib import SequenceMatcher
 
@@ -7581,7 +7573,7 @@ def added_lines(store: Store, own: str, theirs: Document) -> Fix | None:
             edits.append(Edit(offsets[at], offsets[at], added))
         elif action != "equal":
             return None
-    earlier = (version.text for version in store.world.repo.versions({own: VERSIONS_READ[-1]})[own] if version)
+    earlier = (version.text for version in versions if version)
     were_removed = any(edit.text.strip() in text for text in earlier for edit in edits if edit.text.strip())
     if were_removed or essence(ours)[1:] != essence(theirs)[1:] or any(find_hidden_text(theirs.text)):
         return None
@@ -7598,6 +7590,7 @@ def differs(store: Store) -> Iterator[Finding]:
     adds lines, and is not the older.
     """
     twin = cast("Store", store.twin)
+    versions = store.world.repo.versions({own: VERSIONS_READ[-1] for own, _ in differing(store)})
     for own, file in differing(store):
         ours, theirs = last_change(store, own), last_change(twin, file)
         newer = {ours: "The repo's", theirs: "The profile's"}[max(ours, theirs)] if ours != theirs else "Neither"
@@ -7605,8 +7598,8 @@ def differs(store: Store) -> Iterator[Finding]:
         markdown = twin.pages[file].markdown
         if extra := only_in(markdown, store.pages[own].markdown):
             message += f" Only the profile's says {code(markdown.text_of(extra[0]), 120)}."
-        is_older = theirs[:2] < ours[:2]
-        yield about(store.pages[own], message, fix=None if is_older else added_lines(store, own, twin.documents[file]))
+        fix = added_lines(store, own, twin.documents[file], versions[own]) if theirs[:2] >= ours[:2] else None
+        yield about(store.pages[own], message, fix=fix)
 
 
 @rule(
@@ -7710,11 +7703,8 @@ def proved(store: Store, finding: Finding) -> Finding:
         return finding
     try:
         draft = drafted(store, [fix])
-        if (
-            store.index_file in {*draft.changed, fix.file}
-            and needs_room(draft, [fix])
-            and (reason := why_no_room(store))
-        ):
+        touches_index = store.index_file in {*draft.changed, fix.file}
+        if touches_index and needs_room(draft, [fix]) and (reason := why_no_room(store)):
             raise Refusal(reason)
         after = checked(draft, [finding.file, *finding.related]) if draft.changed else None
         if after and finding.file not in draft.homes:
@@ -7850,7 +7840,7 @@ def vanished_facts(before: Store, store: Store) -> dict[str, Lost]:
         kept = {fact for _, fact in find_facts(now.get(file, ""))}
         for offset, fact in find_facts(text):
             is_new = fact not in kept and fact not in vanished and not TRIVIA.fullmatch(fact)
-            if is_new and not before.links.resolve(file, Link("name", fact, "", 0, 0, 0)):
+            if is_new and not before.links.resolve(file, Link("name", fact)):
                 start = text.index(fact, offset)
                 left, right = around(masked, start, start)
                 vanished[fact] = Lost(file, markdown.line_at(offset), masked[start : start + len(fact)], left + right)
@@ -7929,7 +7919,7 @@ def chosen_findings(result: Result, names: str) -> list[Finding]:
 
 def note_called(store: Store, name: str) -> str:
     """The note that a user means, by its path from the store or from anywhere above, or by its name."""
-    links = (Link(kind, name, "", 0, 0, 0) for kind in ("name", "wiki"))
+    links = (Link(kind, name) for kind in ("name", "wiki"))
     for key in (store.links.resolve(store.index_file, link) for link in links):
         if key and key in store.notes:
             return key
@@ -9134,9 +9124,8 @@ def show_progress(*words: str) -> None:
 def nudge(store: Store, options: argparse.Namespace) -> None:
     """The line becomes the model's context, so it holds counts and rule names, and nothing that a note says."""
     rules = [declared for declared in selected_rules(options.select) if declared.severity == ERROR]
-    if errors := [
-        finding for finding in analyse(store, rules, lambda detector: None).findings if finding.severity == ERROR
-    ]:
+    findings = analyse(store, rules, lambda detector: None).findings
+    if errors := [finding for finding in findings if finding.severity == ERROR]:
         names = ", ".join(dict.fromkeys(finding.rule for finding in errors))
         emit(f'memory-dream: {tally(errors)} in memory ({names}). Suggest "memory dream" to the user to review them.\n')
 
