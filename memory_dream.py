@@ -5161,6 +5161,7 @@ def new_targets(store: Store, fixes: Sequence[Fix], homes: Mapping[str, str]) ->
 TYPE_HEADING_FILLER = word_set("note memory memorie profile state status context preference rule and the about")
 SHORTEST_HOOK = 60  # Characters that a hook gets, however long its link is.
 LONGEST_TITLE = 60
+SHORTEST_CLAUSE = 10  # Fewer characters before a pause say nothing by themselves.
 PAUSE = pattern(r"(?<=[.,;:]) | [—(]|[。，、；：]")
 
 
@@ -5190,7 +5191,8 @@ def shortened(text: str, room: int) -> str:
     cuts = [gap for gap in gaps if text.count("`", 0, gap) % 2 == 0]
     end = max(cuts, default=0)
     if NEGATIONS & content_words(PAUSE.split(text[end:])[0]):  # The first half of that clause could mislead.
-        end = max((bound.start() for bound in PAUSE.finditer(text, 0, end) if bound.start() in cuts), default=0)
+        pauses = (bound.start() for bound in PAUSE.finditer(text, SHORTEST_CLAUSE, end))
+        end = max(filter(cuts.__contains__, pauses), default=0)
     return text[:end].rstrip(" .,;:—-(") + "..." if end else ""
 
 
@@ -5463,8 +5465,6 @@ def drafted(store: Store, fixes: Sequence[Fix]) -> Draft:
     for fix in fixes:
         if isinstance(fix, Replace):
             draft.declared[fix.file] += fix.edits
-        elif isinstance(fix, Retire):
-            draft.declared[store.index_file] += wider_hook(store, fix)
     for file, edits in draft.declared.items():
         draft.edit(file, edits)
     for fix in fixes:
@@ -5475,15 +5475,6 @@ def drafted(store: Store, fixes: Sequence[Fix]) -> Draft:
         lines = "\n".join(fix.line for fix in same)
         draft.edit(store.index_file, [placed(draft.body(store.index_file), note_type, lines)])
     return draft
-
-
-def wider_hook(store: Store, fix: Retire) -> Iterator[Edit]:
-    """The index is always loaded, so what only the retired note's entry says passes to that of the kept note."""
-    retired, kept = (store.links.listed.get((store.index_file, file), []) for file in (fix.file, fix.into))
-    if retired and kept and kept[0].alone and kept[0].item.kind == "item":
-        said = plain_text(retired[0].hook)
-        if len(content_words(said) - content_words(store.index_markdown.text_of(kept[0].item))) >= FACT_WORDS:
-            yield Edit(kept[0].end, kept[0].end, f"; {said}" if kept[0].hook else f" — {said}")
 
 
 def merge_notes(draft: Draft, fix: Retire) -> None:
@@ -6136,9 +6127,12 @@ def orphan_fix(store: Store, note: Memory, action: Action) -> Fix | None:
     if old := renamed_entries(store).get(note.file):
         return Relink(store.index_file, [old], note.file)
     former, written = former_index(store).lines.get(note.file), store.world.repo.last_change(note.file)
-    if not former or former.text.endswith(".md)") or (written and "" < former.removal.day < written.day):
+    if not former:
         return AddLine(note.file, action.line)
-    return AddLine(note.file, former.text)
+    if says(f"{former.text} {action.line}", *OPEN_CUES):  # Such a line is taken out when it no longer holds.
+        return None
+    is_outdated = former.text.endswith(".md)") or (written and "" < former.removal.day < written.day)
+    return AddLine(note.file, action.line if is_outdated else former.text)
 
 
 @rule("index", WARNING, INDEX_CLEANUP, "Index it, or delete it if it is no longer wanted.")
@@ -7458,17 +7452,22 @@ def leftover(store: Store) -> Iterator[Finding]:
                 yield about(memory, f"It says {code(words, 120)}, and is untouched for {age:,} days.")
 
 
+def may_be_in_use(store: Store, note: Memory) -> bool:
+    referrers = (store.notes.get(origin) for origin, _ in store.links.referrers.get(note.file, ()))
+    return says(note.text, *OPEN_CUES) or any(referrer and referrer.is_advice for referrer in referrers)
+
+
 @rule("dates", INFO, PRUNE, "Archive it, or dismiss this if it is still needed.")
 def finished(store: Store) -> Iterator[Finding]:
     """A note is only a record of work that is over, with no open task, rule or lesson.
 
     The patch moves it to `archive/`, and mends the links to it and in it. There is none if it has any word for open
-    work, however long it is.
+    work, however long it is, or if a `user` or `feedback` note names it.
     """
     for memory in store.current:
         if memory.is_note and is_finished(memory):
             reasons = ", and ".join(sign.reason for sign in note_signs(memory))
-            fix = None if says(memory.text, *OPEN_CUES) else Move(memory.file, f"archive/{memory.file}")
+            fix = None if may_be_in_use(store, memory) else Move(memory.file, f"archive/{memory.file}")
             yield about(memory, f"It only records finished work: {reasons}.", fix=fix)
 
 
