@@ -3330,7 +3330,7 @@ def code_in_submodules(project: Repo) -> Iterator[Source]:
 
 
 def former_code(history: History, depths: list[int]) -> dict[str, list[Source]]:
-    """The older versions of each file that were the code at some depths of the history, oldest first.
+    """A few older versions of each file, of those that were the code at some depths of the history, oldest first.
 
     No file that has stayed the same can have lost a name.
     """
@@ -3350,6 +3350,18 @@ def former_code(history: History, depths: list[int]) -> dict[str, list[Source]]:
     return grouped(sources, attrgetter("path"))
 
 
+def code_at(history: History, wanted: Iterable[tuple[str, int]]) -> dict[tuple[str, int], Source]:
+    """Files as they were at depths of the history, if they have changed since."""
+    versions: dict[tuple[str, int], Version] = {}
+    for path, depth in sorted(set(wanted)):
+        changes = (commit for commit in reversed(history.commits[:depth]) if f"\0{path}\0" in commit.diff)
+        for commit in islice(changes, 1):
+            blobs = (blob for blob, changed in RAW_FORMER.findall(commit.diff) if changed == path)
+            versions.update(((path, depth), Version(commit, blob)) for blob in blobs)
+    contents = history.read(version.blob for version in versions.values())
+    return {at: Source(at[0], contents[blob], commit) for at, (commit, blob) in versions.items() if blob in contents}
+
+
 def dropped_names(olds: list[Source], now: bytes, symbols: set[bytes]) -> Iterator[tuple[Name, Source]]:
     """What the older versions of a file defined. Of symbols, only those asked for, in lines that went, are sought."""
     if kind_of_code(olds[0].path) != "symbol":
@@ -3357,8 +3369,9 @@ def dropped_names(olds: list[Source], now: bytes, symbols: set[bytes]) -> Iterat
         return
     newer = set(now.split(b"\n"))
     for old in reversed(olds):
-        lines = set(old.data.split(b"\n"))
-        went, newer = b"\n".join(lines - newer), lines
+        lines = list(filterfalse(newer.__contains__, old.data.split(b"\n")))
+        newer.update(lines)
+        went = b"\n".join(lines)
         for symbol in symbols.intersection(went.translate(NAME_BYTES).split()):
             if not has_word(now, symbol) and defines(went, symbol):
                 yield Name("symbol", symbol.decode()), old
@@ -6920,6 +6933,20 @@ def first_naming(mention: Mention, commits: list[Commit], versions: Sequence[Doc
     return max((commit.depth for commit in naming), default=commits[0].depth)
 
 
+def held_since(
+    history: History, since: dict[Mention, int], holders: dict[Name, Source]
+) -> Iterator[tuple[Mention, Source]]:
+    """The names that the code had at or after a depth. If the holder is older, its file is read as it was then."""
+    then = {mention: (holders[name_of(mention)].path, depth) for mention, depth in since.items()}
+    older = {mention for mention, depth in since.items() if holders[name_of(mention)].until.depth >= depth}
+    sources = code_at(history, map(then.__getitem__, older))
+    for mention in since:
+        if mention not in older:
+            yield mention, holders[name_of(mention)]
+        elif (source := sources.get(then[mention])) and not lacking([name_of(mention)], [source]):
+            yield mention, source
+
+
 def lost_names(store: Store, project: Repo, history: History) -> Iterator[tuple[Mention, Source]]:
     """Each name in guidance that went from the code after it was written, with the last version seen to have it."""
     written, citers = {}, defaultdict(list)
@@ -6936,11 +6963,9 @@ def lost_names(store: Store, project: Repo, history: History) -> Iterator[tuple[
     suspects = [same[0] for name in citers if name in holders for same in citers[name] if is_guidance(same, ANY_SIGN)]
     repo = store.world.repo
     versions = repo.versions({mention.memory.file: VERSIONS_READ[-1] for mention in suspects})
-    for mention in sorted(suspects, key=lambda mention: (mention.memory.file, mention.memory.line or 0, mention.start)):
-        holder = holders[name_of(mention)]
-        since = first_naming(mention, written[mention.memory], versions[mention.memory.file])
-        if holder.until.depth < since:
-            yield mention, holder
+    suspects.sort(key=lambda mention: (mention.memory.file, mention.memory.line or 0, mention.start))
+    since = {each: first_naming(each, written[each.memory], versions[each.memory.file]) for each in suspects}
+    yield from held_since(history, since, holders)
 
 
 @rule("paths", WARNING, STALE_REF, "Find what replaced it, or drop what the note says about it.", needs=a_project)
