@@ -2886,9 +2886,9 @@ FOLDER_SAMPLE = 12  # A folder went where most of this many of its files went.
 
 RAW_DIFF = (*GIT_DIFF, "-z", "--raw", "--no-renames", "--no-abbrev", "--no-color")
 # A merge has a mode, a blob and a letter for each parent, and lists only the files that differ from them all.
-RAW_DELETION = pattern(r" 000000 (\w+) [\w ]+ D+\0([^\0]+)")
+RAW_DELETION = pattern(r" 000000 ([0-9a-f]+) [^\0]+ D+\0([^\0]+)")
 RAW_ADDITION = pattern(r" (\w+) A+\0([^\0]+)")
-RAW_FORMER = pattern(r":100\d+ (?:\d{6} )+(\w+) [\w ]+ [DM]+\0([^\0]+)")
+RAW_FORMER = pattern(r":100[0-7]+ (?:[0-7]{6} )+([0-9a-f]+) [^\0]+ [DM]+\0([^\0]+)")
 SUBMODULES_CHANGED = "\0.gitmodules\0"  # What such a diff deletes may have moved to where it cannot be seen.
 
 
@@ -3252,8 +3252,10 @@ def kind_of_code(path: str) -> str:
 
 
 @lru_cache(maxsize=MAX_FILES)
-def may_define(path: str) -> bool:
-    return bool(kind_of_code(path)) and not TEST_FILE.search(path)
+def kind_defined(path: str) -> str:
+    """A name that only a test has is not the project's."""
+    kind = kind_of_code(path)
+    return kind if kind and not TEST_FILE.search(path) else ""
 
 
 def runnables(source: Source) -> set[Name]:
@@ -3329,7 +3331,7 @@ def code_in_submodules(project: Repo) -> Iterator[Source]:
         yield from (Source(paths[blob], data) for blob, data in history.read(paths).items())
 
 
-def former_code(history: History, depths: list[int]) -> dict[str, list[Source]]:
+def former_code(history: History, depths: list[int], kinds: Collection[str]) -> dict[str, list[Source]]:
     """A few older versions of each file, of those that were the code at some depths of the history, oldest first.
 
     No file that has stayed the same can have lost a name.
@@ -3338,7 +3340,7 @@ def former_code(history: History, depths: list[int]) -> dict[str, list[Source]]:
     for commit in history.commits[: depths[-1]]:
         period = bisect_right(depths, commit.depth)
         for blob, path in RAW_FORMER.findall(commit.diff):
-            if may_define(path):
+            if kind_defined(path) in kinds:
                 versions[path][period] = Version(commit, blob)
     chosen = []
     for path, by_period in versions.items():
@@ -4536,7 +4538,7 @@ def spelled(memory: Memory) -> str:
 
 def frames_of(text: str) -> list[frozenset[str]]:
     """What each sentence is about. "Use A for B" is about B, so that it meets "Use C for B"."""
-    return [frozenset(filterfalse(NOT_FRAME.__contains__, line.split())) for line in CHOICE.sub("", text).split("\n")]
+    return [frozenset(line.split()) - NOT_FRAME for line in CHOICE.sub("", text).split("\n")]
 
 
 class Corpus:
@@ -4658,12 +4660,11 @@ def echoes(frames: dict[Memory, array[int]]) -> dict[tuple[Memory, Memory], list
     places: dict[int, list[tuple[Memory, int]]] = defaultdict(list)
     found = defaultdict(list)
     for memory, hashes in frames.items():
-        for nth, frame in enumerate(hashes):
-            if frame in repeated:
-                for earlier, its_nth in places[frame]:
-                    if earlier is not memory:
-                        found[earlier, memory].append((its_nth, nth))
-                places[frame].append((memory, nth))
+        for nth, frame in compress(enumerate(hashes), map(repeated.__contains__, hashes)):
+            for earlier, its_nth in places[frame]:
+                if earlier is not memory:
+                    found[earlier, memory].append((its_nth, nth))
+            places[frame].append((memory, nth))
     return found
 
 
@@ -6227,9 +6228,8 @@ def judge_entry(store: Store, file: str, same: list[Entry], fate: Change | None,
     if entry.link.kind == "name" and not entry.listed:
         return finding._replace(step="Reword the sentence that names it.")
     if not fate and repo.last_change(file) and any(len(content_words(entry.hook)) >= FACT_WORDS for entry in same):
-        fix = Replace(
-            file, [unlinked(entry.link) for entry in same]
-        )  # Nobody deleted it, and the hook is all there is.
+        # Nobody deleted it, and the hook is all there is.
+        fix = Replace(file, [unlinked(entry.link) for entry in same])
         return finding._replace(fix=fix, step="Restore the file, or keep the entry's words without the link.")
     return finding._replace(fix=Relink(file, [entry.link for entry in same]))
 
@@ -6311,9 +6311,7 @@ def duplicate_entry(store: Store) -> Iterator[Finding]:
 STATUSES = {"unfinished": "not done", "finished": "done", "in use": "in use", "out of use": "out of use"}
 SUMMARY_LENGTH = 1000  # Characters of a hook or a description that are compared.
 CHECKOUT_SECONDS = 60  # Files whose times are this close were written by one checkout.
-SPARE_WORDS = (
-    2  # A hook may be replaced if it has no more words than this that the new one lacks, as "in progress" has.
-)
+SPARE_WORDS = 2  # A hook is replaced only if the new one lacks no more of its words, as of "in progress".
 COUNTED = pattern(
     r"(?:\b([a-z]{1,20})(?: is|:)? v?)?(?<![\w.#-])(\d[\d.,]{0,12})(?<=\d)(?![\d-])(?= ?([A-Za-z%]{0,20}))"
 )
@@ -6959,7 +6957,8 @@ def lost_names(store: Store, project: Repo, history: History) -> Iterator[tuple[
     if not written:
         return
     depths = sorted({commit.depth for commits in written.values() for commit in commits})
-    holders = vanished_names(project, former_code(history, depths), citers.keys() - store.world.users_commands)
+    sought = citers.keys() - store.world.users_commands
+    holders = vanished_names(project, former_code(history, depths, {name.kind for name in sought}), sought)
     suspects = [same[0] for name in citers if name in holders for same in citers[name] if is_guidance(same, ANY_SIGN)]
     repo = store.world.repo
     versions = repo.versions({mention.memory.file: VERSIONS_READ[-1] for mention in suspects})
