@@ -859,6 +859,7 @@ FRONT_OPEN = pattern(r"(?:\s|<!--(?:[^-]|-(?!->)){0,4000}-->){0,200}(?<![^\n])--
 FRONT_CLOSE = pattern(r"\n(?:---|\.\.\.)[ \t]*(?:\n|\Z)")
 FRONT_KEY = pattern(r"([ \t]*)[\"']?([\w-]{1,80})[\"']? ?:(?:[ \t]+(.*)|$)")
 QUOTED = pattern(r"""(?:"((?:[^"\\]|\\[0abtnvfre "/\\NLP_xuU])*)"|'((?:[^']|'')*)')(?:\s+#.*)?""")
+BADLY_QUOTED = pattern(r"""(["'])((?:(?!\1).)*(?:\1\w.*)?)\1""")  # Unlike `"a" or "b"`, its outer quotes are a pair.
 BLOCK_SCALAR = pattern(r"[|>][+\d-]{0,2}(?: |$)")
 NOT_PLAIN_STARTS = (*"@`%*,[]{}|>\"'", "- ", "? ")
 INVALID_VALUE = "is not valid YAML, so Claude Code may blank the frontmatter"
@@ -890,6 +891,8 @@ def parse_value(raw: str) -> tuple[str, str]:
         return raw[block.end() :], ""
     if raw[:1] + raw[-1:] in ("[]", "{}"):
         return raw, ""
+    if wrapped := BADLY_QUOTED.fullmatch(raw):
+        return wrapped[2], INVALID_VALUE
     if raw.startswith(NOT_PLAIN_STARTS) or ": " in raw.partition(" #")[0] + " ":
         return raw, INVALID_VALUE
     return raw, CUT_VALUE if " #" in raw else ""
@@ -1061,18 +1064,23 @@ CUES = {
         déplacé déplacée remplacé remplacée n'existe_plus eliminado eliminada eliminados borrado borrada renombrado
         movido movida ya_no removido removida removidos renomeado não_existe 删 刪 移除 废弃 廢棄 改名 重命名 已迁移
         迁移到 迁移至 不存在 没有了 取代 削除 廃止 삭제 제거 폐기 대체 통합됨 이전됨 이동됨 통합했 이전했 이동했""",
-    "denied": """no not never without create delete remove replaces e.g. such_as like planned was old legacy instead_of
-        kein keine nicht alte alten statt ancien ancienne sans antiguo antigua antigo antiga sin sem não
-        旧 旧的 例如 기존""",
+    "former": "old legacy before from was alt vorher ancien avant antes antiguo antigo 旧 原 以前 이전 기존",
+    "denied": """no not never without create recreate restore delete remove replaces e.g. such_as like planned was old
+        legacy instead_of kein keine nicht alte alten statt ancien ancienne sans antiguo antigua antigo antiga sin sem
+        não 旧 旧的 例如 기존""",
     "article": "a an new the separate",
     "happened": """was were had did added war waren wurde wurden hatte hatten était avait a_été fue fueron había
         foi foram
         了 曾 当时 した だった 했 됐 였 었""",
     "changes": "changes changed history änderungen modifications cambios mudanças 变更 改动 変更 변경",
     "delivered": "approved implemented behoben",
-    "future": "next roadmap planned pre_approved geplant prévu planeado planejado 计划 計畫 予定 예정 잔여 대기 미착수",
-    "lesson": """how_to_apply lesson lessons gotcha gotchas pitfall pitfalls waiting immer niemals lehre leçon leçons
-        toujours jamais lección siempre lição sempre nunca 教训 必须 不要 次回 教訓 必ず 다음 교훈 반드시 금지""",
+    "future": """next roadmap planned pre_approved tomorrow awaiting under_review in_review geplant prévu demain
+        planeado planejado 计划 計畫 明天 予定 예정 잔여 대기 미착수""",
+    "unsettled": """yet still need needs needed waiting follow_up known_issue doing hasn't haven't i_am i'm we_are we're
+        noch encore todavía ainda 还 まだ 아직""",
+    "lesson": """how_to_apply lesson lessons gotcha gotchas pitfall pitfalls waiting remember watch_out beware
+        from_now_on going_forward immer niemals lehre leçon leçons toujours jamais lección siempre lição sempre nunca
+        教训 必须 不要 次回 教訓 必ず 다음 교훈 반드시 금지""",
     "pointer": """see in read under at details notes more siehe voir dans ver en em 见 見 参照 참고 →""",
     "standing": "always standing must first current now open immer aktuell toujours siempre sempre всегда 当前 必ず",
     "pinned": "pinned critical urgent important wichtig kritisch importante 重要 必读 중요 필수 ⭐ ★ 📌 ⚠ 🚨 🔴 ❗ ⛔",
@@ -1501,6 +1509,8 @@ SETTING = pattern(
     r"(?i)\b(?:uses?|using|prefers?|via) \S+|\b(?:is|are) (?:`\S+|\S+(?<!ed|ly)(?<!ing)$)"
     r"|\b(?:in|on|to|with) (?:`|[a-z-]+-\d)\S*"
 )
+REASON = pattern(r",? (?:because|weil|parce que|porque) | [—–] (?!only |except |unless |but |if |when |for |[io]n )")
+SUBJECT_BEFORE_REASON = 3  # Fewer words before a dash are a label.
 LIST_LENGTH = 30  # The most sentences between an item and the heading that governs it.
 NEARLY_SAME_FRAME = 0.75  # The share of their words that two sentences need for one to deny the other.
 
@@ -1571,6 +1581,15 @@ class Sentences:
         for nth, line in enumerate(self.lines):
             if line and not line.startswith(("# ", "##")) and (sentence := self.at(nth)).says.frame:
                 yield sentence
+
+
+def without_reason(sentence: Sentence) -> Sentence:
+    """Two opposite rules rarely give the same reason."""
+    if not (reason := REASON.search(sentence.text)):
+        return sentence
+    text = sentence.text[: reason.start()]
+    says = parse_statement(text, sentence.says.negated and not parse_statement(sentence.text).negated)
+    return Sentence(sentence.offset, text, says) if len(says.frame) >= SUBJECT_BEFORE_REASON else sentence
 
 
 def diverge(one: frozenset[str], other: frozenset[str]) -> bool:
@@ -1827,9 +1846,14 @@ SCOPES = ("note", "section", "line")
 STAMP_SPACING = 500  # A log has a date, a commit or a pull request at least once in this many characters.
 FEW_STAMPS = 3  # Any note may have fewer.
 BRIEF_NOTE = 1000  # In fewer characters, a note that opens with its outcome has room for little else.
-OPEN_SPACING = 2000  # A log of finished work may use a word for open work once in this many characters.
+OPEN_SPACING = 2000  # A log of finished work may use a word for open work once in this many characters,
+HINT_SPACING = 500  # and hint at it once in this many.
 
 OPEN_CUES = ("not done", "open items", "future")
+NOTHING_OPEN = pattern(
+    r"(?i)\b(?:no(?:thing)? (?:remaining|outstanding|pending|open|next|follow)|next\.?js"
+    r"|(?:next|open|remaining|todo|follow)[\w -]{0,12}[*:\s]{2,6}(?:none|nothing)\b)"
+)
 OVER_CUES = ("done", "delivered", "changes", "happened")
 DATED_NAME = pattern(r"20\d\d[-_]?[01]\d")
 STAMP = pattern(
@@ -1837,7 +1861,15 @@ STAMP = pattern(
 )
 TITLE = pattern(r"(?im)^(?:#|\W{0,9}(?:status|statut|estado|stand|状态|状態|상태)\b).*")
 ARROW = pattern(f"[ *]*(?:→|->)[ *]*{HIDDEN}")
+# Words of removal tell what the code does, and not what became of it, in a condition, a passive or a relative clause.
+BEHAVIOUR = pattern(
+    r"(?i)\b(?:if|unless|whenever|when(?! we | it w)|so that) [^,\0]*(?:,|\Z)|\b(?:is|are|be) used to\b|\w-deleted\b"
+    r"|(?<=\w )(?<!should )(?:is|are|be|gets?) (?:\w+ly )?(?:deleted|removed|dropped|renamed|moved|replaced)\b"
+    r"|\b(?:that|which) replaced (?=\w)"
+)
 CLAUSE_BOUND = pattern(r"[.;|](?<!\.[a-zA-Z]\.) |[。；]")  # "e.g." ends no clause.
+ORDER = pattern(r"(?m)(?:^[-* ]*|\. )(?:Run|Use|Keep|Check|Avoid|Prefer|Make sure|Put|Call|Ask|Pick up) ")
+WHY = pattern(r"\W*Why\W*:")
 COMMAND = pattern(r"\[ \]|(?<![a-z,] )\b(?i:always|never|do not|don't)\b")  # A task, or a rule.
 
 
@@ -1845,10 +1877,11 @@ class Passage(NamedTuple):
     """What the signs read of one place in a memory. Code is hidden in all but `line`."""
 
     heading: str  # With the label that leads into the list, if the place is in one.
+    column: str  # The heading of its column, in a table.
     line: str
-    before: str  # In its clause.
+    before: str  # In its clause, however that is wrapped.
     after: str
-    sequel: str  # The next clause on the line.
+    sequel: str  # The next clause.
 
 
 class Sign(NamedTuple):
@@ -1869,6 +1902,10 @@ def is_stamped(note: Memory) -> bool:
     return len(list(islice(STAMP.finditer(note.text), needed))) == needed
 
 
+def is_said_to_be_gone(passage: Passage) -> bool:
+    return any(says(BEHAVIOUR.sub("", part), "gone") for part in (passage.before, passage.after, passage.sequel))
+
+
 SIGNS = (
     Sign("dated-name", "note", lambda n: DATED_NAME.search(n.file), 2, "its name has a date"),
     Sign("outcome", "note", opens_with_outcome, 1, "it opens by saying that work is done"),
@@ -1877,22 +1914,26 @@ SIGNS = (
     Sign("gone-heading", "section", lambda p: says(p.heading, "gone"), 4, "the heading says that things are gone"),
     Sign("dated-heading", "section", lambda p: STAMP.search(p.heading), 1, "the heading has a date or a commit"),
     Sign("done-heading", "section", lambda p: says(p.heading, *OVER_CUES), 2, "the heading tells of what was done"),
-    Sign("gone", "line", lambda p: says(f"{p.before} {p.after} {p.sequel}", "gone"), 3, "it is said to be gone"),
+    Sign("old-column", "line", lambda p: says(p.column, "gone", "former"), 3, "its column tells of what was"),
+    Sign("gone", "line", is_said_to_be_gone, 3, "it is said to be gone"),
     Sign("denied", "line", lambda p: last_meaning(p.before, ["denied"], "article"), 3, "it is old or an example"),
     Sign("arrow", "line", lambda p: ARROW.match(p.after), 3, "an arrow leads to what replaced it"),
+    Sign("why", "line", lambda p: WHY.match(p.line), 2, "it is the story behind a rule"),
     Sign("stamp", "line", lambda p: STAMP.search(p.line), 1, "the line has a date, a commit or a pull request"),
     Sign("past", "line", lambda p: says(f"{p.before} {p.after}", "happened"), 1, "the clause is in the past tense"),
 )
 
 
 def passage_at(markdown: Markdown, start: int, end: int) -> Passage:
-    before, after = around(markdown.prose, start, end)
+    prose, block = markdown.prose, markdown.blocks[markdown.block_at(start)]
+    before = prose[max(block.start, start - CONTEXT) : start].replace("\n", " ")
+    after = prose[end : min(block.end, end + CONTEXT)].replace("\n", " ")
     after, sequel, *_ = [*CLAUSE_BOUND.split(after.lstrip(HIDDEN)), ""]
-    before = CLAUSE_BOUND.split(before.rstrip(HIDDEN))[-1]
-    above = markdown.blocks[markdown.block_at(start)].parents
-    labels = [markdown.prose[block.start : block.end][-CONTEXT:] for block in above if block.kind == "label"]
-    heading = "\n".join([markdown.heading_above(start), *labels])
-    return Passage(heading, " ".join(around(markdown.text, start, end)), before, after, sequel)
+    above = {parent.kind: prose[parent.start : parent.end][-4 * CONTEXT :] for parent in block.parents}
+    column = "".join(above.get("header", "").split("|")[before.count("|") :][:1])
+    heading = f"{markdown.heading_above(start)}\n{above.get('label', '')[-CONTEXT:]}"
+    line = " ".join(around(markdown.text, start, end))
+    return Passage(heading, column, line, CLAUSE_BOUND.split(before.rstrip(HIDDEN))[-1], after, sequel)
 
 
 @lru_cache(maxsize=MAX_FILES)
@@ -1900,17 +1941,26 @@ def note_signs(note: Memory) -> tuple[Sign, ...]:
     return tuple(sign for sign in SIGNS if sign.scope == "note" and sign.test(note))
 
 
+def signs_at(note: Memory, span: tuple[int, int], scopes: Collection[str] = SCOPES) -> list[Sign]:
+    passage = passage_at(note.markdown, *span)
+    return [sign for sign in SIGNS if sign.scope != "note" and sign.scope in scopes and sign.test(passage)]
+
+
 def record_score(note: Memory, span: tuple[int, int] | None = None, scopes: Collection[str] = SCOPES) -> int:
     """How much a memory, or the place in it with this start and end, reads as a record: see RECORD."""
     signs = list(note_signs(note)) if "note" in scopes else []
     if span:
-        passage = passage_at(note.markdown, *span)
-        signs += [sign for sign in SIGNS if sign.scope != "note" and sign.scope in scopes and sign.test(passage)]
+        signs += signs_at(note, span, scopes)
     return sum(sign.weight for sign in signs)
 
 
 def is_record(note: Memory) -> bool:
     return record_score(note) >= RECORD
+
+
+def open_work(text: str, meanings: Sequence[str] = (*OPEN_CUES, "unsettled")) -> int:
+    """How often a text speaks of work that is still to do, or only hints at it."""
+    return times_said(NOTHING_OPEN.sub("", text), *meanings)
 
 
 def is_finished(note: Memory) -> bool:
@@ -1920,11 +1970,12 @@ def is_finished(note: Memory) -> bool:
     is_confirmed = len(note.text) < BRIEF_NOTE or says(stem(note.file), "done", "delivered")
     if not is_record(note) and not (is_confirmed and opens_with_outcome(note)):
         return False
-    if says(" . ".join([stem(note.file), note.description, *TITLE.findall(note.body)]), *OPEN_CUES):
+    if open_work(" . ".join([stem(note.file), note.description, *TITLE.findall(note.body)]), OPEN_CUES):
         return False
-    if says(note.text, "lesson") or times_said(note.text, *OPEN_CUES) * OPEN_SPACING > len(note.text):
+    if COMMAND.search(note.text) or says(note.text, "lesson"):
         return False
-    return not COMMAND.search(note.text)
+    tasks = open_work(note.text, OPEN_CUES) + len(ORDER.findall(note.text))
+    return max(tasks * OPEN_SPACING, open_work(note.text) * HINT_SPACING) <= len(note.text)
 
 
 # --- Mentions ---------------------------------------------------------------------------------------------------------
@@ -1935,16 +1986,17 @@ FILE_SUFFIXES = SCRIPT_SUFFIXES | word_set("""
     cpp hpp cs csproj java kt kts swift m scala dart ex exs lua r ipynb tf proto graphql gradle lock mk svg png pdf
 """)
 PATH_CHARACTERS = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_./-"
-PATH_END = pattern(r"(?a)/[\w.-]{1,80}\.[A-Za-z]\w{0,7}(?![\w/<{-]|\.\w)")  # A suffix tells it from "and/or".
+# A suffix or a closing slash tells it from "and/or".
+PATH_END = pattern(r"(?a)/[\w.-]{1,80}(?:\.[A-Za-z]\w{0,7}(?![\w/<{-]|\.\w)|/(?=[\s`,;)]|\.(?!\S)|\Z))")
 NOT_A_START = ("](", *"\\~$@:*>}%+")  # What follows these is a link's target, or only the end of something.
-ARGUMENT = pattern(r"(?a)(?<= )[\w-][\w.-]{0,80}\.[A-Za-z]\w{0,7}(?!\S)")  # In a command, a file needs no folder.
-RUNS_FILE = pattern(r"(?:python3?|node|deno|bun|tsx|ruby|perl|php|bash|sh|uv run|go run) ")
+ARGUMENT = pattern(r"(?a)(?<= )\w[\w.-]{0,80}(?:\.[A-Za-z]\w{0,7}|(?:/[\w-]{1,80})+)(?!\S)")
+COMMAND_LINE = pattern(r"(?!git |rm |mv |touch |mkdir )[a-z][\w.-]* ")
 OPTIONS = r"(?: (?:-[CFfw]|--(?:filter|prefix|cwd|dir|directory)|workspace) \S+| -(?![CFfw] )\S+| \w+=\S*){0,9}"
 BUILT_IN = r"(?:add|audit|exec|init|install|link|pack|publish|remove|run|update|upgrade|version)(?![\w:-])"
 # What comes before a script's name. Without `run`, the package manager's own commands come first.
 RUNS_SCRIPT = (
     rf"(?:npm|yarn|bun){OPTIONS} run(?:-script)?{OPTIONS} |npm (?=test\b)"
-    rf"|(?:pnpm|yarn|bun(?! test| build)){OPTIONS} (?!{BUILT_IN}|workspace )"
+    rf"|(?:pnpm|yarn|bun(?! test| build)){OPTIONS} (?!{BUILT_IN}|workspace )|\A(?=[a-z-]+:[a-z][a-z:-]*\Z)"
 )
 # Each gives one name, or several with spaces between them.
 RUNNERS = {
@@ -1955,6 +2007,8 @@ RUNNERS = {
 }
 # `name`, `Owner.name` or `<Name />`, and then perhaps `?`, `<T>` or `(a, b)`.
 REFERENCE = pattern(r"(?a)[@$<]?([A-Za-z_]\w*(?:(?:[.#]|::|->)\w+)*)(?:[?!]| ?/?>|<[\w, ]+>)?(?:\(.*\))?")
+# In a longer span: what is called, what is set at its start, an element, and what follows a file's name.
+NAME_IN_CODE = pattern(r"(?a)(?:\b(?=\w+\()|\A(?=\w+ ?=)|\A<|\.[a-z]{1,4}:)([A-Za-z_]\w*)")
 BLOCK_LINE = pattern(r"\n[ \t]*([^\s#][^\n#]{0,200})")  # Without its comment.
 COMPOUND = pattern(r"[a-z0-9][A-Z]|[A-Za-z0-9]_[A-Za-z0-9]")  # A name of one word is too common to be traced.
 
@@ -1986,7 +2040,7 @@ def path_mentions(memory: Memory) -> Iterator[Mention]:
             start = text.find(span, start)
             whole.add(start)
             yield Mention(memory, "span", span, start, start + len(span))
-        elif RUNS_FILE.match(span):
+        elif COMMAND_LINE.match(span):
             for match in ARGUMENT.finditer(text, start, text.find(span, start) + len(span)):
                 yield Mention(memory, "word", match[0], *match.span())
     for link in markdown.links:
@@ -2011,14 +2065,14 @@ def name_mentions(memory: Memory) -> Iterator[Mention]:
     """The identifiers in code spans, and the scripts, targets and slash commands there and in code blocks."""
     for start, span in memory.markdown.spans():
         end = start + len(span) + 2
-        reference = REFERENCE.fullmatch(span)
-        if not reference:
+        if reference := REFERENCE.fullmatch(span):
+            names = [] if is_file_name(span) else re.findall(r"\w+", reference[1])
+        else:
+            names = NAME_IN_CODE.findall(span)
             yield from command_mentions(memory, span, start, end)
-        elif span == f"{reference[1]}()" and reference[1].isalpha():
-            yield Mention(memory, "symbol", reference[1], start, end)
-        elif COMPOUND.search(span) and not is_file_name(span):
-            names = re.findall(r"\w+", reference[1])
-            yield from (Mention(memory, "symbol", name, start, end) for name in names if COMPOUND.search(name))
+        for name in names:
+            if COMPOUND.search(name) or span == f"{name}()":
+                yield Mention(memory, "symbol", name, start, end)
     for kind, start, end in memory.markdown.hidden:
         if kind == "block":
             for line in BLOCK_LINE.finditer(memory.markdown.text, start, end):
@@ -2029,8 +2083,10 @@ PLACES_READ = 20  # Of one note's mentions of one thing.
 
 
 def is_guidance(mentions: Sequence[Mention], head_start: int = 0) -> bool:
-    """Whether a memory presents something as current wherever it mentions it."""
-    return all(head_start + mention.score() < RECORD for mention in mentions[:PLACES_READ])
+    """Whether a memory first presents something as current, and nowhere says plainly that it is not."""
+    first, *later = sorted(mentions, key=attrgetter("start"))[:PLACES_READ]
+    signs = (sign for mention in later for sign in signs_at(mention.memory, (mention.start, mention.end)))
+    return head_start + first.score() < RECORD and all(sign.weight <= RECORD - head_start for sign in signs)
 
 
 # --- Typed entries ----------------------------------------------------------------------------------------------------
@@ -3215,7 +3271,7 @@ NPM_SCRIPTS = pattern(r'"scripts"\s*:\s*\{((?:[^"{}]|"(?:[^"\\]|\\.)*")*)')
 DECLARER = pattern(
     r"(?!(?:return|await|new|throw|import|from|use|if|else|case)\b)\w[\w<>\[\]?*&, ]* [*&$]?|func \(.*\) "
 )
-DECLARED = pattern(r" *(?:=(?!=)|:(?!:)|\(.*\{)")  # Or, with nothing before it, what follows.
+DECLARED = pattern(r" *(?:=(?!=)|:(?!:)|\([^(\n]*\)[^()=\n]*\{)")  # Or, with nothing before it, what follows.
 NAME_BYTES = bytes(byte if bytes([byte]).isalnum() or byte in b"_" else 32 for byte in range(256))
 
 
@@ -4490,6 +4546,10 @@ SUBJECT_WORDS = 4  # A later sentence needs this many to name its own subject, a
 PLACEHOLDER_USES = 3  # A short body that more memories have is a placeholder.
 NUMERAL = pattern(r" v?[0-9]\w*")
 CHOICE = pattern(r" (?:use|prefer) +\w+(?= +(?:for|to|in) )(?!.{0,99} (?:not|instead|rather) )")
+NO_SCOPE = singulars("""
+    notes facts misc other general rules settings config setup project reference feedback user memory updates details
+    decisions conventions learnings new old current latest
+""")
 SPLIT_SUFFIX = pattern(r"(?i)[_ .-](?:history|archive|details?|part[_ -]?\d+)$")
 
 
@@ -4631,6 +4691,23 @@ def are_two_things(one: Memory, other: Memory, series: Counter[str]) -> bool:
     return bool(ours & theirs) and diverge(ours & content_words(one.body), theirs & content_words(other.body))
 
 
+def label_words(memory: Memory, sentence: Sentence) -> frozenset[str]:
+    """The words of the nearest heading, label or item that governs a sentence."""
+    markdown = memory.markdown
+    labels = memory.section.splitlines() if memory.fact else []
+    labels += map(markdown.text_of, markdown.blocks[markdown.block_at(sentence.offset)].parents)
+    return content_words("".join(labels[-1:]))
+
+
+def have_two_scopes(one: Memory, other: Memory, clash: Clash) -> bool:
+    """Whether labels give two sentences subjects of their own, as "Unit tests" and "Browser tests" do."""
+    ours, theirs = label_words(one, clash.ours), label_words(other, clash.theirs)
+    idle = NO_SCOPE | NEGATIONS | clash.ours.says.frame
+    if not diverge(ours - idle, theirs - idle):
+        return False
+    return bool((ours & theirs) - idle) or (clash.how in ("value", "setting") and idle.isdisjoint(ours | theirs))
+
+
 def opens_with(memory: Memory, sentence: Sentence) -> bool:
     return sentence.text in memory.description or sentence.text in memory.untitled_body[: len(sentence.text) + 4]
 
@@ -4645,7 +4722,8 @@ def holds_now(memory: Memory, sentence: Sentence) -> bool:
 
 def clashes(ours: Iterable[Sentence], theirs: Iterable[Sentence]) -> Iterator[Clash]:
     """The sentences of two texts that disagree, leaving out whatever both say."""
-    sides = [{sentence.says: sentence for sentence in islice(side, SENTENCES_COMPARED)} for side in (ours, theirs)]
+    cut = (map(without_reason, islice(side, SENTENCES_COMPARED)) for side in (ours, theirs))
+    sides = [{sentence.says: sentence for sentence in side} for side in cut]
     shared = sides[0].keys() & sides[1].keys()
     for one, other in product(sides[0].values(), sides[1].values()):
         if one.says not in shared and other.says not in shared and (how := disagreement(one, other)):
@@ -4702,7 +4780,8 @@ def find_conflicts(corpus: Corpus, close: list[Pair], instructions: dict[Memory,
             has_subject = leads or pair.similarity >= SAME
         else:
             has_subject = leads or len(clash.ours.says.frame) >= SUBJECT_WORDS * (1 - pair.similarity)
-        if has_subject and holds_now(one, clash.ours) and holds_now(other, clash.theirs):
+        is_current = has_subject and holds_now(one, clash.ours) and holds_now(other, clash.theirs)
+        if is_current and not have_two_scopes(one, other, clash):
             yield pair._replace(kind="conflict", clash=clash)
 
 
@@ -5289,7 +5368,7 @@ def must_stay(store: Store, markdown: Markdown, blocks: list[Block], notes: list
     work = [note for note in notes if not note.is_advice and not note.retired]
     summaries = [markdown.text_of(block) for block in blocks if work or not notes]
     summaries += [f"{note.description} {note.meta.get('status', '')} {note.body[:CONTEXT]}" for note in work]
-    is_open = says(" ".join([labels, *summaries]), *OPEN_CUES) or "[ ]" in "".join(summaries)
+    is_open = open_work(" ".join([labels, *summaries])) > 0 or "[ ]" in "".join(summaries)
     is_stressed = says(labels, "in use", "standing", "pinned") or says(markdown.text_of(blocks[0]), "pinned")
     return is_open or is_stressed or not corrections(store).isdisjoint(notes)
 
@@ -6143,7 +6222,7 @@ def orphan_fix(store: Store, note: Memory, action: Action) -> Fix | None:
     former, written = former_index(store).lines.get(note.file), store.world.repo.last_change(note.file)
     if not former:
         return AddLine(note.file, action.line)
-    if says(f"{former.text} {action.line}", *OPEN_CUES):  # Such a line is taken out when it no longer holds.
+    if open_work(f"{former.text} {action.line}", OPEN_CUES):  # Such a line is taken out when it no longer holds.
         return None
     is_outdated = former.text.endswith(".md)") or (written and "" < former.removal.day < written.day)
     return AddLine(note.file, action.line if is_outdated else former.text)
@@ -6752,7 +6831,8 @@ def paths_in(store: Store, project: Repo, memory: Memory) -> Iterator[Mention]:
     for mention in path_mentions(memory):
         token = mention.token
         if mention.kind == "link":
-            token = "" if token.lower().endswith(".md") else project_path(store.world, memory.file, token)
+            is_of_store = token.lower().endswith(".md") or store.world.repo.events.get(link_path(memory.file, token))
+            token = "" if is_of_store else project_path(store.world, memory.file, token) or token
         if path := repo_path(token, project):
             yield mention._replace(path=path)
 
@@ -6837,7 +6917,7 @@ def new_path_fix(store: Store, project: Repo, mention: Mention, fate: Change) ->
     """Use a path's new name wherever a note has the old one. A link's label changes only with its target."""
     now = fate.new_path
     has_new_job = fate.likeness < SAME_FILE and posixpath.basename(now) != posixpath.basename(mention.path)
-    if not mention.memory.is_note or has_new_job:
+    if not mention.memory.is_note or has_new_job or holds(mention.memory.text, now):  # It may contrast the two.
         return None
     file, edits = mention.memory.file, list[Edit]()
     markdown = store.markdown(file)
@@ -7122,6 +7202,15 @@ def merges(store: Store) -> list[Merge]:
     return list(found.values())
 
 
+def facts_in_notes(store: Store) -> Iterator[tuple[Memory, Memory]]:
+    """Each fact in the index that is, word for word, all that a note says."""
+    facts = {tuple(wording(fact.text).split()): fact for fact in inline_facts(store)}
+    for note in store.current:
+        is_brief = facts and len(note.text) - note.body_start < BRIEF_NOTE
+        if is_brief and (fact := facts.get(tuple(wording(note.untitled_body).split()))):
+            yield fact, note
+
+
 @rule("duplicates", WARNING, MERGE, "Merge them, or dismiss this if the split is deliberate.")
 def duplicate(store: Store) -> Iterator[Finding | Unchecked]:
     """Two memories say the same, one contains the other, or one says that it replaces the other.
@@ -7129,8 +7218,8 @@ def duplicate(store: Store) -> Iterator[Finding | Unchecked]:
     Likeness is by shared words, the rarer the weightier, in any script. `X` beside `X_history`, `X_archive` or
     `X_detail`, a numbered series and archived notes are not duplicates. The note to keep is the one that is guidance,
     indexed and within what recall shows. The patch moves what only the other says into it, word for word, and repoints
-    the links; there is none if the other is much longer. A line that the index repeats counts too, and with --all a
-    note that several stores hold.
+    the links; there is none if the other is much longer. A line of the index that repeats another or a note counts
+    too, and with --all a note that several stores hold.
     """
     for merge in merges(store):
         retired, kept, fix = merge.retired, merge.kept, merge_fix(store, merge)
@@ -7142,6 +7231,9 @@ def duplicate(store: Store) -> Iterator[Finding | Unchecked]:
             first, again = sorted(pair.members, key=attrgetter("line"))
             message = f"Line {first.line} says this already: {code(again.fact, 120)}"
             yield about(again, message, step="Keep one of them.", identity=identity_of(first, again))
+    for fact, note in facts_in_notes(store):
+        message = f"{code(note.file)} says this already: {code(fact.fact, 120)}"
+        yield about(fact, message, related=[note.key], step="Keep one of them.", identity=identity_of(fact, note))
     for file, others in store.repeats.items():
         message = f"The same note is in {listing(others)}."
         step = "If it holds everywhere, move it to your own CLAUDE.md."
@@ -7465,20 +7557,21 @@ def says_in_progress(memory: Memory, hooks: list[str]) -> str:
 def leftover(store: Store) -> Iterator[Finding]:
     """Work in progress has been untouched for `--stale-days`.
 
-    It must call itself that at its start, in its status, in its description or in its hook. Notes of the types `user`
-    and `feedback` only talk about such work, and are left alone.
+    It must call itself that at its start, in its status, in its description or in its hook. A fact in the index is as
+    old as the index. Notes of the types `user` and `feedback` only talk about such work, and are left alone.
     """
-    for memory in store.current:
+    for memory in [*store.current, *inline_facts(store)]:
         age = store.age(memory)
         if age > store.settings.stale_days and not memory.is_advice and not memory.pinned:
             hooks = [entry.hook for entry in store.links.listed.get((store.index_file, memory.key), ())]
             if words := says_in_progress(memory, hooks):
-                yield about(memory, f"It says {code(words, 120)}, and is untouched for {age:,} days.")
+                message = f"It says {code(words, 120)}, and is untouched for {age:,} days."
+                yield about(memory, message, identity=[memory.file, *identity_of(memory)])
 
 
 def may_be_in_use(store: Store, note: Memory) -> bool:
     referrers = (store.notes.get(origin) for origin, _ in store.links.referrers.get(note.file, ()))
-    return says(note.text, *OPEN_CUES) or any(referrer and referrer.is_advice for referrer in referrers)
+    return open_work(note.text) > 0 or any(referrer and referrer.is_advice for referrer in referrers)
 
 
 @rule("dates", INFO, PRUNE, "Archive it, or dismiss this if it is still needed.")
