@@ -687,6 +687,7 @@ LINE = pattern(
 )
 BOLD_LINE = pattern(r"\W{0,4}(?:\*\*[^*]+\*\*|__[^_]+__)\W{0,3}")
 CAPTION = pattern(r"[^\n\0.!?。\[]{1,60}\n\n? {0,3}(?:[-*+•]|\d{1,9}[.)])[ \t]")  # A few words above a list.
+LEAD_IN = pattern(r"[^\n\0]{1,100}\n\n? {0,3}(?:(?:[-*+•]|\d{1,9}[.)])[ \t]|\0)")  # A sentence above a list or code.
 FOOTNOTE = pattern(r"(?m)^ {0,3}\[\^([^\[\]\n]{1,99})\]:")
 GOVERNING = ("title", "heading", "label", "header", "item")
 TABLE_RULE = pattern(r"\|[ :|-]+$")
@@ -695,7 +696,8 @@ BARE_ENTRY = pattern(r"[^\w\n]{0,6}(?:\[|@|[\w./-]+\.md\b)")
 FORBIDS = pattern(r"(?i)\b(?:never|not?|don.t|avoid|nie|nicht|jamais|nunca|não)\b|不|禁|금지")
 MERGED = pattern(r"(?:Superseded text, m|M)erged from ")
 CONFLICT_MARKERS = pattern(r"(?m)^(?:<{7}|>{7})(?: |$)")
-LABEL_RANK, ITEM_RANK = 7, 9  # Headings rank by their level, then come labels, table headers, and items by indent.
+# Headings rank by their level. Then come labels, lead-ins and table headers, and items by their indent.
+LABEL_RANK, LEAD_RANK, ITEM_RANK = 7, 8, 9
 
 
 class Outline:
@@ -715,7 +717,7 @@ class Outline:
             kind, rank = self.classify(line)
             if kind != "item" and self.blocks and (longer := self.continued_as(line, kind)):
                 last = self.blocks.pop()
-                rank = {"label": LABEL_RANK, "header": LABEL_RANK + 1}.get(longer, last.rank)
+                rank = {"label": LABEL_RANK, "header": LEAD_RANK}.get(longer, last.rank)
                 self.add(last.start, line.end(), longer, rank)
             else:
                 self.add(*line.span(), kind, rank)
@@ -730,11 +732,12 @@ class Outline:
         if words.rstrip("*_ ").endswith((":", "：")) or BOLD_LINE.fullmatch(words):
             return "label", LABEL_RANK
         follows_list = self.blocks and self.blocks[-1].kind in ("item", "row")
-        ends_label = follows_list or self.may_introduce(line.start("words"))
-        return "text", LABEL_RANK if ends_label and not words.startswith(HIDDEN) else ITEM_RANK
+        if words.startswith(HIDDEN):
+            return "text", ITEM_RANK
+        return "text", LABEL_RANK if follows_list or self.is_caption(line.start("words")) else LEAD_RANK
 
-    def may_introduce(self, start: int) -> bool:
-        """Whether a text that is no label may yet govern a list below it."""
+    def is_caption(self, start: int) -> bool:
+        """Whether a text that is no label may yet take the place of one."""
         return self.text.startswith("**", start) or bool(CAPTION.match(self.text, start))
 
     def continued_as(self, line: re.Match[str], kind: str) -> str:
@@ -759,7 +762,8 @@ class Outline:
         parents: tuple[Block, ...] = ()
         if self.blocks:
             last = self.blocks[-1]
-            introduces = last.kind == "text" and kind == "item" and self.may_introduce(last.start)
+            is_led = last.kind == "text" and (kind == "item" or self.text.startswith(HIDDEN, start))
+            introduces = is_led and (self.is_caption(last.start) or LEAD_IN.match(self.text, last.start))
             governs = last.rank < rank and (introduces or last.kind in GOVERNING) and len(last.parents) < MAX_DEPTH
             parents = (*last.parents, last) if governs else last.parents
         while parents and (parents[-1].rank >= rank or (parents[-1].kind == "header" and kind != "row")):
@@ -1221,8 +1225,8 @@ PLACEHOLDER = pattern(r"example|x{5}|\*{3}|\.\.\.|your|change_?me|placeholder|re
 
 SECRET_WORDS = sorted(
     word_set("""
-    key token pass pwd secret credential bearer authorization schlüssel kennwort clé jeton clave chave senha contraseña
-    密码 密碼 密钥 密鑰 令牌 パスワード トークン キー 비밀번호 토큰 키
+    key token pass pwd pw secret credential bearer authorization schlüssel kennwort clé jeton clave chave senha
+    contraseña 密码 密碼 密钥 密鑰 令牌 パスワード トークン キー 비밀번호 토큰 키
 """)
 )
 SECRET_NAME = (
@@ -1231,6 +1235,7 @@ SECRET_NAME = (
 NAME_TO_VALUE = (
     r"""(?:[_-]\w{1,30})?["'`*\]]{0,3}"""  # The rest of the name,
     r"(?: ?[(（][^()\n]{1,40}[)）]| (?:for|für|pour|para|de|do)(?: [\w-]{1,20}){1,3}?)?"  # what it is for,
+    r"(?:: ?&?str(?:ing)?(?= ?=)| --(?:body|value))?"  # its type or the option that sets it,
     r"""(?:```\w{1,12}\n|[\s"'`*:=：|>→—–是为は는은]|(?<=["']),|value(?=:)"""  # and what links them.
     r"|(?:-|is|ist|est|es|é|basic) ){1,24}"
     r"(?:(?<!\w )|(?<= is )|(?=\S{16}))\(?"  # In running words, only a long value counts.
@@ -1248,7 +1253,9 @@ AFTER_ADDRESS = r"@[\w.-]{3,60}[`*]{0,2} / [`*]{0,2}"  # As the second half of a
 VALUE = r"(?P<value>(?:(?!&[a-z_]{2,30}=)[!#-&(-\[\]-_a-~]){7,300}[a-z0-9!#$%+/=?@^_~-])"
 SECRET_PLACES = (
     SecretForm(
-        "a password in a URL", ["://"], pattern(r"://[^\s/:@]{0,80}:(?!\d{2,5}/)([^\s@]{6,200})@(?!localhost|127\.)")
+        "a password in a URL",
+        ["://"],
+        pattern(r"://[^\s/:@]{0,80}:(?!\d{2,5}/)((?:[^\s@]|@(?=[^\s/]{0,99}@)){6,200})@(?!localhost|127\.|[^\s/]*@)"),
     ),
     SecretForm("a password or key", SECRET_WORDS, pattern(rf"{SECRET_NAME}(?=(?:{NAME_TO_VALUE}|{FAR_VALUE}){VALUE})")),
     SecretForm("a password or key", ["@"], pattern(AFTER_ADDRESS + VALUE)),
@@ -1257,7 +1264,7 @@ SECRET_PLACES = (
         "a password or key", ["identified ", "cookie:", "redis-cli", "login", "credentials"], pattern(ANNOUNCER + VALUE)
     ),
 )
-TABLE = pattern(r"\|\n *\|[ :|-]+(?P<rows>(?:\n *\|.*)+)")  # From the end of its headings.
+TABLE = pattern(r"\n[ :-]*\|[ :|-]+(?P<rows>(?:\n[^|\n]*\|.*)+)")  # From the end of its headings.
 SECRET_HEADING = pattern(rf"{SECRET_NAME}(?: value| \(.*)?\W*\Z")
 NAME_LENGTH = 40  # Characters before a value that are read as its name.
 HARMLESS_NAME = pattern(
@@ -1305,10 +1312,10 @@ def telling_places(lowered: str) -> Iterator[Secret]:
     for place in SECRET_PLACES:
         yield from place.find(lowered, lowered)
     for table in TABLE.finditer(lowered):
-        headings = around(lowered, table.start(), table.end())[0].split("|")[1:]
+        headings = around(lowered, table.start(), table.end())[0].lstrip().removeprefix("|").split("|")
         for column, heading in enumerate(headings):
             if SECRET_HEADING.search(heading) and not HARMLESS_NAME.search(heading):
-                cell = re.compile(rf"""\n *(?:\|[^|\n]*){{{column}}}\|[ "'`*]{{0,5}}{VALUE}""")
+                cell = re.compile(rf"""\n *(?:\||(?![ |]))(?:[^|\n]*\|){{{column}}}[ "'`*]{{0,5}}{VALUE}""")
                 for match in cell.finditer(lowered, *table.span("rows")):
                     yield Secret("a password or key", *match.span("value"))
 
@@ -1344,6 +1351,7 @@ def find_hidden_text(text: str) -> Iterator[tuple[int, int]]:
 
 UNPRINTABLE = pattern("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\U000e0000-\U000e007f]")
 PIECE = 8  # This many characters of a secret give part of it away, as when a quotation is cut short.
+LONG_WORD = pattern(rf"\S{{{PIECE},}}")
 
 
 def mask_secrets(text: str) -> str:
@@ -1366,10 +1374,11 @@ class Mask:
     def __call__(self, text: str) -> str:
         if not self.hides(text):
             return text
-        return re.sub(rf"\S{{{PIECE},}}", self.masked_word, text)
+        return LONG_WORD.sub(self.masked_word, text)
 
     def hides(self, text: str) -> bool:
-        return any(map(text.lower().__contains__, self.pieces))
+        words = set(LONG_WORD.findall(text.lower())) if self.pieces else ()
+        return any(word[at : at + PIECE] in self.pieces for word in words for at in range(len(word) - PIECE + 1))
 
     def masked_word(self, match: re.Match[str]) -> str:
         word, shown = match[0], list(match[0])
@@ -1809,9 +1818,10 @@ def why_unlisted(note: Memory) -> str:
     return note.retired and f"it is {note.retired}"
 
 
-# What Dropbox, Syncthing, Nextcloud, rclone, Synology and git's merge tools add to a name,
+# What Dropbox, Syncthing, Nextcloud, pCloud, rclone, Synology and git's merge tools add to a name,
 CONFLICT_MARK = pattern(
-    r"(?i) ?\([^()]*(?:[ck]onfli[ck]?t|冲突|衝突|競合|충돌|конфликт)[^()]*\)|[._-](?:sync-)?conflict(?:ed)?-\d[\w-]*"
+    r"(?i) ?[(\[][^()]*(?:[ck]onfli[ck]?t|冲突|衝突|競合|충돌|конфликт)[^()]*[)\]]"
+    r"|[._-](?:sync-)?conflict(?:ed)?-\d[\w-]*"
     r"|_(?-i:BACKUP|BASE|LOCAL|REMOTE)_\d+|\.conflict(?:ed)?\d*(?=\.md$)|_[^_/]+_\w{3}-[\d-]{9,}_\w*conflict(?:_\d+)?"
 )
 # and what iCloud, OneDrive and file managers do. These count only if the name without them is a note's.
@@ -2892,6 +2902,9 @@ class Git:
         """Every Markdown file that any commit of any branch has had; None if they cannot all be read."""
         if self.state == "empty":
             return set()
+        fetched = self.run("config", "--get-regexp", r"^remote\..*\.fetch$")
+        if fetched and b"*" not in fetched:  # The clone has only one branch.
+            return None
         every = ("--all", "--reflog", "--full-history", "-m", "--root", f"--max-count={MAX_COMMITS}", "--format=%x01")
         output = self.run("log", *every, *GIT_DIFF, "--no-renames", "--name-only", "-z", "--", ":(icase)*.md")
         if output is None or self.state != "whole" or output.count(b"\x01") >= MAX_COMMITS:
@@ -3499,13 +3512,18 @@ def has_notes(folder: str) -> bool:
         return os.path.isdir(folder)
 
 
+def worktree_slug(root: str) -> str:
+    """What the slug of each worktree that Claude Code makes starts with."""
+    return slug(os.path.join(root, ".claude", "worktrees", ""))
+
+
 def worktree_stores(root: str) -> list[str]:
     """The profile stores that some versions of Claude Code gave to this project's worktrees."""
     main_folder = main_checkout(root)
     records = children(os.path.join(main_folder, ".git", "worktrees"))
     pointers = (os.path.join(record, read_document(os.path.join(record, "gitdir")).text.strip()) for record in records)
     slugs = {slug(os.path.dirname(real(pointer))) for pointer in pointers}
-    own = slug(os.path.join(main_folder, ".claude", "worktrees", ""))
+    own = worktree_slug(main_folder)
     projects = children(os.path.join(config_folder(), "projects"))
     found = (path for path in projects if os.path.basename(path) in slugs or os.path.basename(path).startswith(own))
     return [real(store) for path in found if has_notes(store := os.path.join(path, "memory"))]
@@ -3933,6 +3951,9 @@ def outside_references(world: World) -> Iterator[tuple[str, str]]:
             yield relative(os.path.realpath(source.path), world.place.folder)[:-1], source.name
         else:
             yield from ((file, source.name) for file in named_in(world, source.document.text))
+    if project := world.project:  # Claude Code loads these when it works in their folders.
+        for path, text in project.texts(world.place.folder, "/CLAUDE.md"):
+            yield from ((file, relative(path, project.top)[:-1]) for file in named_in(world, text))
 
 
 def named_in(world: World, text: str) -> Iterator[str]:
@@ -3983,6 +4004,10 @@ def other_project(world: World) -> str:
         if isinstance(everyones, str) and real(everyones) == profile:
             return "every project, by your own `autoMemoryDirectory`"
     own, name = main_checkout(root), os.path.basename(os.path.dirname(profile))
+    projects = children(os.path.join(config_folder(), "projects"))
+    linked = (os.path.basename(project) for project in projects if real(os.path.join(project, "memory")) == profile)
+    if len(owners := [owner for owner in linked if not owner.startswith(worktree_slug(own))]) > 1:
+        return listing(owner for owner in owners if owner != slug(own))
     if name.lower() != slug(own).lower():
         return ""
     users = recorded_projects(profile) or folders_with_slug(name)
@@ -4149,6 +4174,10 @@ class Store:
         return Store(World(Place(self.place.profile, "", "profile"), use_git=False), self.settings, self.world.profile)
 
     @cached_property
+    def attachment_texts(self) -> dict[str, str]:
+        return self.world.attachment_texts()
+
+    @cached_property
     def dismissals(self) -> Dismissals:
         return Dismissals(self.world.ignore_file.text)
 
@@ -4204,7 +4233,7 @@ def inline_text(store: Store) -> list[Memory]:
 def file_texts(store: Store) -> dict[str, str]:
     """The text of each file of the store, be it a note or not."""
     texts = {file: store.documents[file].text for file in store.files}
-    return texts if store.whole else texts | store.world.attachment_texts()
+    return texts if store.whole else texts | store.attachment_texts
 
 
 def conflict_marker(store: Store, file: str) -> re.Match[str] | None:
@@ -4224,13 +4253,14 @@ def secrets_in(store: Store) -> list[tuple[str, Markdown, Secret]]:
 
 @shared
 def mask_for(*stores: Store) -> Mask:
-    """What hides the secrets of some stores and of their twins, in their files and in the names of those."""
+    """What hides the secrets of some stores and of their twins: in their files, beside those, and in their names."""
     everywhere = [*stores, *(store.twin for store in stores if store.twin)]
     values = [
         markdown.text[found.start : found.end] for store in everywhere for _, markdown, found in secrets_in(store)
     ]
-    names = "\n".join(file for store in everywhere for file in store.documents)
-    return Mask(values + [names[start:end] for _, start, end in find_secrets(names)])
+    texts = ["\n".join(file for store in everywhere for file in store.documents)]
+    texts += (store.documents[file].text for store in stores for file in set(store.page_files).difference(store.files))
+    return Mask(values + [text[start:end] for text in texts for _, start, end in find_secrets(text)])
 
 
 # --- Links ------------------------------------------------------------------------------------------------------------
@@ -5115,7 +5145,9 @@ def excerpt_of(markdown: Markdown, blocks: Iterable[Block]) -> str:
     last = Block(0, 0, "", 0, ())
     for block in blocks:
         new = [*(parent for parent in block.parents if parent not in context and parent.kind != "title"), block]
-        if new[0].rank > LABEL_RANK and any(b.rank == LABEL_RANK and b not in block.parents for b in context):
+        labels = (b for b in context if b.kind in ("label", "text") and b not in block.parents)
+        follows = markdown.block_at(new[0].start - 1) == markdown.block_at(last.start)
+        if not follows and any(label.rank < min(new[0].rank, ITEM_RANK) for label in labels):
             parts.append("\n---\n")  # The last label no longer holds.
         for part in new:
             is_next_item = part.kind in ("item", "row") and last.kind in ("item", "row", "header")
@@ -5177,7 +5209,7 @@ def is_only_entries(markdown: Markdown, nth: int, entries: list[Entry]) -> bool:
     if block.kind == "row":
         return True
     has_lead = any(map(str.isalpha, markdown.text[block.start : entries[0].start]))
-    is_paragraph = block.kind != "item" and markdown.text_of(block).count("\n") > 1
+    is_paragraph = ("\n\n" if block.kind == "item" else "\n") in markdown.text_of(block).rstrip()
     return not has_lead and not is_paragraph and not any(family(markdown, nth))
 
 
@@ -5289,15 +5321,23 @@ def shortened(text: str, room: int) -> str:
     return text[:end].rstrip(" .,;:—-(") + "..." if end else ""
 
 
+def turning_labels(markdown: Markdown, block: Block) -> list[str]:
+    """The labels above a block that forbid it, or say that it no longer holds."""
+    labels = (markdown.text_of(parent).strip("#*_:=- \n") for parent in block.parents if parent.kind != "title")
+    return [label for label in labels if FORBIDS.search(label) or says(label, "gone")]
+
+
 def draft_hook(note: Memory, room: int) -> str:
-    """The description, else the first sentence."""
+    """The description, else the first sentence, after any label that turns its meaning."""
     if note.description:
         return shortened(plain_text(note.description), room)
     markdown = Markdown(note.markdown.without("comment", "block")[:LONGEST_VALUE])
-    texts = (markdown.text_of(block) for block in markdown.blocks if block.kind in ("text", "item"))
-    first = next((text for text in texts if re.search(r"\w", text)), "")
-    sentence = re.split(r"(?<=[.!?]) (?=[A-Z])|(?<=。)", " ".join(first.split()))[0]
-    return shortened(plain_text(re.sub(r"^(?:[-*+>]|\d+[.)]) ", "", sentence)), room)
+    for block in markdown.blocks:
+        text = " ".join(markdown.text_of(block).split())
+        if block.kind in ("text", "item") and re.search(r"\w", text):
+            sentence = re.sub(r"^(?:[-*+>]|\d+[.)]) ", "", re.split(r"(?<=[.!?]) (?=[A-Z])|(?<=。)", text)[0])
+            return shortened(plain_text(": ".join([*turning_labels(markdown, block), sentence])), room)
+    return ""
 
 
 def draft_title(note: Memory) -> str:
@@ -5578,6 +5618,8 @@ def merge_notes(draft: Draft, fix: Retire) -> None:
     moved = excerpt_of(body, only_in(body, kept))
     if twice := set(FOOTNOTE.findall(moved)) & set(FOOTNOTE.findall(known)):
         raise Refusal(f"both notes have a footnote {code(min(twice))}")
+    if moved.count("<details") != moved.count("</details"):
+        raise Refusal("only a part of a `<details>` block would move")
     summaries = [body.text_of(block).strip("#=\n ") for block in body.blocks if block.kind == "title"]
     summaries += [meta.get("description", ""), meta["name"] if " " in meta.get("name", "") else ""]
     for file in store.links.entries:
@@ -5710,15 +5752,38 @@ def names_in_project(world: World) -> dict[str, str]:
     return dict(project_references(world)) | names_in_instructions(world)
 
 
+@shared
+def bare_names(store: Store) -> dict[str, list[str]]:
+    """The notes that give each name of several words as code, or in a key of their own such as `related`."""
+    found = defaultdict(list)
+    for note in store.notes.values():
+        names = [span for _, span in note.markdown.spans()]
+        values = (value for key, value in note.meta.items() if key not in NOT_CONTENT_KEYS and "[[" not in value)
+        for name in chain(names, *(re.split(r"""[\[\]"', ]+""", value) for value in values)):
+            if "_" in name or "-" in name:
+                found[name].append(note.file)
+    return found
+
+
+def check_removal(draft: Draft, file: str) -> None:
+    """A note must stay if something leads to it that no patch can mend."""
+    store, home = draft.store, draft.homes[file]
+    aliases = (alias for alias, own in store.links.aliases.items() if own == file)
+    namers = bare_names(store).get(stem(file), []) if stem(home) != stem(file) else []
+    others = (namer for namer in namers if namer not in (file, home))
+    if outside := next(chain(aliases, others), None) or names_in_project(store.world).get(file):
+        raise Refusal(f"{code(outside)} leads to {code(file)}; change that first")
+    if file in store.links.sub_indexes:
+        raise Refusal(f"{code(file)} lists other notes; move its entries first")
+    if unread := next(filter(is_note_path, store.world.left_out), None):  # A path out of the store is no note's.
+        raise Refusal(f"{code(unread)} is not on this disk, and may link to {code(file)}")
+
+
 def check_links(draft: Draft, parts: list[Revision], after: Store) -> None:
     """Nothing that reached a note may dangle, in the store or outside it."""
     store = draft.store
     for file in draft.homes:
-        aliases = (alias for alias, own in store.links.aliases.items() if own == file)
-        if outside := next(aliases, None) or names_in_project(store.world).get(file):
-            raise Refusal(f"{code(outside)} leads to {code(file)}; change that first")
-        if file in store.links.sub_indexes:
-            raise Refusal(f"{code(file)} lists other notes; move its entries first")
+        check_removal(draft, file)
         for origin in {origin for origin, _ in store.links.referrers.get(file, ())} - draft.changed.keys():
             links = [*links_by_note(store, origin).get(file, ()), *relation_links(store.notes.get(origin))]
             if any(store.links.resolve(origin, link) and not after.links.resolve(origin, link) for link in links):
@@ -5865,10 +5930,12 @@ NO_ROOM = "the index has no room: the line would not load, or would push another
 SHORT_BODY = 40  # Characters. Different notes may well have so short a body in common, such as "See the wiki."
 BANNER_LINES = 8  # At the top of an index, where it may say that it is no longer kept.
 RETIRED_INDEX = pattern(
-    rf"(?im)^(?:# (?:.*[—–:(\[-] ?)?|[>*_ ⚠️]*(?:status\W{{1,6}})?){RETIRED_WORDS}"
+    rf"(?im)^(?:# (?:.*[—–:(\[-] ?)?|(?:<!--|[>*_ ⚠️])*(?:status\W{{1,6}})?){RETIRED_WORDS}"
     r"(?:\W*$|\W*[.!*]|\W+(?:on|by|since|\d))"
     r"|this (?:file|index|store|folder|directory|memory)\b[^.\n]{0,30}\b"
     r"(?:no longer|retired|deprecated|obsolete|superseded|frozen|has moved|is (?:auto-?)?generated)[^.\n]*"
+    r"|\b(?:retired|deprecated|archived|froze) this (?:file|index|store|folder)|^\W*moved to\b.*"
+    r"|(?:not|n['’]t) (?:write|add) here|nicht mehr (?:verwendet|benutzt|gepflegt)|n['’]est plus (?:utilisé|maintenu)"
     r"|^\W*(?:auto-?)?generated (?:by|from|file)\b[^.\n]*"
 )
 
@@ -5959,8 +6026,11 @@ def texts_in_git(store: Store) -> set[str]:
 
 
 def why_index_is_retired(store: Store) -> str:
-    opening = "\n".join(store.index.text.strip().split("\n")[:BANNER_LINES])
-    if banner := RETIRED_INDEX.search(re.sub(r"(?m)^[-*+|] .*|\n##[\s\S]*", "", opening)):
+    """It may say so above its first section, or in its last line if a rule or a blank line sets that apart."""
+    text = store.index.text.strip()
+    opening = "\n".join(text.split("\n")[:BANNER_LINES]).partition("\n##")[0]
+    footer = "".join(re.findall(r"\n(?:---+)?\n(.*\bthis (?:index|file)\b.*)\Z", text[-CONTEXT:], re.IGNORECASE))
+    if banner := RETIRED_INDEX.search(re.sub(r"(?m)^[-*+|] .*", "", f"{opening}\n{footer}")):
         return f"the index says {code(banner[0].lstrip('# '), 80)}"
     return ""
 
@@ -6053,15 +6123,18 @@ def plan_copies(store: Store, twin: Store) -> Iterator[Action]:
 
 
 def line_for(store: Store, note: Memory) -> str:
-    """The line that the profile's index has for a note, which its owner may have worded; else a new one."""
+    """The line that the profile's index has for a note, which its owner may have worded, if that can stand alone."""
     twin = store.twin
     if not twin or not (entries := twin.links.listed.get((twin.index_file, note.file))) or not entries[0].hook:
         return index_line(note)
-    line = line_of_its_own(twin.index.text, entries[0])
+    entry, markdown = entries[0], twin.index_markdown
+    if turning_labels(markdown, entry.item) or any(markdown.references(entry.link.end, entry.end)):
+        return index_line(note)
+    line = line_of_its_own(twin.index.text, entry)
     is_plain = [link.target for link in Markdown(line).links] == [link_target(INDEX, note.file)]
     if is_plain and line.count("**") % 2 == 0 and not UNPRINTABLE.search(line):
         return line
-    return index_line(note._replace(description=entries[0].hook))
+    return index_line(note._replace(description=entry.hook))
 
 
 def why_spoilt(index: Document, grown: Document, grown_load: Load) -> str:
@@ -6438,7 +6511,12 @@ def is_hook_older(store: Store, file: str, entry: Entry, note: Memory) -> bool:
         return days[0] < days[1]
     listed, written = map(store.world.repo.last_change, (file, note.file))
     is_saved_later = store.documents[file].mtime > store.documents[note.file].mtime + CHECKOUT_SECONDS
-    return bool(listed and written and listed.day < written.day) and not is_saved_later
+    if not listed or not written or listed.day >= written.day or is_saved_later:
+        return False
+    repo = store.world.repo
+    versions = zip(repo.events[nfc(note.file)], repo.versions({note.file: VERSIONS_READ[-1]})[note.file])
+    then = next((document for (commit, _), document in versions if commit.depth >= listed.depth), None)
+    return not then or parse_note(note.file, then.text).description != note.description
 
 
 def new_hook(store: Store, file: str, entry: Entry, note: Memory) -> Fix | None:
@@ -7192,6 +7270,9 @@ def merge_fix(store: Store, merge: Merge) -> Fix | None:
 @shared
 def merges(store: Store) -> list[Merge]:
     found = {frozenset(pair): Merge(*pair, "it says that it replaces the other") for pair in replacements(store)}
+    for note in filter(attrgetter("is_note"), store.current):
+        if CONFLICT_MARK.search(note.file) and (original := store.notes.get(original_of(note.file, store.documents))):
+            found.setdefault(frozenset((note, original)), Merge(note, original, "the other is a sync tool's copy"))
     for pair in compared(store).pairs:
         if pair.clash:
             found.pop(pair.members, None)
@@ -7904,19 +7985,24 @@ def past_store(store: Store, since: str) -> tuple[Store, str]:
     if since == "snapshot":
         if not (taken := snapshots(place, "manual")):
             raise Refusal(f"there is no snapshot of {place.path}; {remedy}")
-        documents = read_documents(place._replace(folder=taken[-1]))
-        return earlier_version(store, documents), f"snapshot {os.path.basename(taken[-1])}"
+        copy = place._replace(folder=taken[-1])
+        earlier = earlier_version(store, read_documents(copy), World(copy, use_git=False).attachment_texts())
+        return earlier, f"snapshot {os.path.basename(taken[-1])}"
     if not repo.git:
         raise Refusal(f"{place.path} is not in git, so there is no revision {since}; {remedy}")
     documents = repo.git.documents_at(since, repo.prefix, is_note_path if store.format.has_index else place.file.__eq__)
     if not documents:
         raise Refusal(f"git holds nothing of {place.path} at {since}; {remedy}")
-    return earlier_version(store, documents), since
+    others = {}
+    if not place.file and not store.world.is_shared:
+        with suppress(Refusal):  # A partial clone lacks large files, which are not searched anyway.
+            others = repo.git.documents_at(since, repo.prefix, lambda file: file not in documents)
+    return earlier_version(store, documents, {file: other.text for file, other in others.items()}), since
 
 
-def earlier_version(store: Store, documents: dict[str, Document]) -> Store:
+def earlier_version(store: Store, documents: dict[str, Document], attachment_texts: dict[str, str]) -> Store:
     earlier = Store(store.world, store.settings, documents)
-    earlier.lacks = store.documents.keys() - documents.keys()
+    earlier.lacks, earlier.attachment_texts = store.documents.keys() - documents.keys(), attachment_texts
     return earlier
 
 
@@ -8864,7 +8950,7 @@ def is_linked_since(store: Store, file: str, record: dict[str, Any], kept: Colle
             is_new = store.documents[origin].mtime >= store.documents[file].mtime
         if is_new:
             return True
-    return file in names_in_instructions(store.world)
+    return file in names_in_project(store.world)
 
 
 def what_undo_keeps(store: Store, record: dict[str, Any]) -> dict[str, str]:
@@ -8872,6 +8958,8 @@ def what_undo_keeps(store: Store, record: dict[str, Any]) -> dict[str, str]:
     last = store.world.repo.versions({record["index"]: 1})[record["index"]][:1]
     committed = "".join(version.text for version in last if version)
     kept = {file: "its line was committed since" for file, line in record["lines"].items() if line in committed}
+    continued = (file for file, line in record["lines"].items() if f"{line}\n " in store.index.text)
+    kept |= dict.fromkeys(continued, "its entry was added to since")
     kept |= {file: why for file, copy in record["copies"].items() if (why := why_kept(store, file, copy))}
     while linked := [
         file for file in record["copies"] if file not in kept and is_linked_since(store, file, record, kept)
