@@ -1079,9 +1079,9 @@ CUES = {
     "changes": "changes changed history änderungen modifications cambios mudanças 变更 改动 変更 변경",
     "delivered": "approved implemented behoben",
     "future": """next roadmap planned pre_approved tomorrow awaiting under_review in_review geplant prévu demain
-        planeado planejado 计划 計畫 明天 予定 예정 잔여 대기 미착수""",
+        planeado planejado 计划 計畫 路线图 将来 明天 予定 計画 今後 ロードマップ 예정 로드맵 잔여 대기 미착수""",
     "unsettled": """yet still need needs needed waiting follow_up known_issue doing hasn't haven't i_am i'm we_are we're
-        noch encore todavía ainda 还 まだ 아직""",
+        resume unconfirmed noch encore todavía ainda 还 まだ 再開 未確認 아직 재개 미확인""",
     "lesson": """how_to_apply lesson lessons gotcha gotchas pitfall pitfalls waiting remember watch_out beware
         from_now_on going_forward immer niemals lehre leçon leçons toujours jamais lección siempre lição sempre nunca
         教训 必须 不要 次回 教訓 必ず 다음 교훈 반드시 금지""",
@@ -6265,6 +6265,10 @@ def at_entry(store: Store, file: str, entry: Entry, message: str, *related: str,
     return Finding(file, line, entry.link.target, message, list(filter(None, related)), **details)
 
 
+def hooks_of(store: Store, memory: Memory) -> list[str]:
+    return [entry.hook for entry in store.links.listed.get((store.index_file, memory.key), ())]
+
+
 def removal(memory: Memory) -> Fix | None:
     return Retire(memory.file) if memory.is_note else None
 
@@ -6387,14 +6391,17 @@ def judge_entry(store: Store, file: str, same: list[Entry], fate: Change | None,
 
 
 def mended_target(store: Store, link: Link) -> str:
-    """The file that a dead link would reach but for the number of its `../` or its letter case."""
-    tail, project = re.sub(r"^(?:\.\./)+", "", link_path("", link.target)).casefold(), store.world.project
+    """The file that a dead link would reach but for the folder that it starts from, or its letter case."""
+    tail, project = re.sub(r"^(?:\.\./)+", "", link_path("", link.target)), store.world.project
     if link.kind != "link":
         return ""
-    if note := (store.whole or store).links.by_path.get(tail):
+    if note := (store.whole or store).links.by_path.get(tail.casefold()):
         return note
     if project and ("/" in tail or link.target.startswith("../")):
-        for path in (project.prefix + tail, f"{project.prefix}.claude/{tail}"):
+        paths = [project.prefix + tail, f"{project.prefix}.claude/{tail}"]
+        if "/" in tail and len(deeper := ending_in(tail, project.by_name)) == 1:
+            paths += deeper
+        for path in paths:
             if found := project.by_folded_path.get(path.casefold()):
                 return store_relative(store.world, path_between(project.prefix, found))
     return ""
@@ -6624,7 +6631,7 @@ def set_value(store: Store, note: Memory, key: str, value: str) -> Fix | None:
 
 def description_faults(store: Store, note: Memory) -> Iterator[Finding]:
     """A description that is missing, or that YAML has already cut at a ` #`. The index's hook can stand in."""
-    hook = next((entry.hook for entry in store.links.listed.get((store.index_file, note.file), ())), "")
+    hook = next(iter(hooks_of(store, note)), "")
     said, hook = note.description, INLINE_LINK.sub(r"\1", hook).replace("**", "")
     is_cut = said and (hook.startswith(f"{said} #") or STUB.fullmatch(said))
     if is_cut:
@@ -6762,6 +6769,7 @@ def partial_view(store: Store) -> Iterator[Finding]:
 
 
 NEAR_NAME = 0.87  # As alike as two names of eight letters that differ in one.
+NUMBERED = r"\d+\D?"  # No slip makes step 4 into step 5, or into step 4b.
 
 
 @shared
@@ -6778,7 +6786,7 @@ def nearly_named(store: Store, origin: Memory, link: Link) -> Memory | None:
     name, (forwards, backwards) = loose_name(link.target), sorted_names(store)
     ahead, behind = bisect_left(forwards, name), bisect_left(backwards, name[::-1])
     near = forwards[max(0, ahead - 2) : ahead + 2] + [n[::-1] for n in backwards[max(0, behind - 2) : behind + 2]]
-    near = [other for other in near if re.findall(r"\d+", other) == re.findall(r"\d+", name)]
+    near = [other for other in near if re.findall(NUMBERED, other) == re.findall(NUMBERED, name)]
     return next((store.links.by_loose_name[other] for other in get_close_matches(name, near, 1, NEAR_NAME)), None)
 
 
@@ -6984,7 +6992,9 @@ def absences(store: Store, project: Repo) -> list[Absence]:
     found: list[Mention] = []
     for same in grouped(kept, lambda mention: (mention.memory, posixpath.basename(mention.path))).values():
         if is_guidance(same, WRITTEN_AFTER * is_written_after(store, same[0].memory, former[same[0]])):
-            found += (mentions[0] for mentions in grouped(same, attrgetter("token")).values())
+            written = {mention.path for mention in same if mention.kind != "link"}  # A link's label may spell it.
+            distinct = (mention for mention in same if mention.kind != "link" or mention.path not in written)
+            found += (mentions[0] for mentions in grouped(distinct, attrgetter("token")).values())
     ignored = project.ignored({mention.path for mention in found})
     sought = {m: former[m] and path_between(project.prefix, former[m]) for m in found if m.path not in ignored}
     fates = project.fates(filter(None, sought.values()))
@@ -7255,6 +7265,10 @@ def replaces_whole(store: Store, merge: Merge) -> bool:
     return bool(retired.retired) or not rests or any(map(SENTENCE_STOP.match, rests))
 
 
+def refers_to(store: Store, one: Memory, other: Memory) -> bool:
+    return other.file in links_by_note(store, one.file)
+
+
 def merge_fix(store: Store, merge: Merge) -> Fix | None:
     """A record is never rewritten, so only an exact copy of one is merged."""
     retired, kept = merge.retired, merge.kept
@@ -7264,6 +7278,8 @@ def merge_fix(store: Store, merge: Merge) -> Fix | None:
         return Retire(retired.file, kept.file, "Superseded text, merged from") if replaces_whole(store, merge) else None
     if len(retired.body) > MUCH_LONGER * len(kept.body) + CONTEXT:  # It may be the whole, and the other one part of it.
         return None
+    if 0 < merge.similarity < SAME and (refers_to(store, retired, kept) or refers_to(store, kept, retired)):
+        return None  # Its writer knew both, and may have meant two.
     return Retire(retired.file, kept.file)
 
 
@@ -7299,8 +7315,8 @@ def duplicate(store: Store) -> Iterator[Finding | Unchecked]:
     Likeness is by shared words, the rarer the weightier, in any script. `X` beside `X_history`, `X_archive` or
     `X_detail`, a numbered series and archived notes are not duplicates. The note to keep is the one that is guidance,
     indexed and within what recall shows. The patch moves what only the other says into it, word for word, and repoints
-    the links; there is none if the other is much longer. A line of the index that repeats another or a note counts
-    too, and with --all a note that several stores hold.
+    the links; there is none if the other is much longer, or if one links to the other and they are under half alike.
+    A line of the index that repeats another or a note counts too, and with --all a note that several stores hold.
     """
     for merge in merges(store):
         retired, kept, fix = merge.retired, merge.kept, merge_fix(store, merge)
@@ -7644,23 +7660,23 @@ def leftover(store: Store) -> Iterator[Finding]:
     for memory in [*store.current, *inline_facts(store)]:
         age = store.age(memory)
         if age > store.settings.stale_days and not memory.is_advice and not memory.pinned:
-            hooks = [entry.hook for entry in store.links.listed.get((store.index_file, memory.key), ())]
-            if words := says_in_progress(memory, hooks):
+            if words := says_in_progress(memory, hooks_of(store, memory)):
                 message = f"It says {code(words, 120)}, and is untouched for {age:,} days."
                 yield about(memory, message, identity=[memory.file, *identity_of(memory)])
 
 
 def may_be_in_use(store: Store, note: Memory) -> bool:
     referrers = (store.notes.get(origin) for origin, _ in store.links.referrers.get(note.file, ()))
-    return open_work(note.text) > 0 or any(referrer and referrer.is_advice for referrer in referrers)
+    said = " ".join([note.text, *hooks_of(store, note)])
+    return open_work(said) > 0 or any(referrer and referrer.is_advice for referrer in referrers)
 
 
 @rule("dates", INFO, PRUNE, "Archive it, or dismiss this if it is still needed.")
 def finished(store: Store) -> Iterator[Finding]:
     """A note is only a record of work that is over, with no open task, rule or lesson.
 
-    The patch moves it to `archive/`, and mends the links to it and in it. There is none if it has any word for open
-    work, however long it is, or if a `user` or `feedback` note names it.
+    The patch moves it to `archive/`, and mends the links to it and in it. There is none if it or its hook has any word
+    for open work, however long it is, or if a `user` or `feedback` note names it.
     """
     for memory in store.current:
         if memory.is_note and is_finished(memory):
