@@ -453,7 +453,8 @@ REFERENCE_LINK = pattern(r"\[([^\[\]\n]{1,300})\](?:\[([^\[\]\n]{0,99})\]|(?![(:
 DEFINITION = pattern(r"(?m)^ {0,3}\[([^\[\]\n^]{1,99})\]:[ \t]*(<[^<>\n]+>|\S+)[^\n]*")
 WIKI_LINK = pattern(r"\[\[(\w[^\[\]\n|#\\\0,\"'$=<>]{0,200})(?:#[^\[\]\n|]{0,200})?(?:\\?\|([^\[\]\n]{1,200}))?\]\]")
 FILENAME = pattern(
-    r"(?i)(?<![\w./\\~<>{}*$@%:\]-])(?:~/|(?:\.\.?/){0,9})\.?\w[\w./\\\u0300-\u036f-]{0,200}\.md(?![a-z0-9/-]|\.\w)"
+    r"(?i)(?:(?<![\w./\\~<>{}*$@%:\]-])|(?<=\*\*))"
+    r"(?:~/|(?:\.\.?/){0,9})\.?\w[\w./\\\u0300-\u036f-]{0,200}\.md(?![a-z0-9/-]|\.\w)"
 )
 IMPORT = pattern(r"@(?<!\S@)([\w.~/][\w./-]{0,200}\w)")
 NOTE_SUFFIX = pattern(r"\.[mM][dD]")
@@ -809,7 +810,7 @@ def split_item(text: str, links: list[Link], item: Block) -> Iterator[Entry]:
 def line_of_its_own(text: str, entry: Entry) -> str:
     """An entry as one line that can stand anywhere in an index."""
     if entry.alone and entry.item.kind == "item":
-        return " ".join(text[entry.item.start : entry.end].split())
+        return " ".join(text[entry.item.start : entry.item.end].split())
     return f"- {text[entry.link.start : entry.link.end]} — {entry.hook}".removesuffix(" — ")
 
 
@@ -1055,6 +1056,7 @@ CUES = {
         fertig terminé terminée terminés terminées résolu résolue completado completada resuelto concluído concluída
         完成 已解决 已修复 完了 완료 해결""",
     "not done": """in_progress pending wip unfinished still_waiting still_open not_started not_yet deferred postponed
+        waiting_on currently_waiting
         blocked underway ongoing in_arbeit ausstehend noch_offen noch_nicht en_cours en_attente pas_encore à_faire
         en_curso en_progreso pendiente em_andamento pendente 🚧 ⏳ not_done not_complete not_completed not_finished
         not_resolved not_fixed not_shipped not_merged not_released
@@ -1063,6 +1065,7 @@ CUES = {
         backlog offen offene reste pendientes pendências следующ осталось 下一步 遗留 残課題 남은""",
     "gone": """deleted deletion removed removal gone dropped renamed moved replaced retired deprecated obsolete
         superseded formerly former previously used_to no_longer migrated extracted folded merged_into split_into
+        inlined got_rid_of took_over lived_in eliminó eliminamos borró borramos renombró movió removemos removeu
         consolidated_into reorganised reorganized does_not_exist doesn't_exist never_existed there_is_no ~~ gelöscht
         entfernt umbenannt verschoben ersetzt früher ehemals nicht_mehr supprimé supprimée supprimés renommé renommée
         déplacé déplacée remplacé remplacée n'existe_plus eliminado eliminada eliminados borrado borrada renombrado
@@ -1081,13 +1084,15 @@ CUES = {
     "future": """next roadmap planned pre_approved tomorrow awaiting under_review in_review geplant prévu demain
         planeado planejado 计划 計畫 路线图 将来 明天 予定 計画 今後 ロードマップ 예정 로드맵 잔여 대기 미착수""",
     "unsettled": """yet still need needs needed waiting follow_up known_issue doing hasn't haven't i_am i'm we_are we're
-        resume unconfirmed noch encore todavía ainda 还 まだ 再開 未確認 아직 재개 미확인""",
+        resume unconfirmed unresolved remains remain left_to to_do working_on under_way paused on_hold partially draft
+        known_bug noch encore todavía ainda 还 まだ 再開 未確認 아직 재개 미확인""",
     "lesson": """how_to_apply lesson lessons gotcha gotchas pitfall pitfalls waiting remember watch_out beware
         from_now_on going_forward immer niemals lehre leçon leçons toujours jamais lección siempre lição sempre nunca
         教训 必须 不要 次回 教訓 必ず 다음 교훈 반드시 금지""",
     "pointer": """see in read under at details notes more siehe voir dans ver en em 见 見 参照 참고 →""",
     "standing": "always standing must first current now open immer aktuell toujours siempre sempre всегда 当前 必ず",
     "pinned": "pinned critical urgent important wichtig kritisch importante 重要 必读 중요 필수 ⭐ ★ 📌 ⚠ 🚨 🔴 ❗ ⛔",
+    "given up": "rejected abandoned archived outdated verworfen veraltet rejeté rejetées descartado 放弃 却下 기각",
     "in use": "active enabled",
     "out of use": "inactive disabled deprecated retired",
     "as of": """as_of as_at stand projektstand zwischenstand sachstand datenstand au à_jour à_jour_depuis en_date
@@ -1236,18 +1241,33 @@ NAME_TO_VALUE = (
     r"""(?:[_-]\w{1,30})?["'`*\]]{0,3}"""  # The rest of the name,
     r"(?: ?[(（][^()\n]{1,40}[)）]| (?:for|für|pour|para|de|do)(?: [\w-]{1,20}){1,3}?)?"  # what it is for,
     r"(?:: ?&?str(?:ing)?(?= ?=)| --(?:body|value))?"  # its type or the option that sets it,
-    r"""(?:```\w{1,12}\n|[\s"'`*:=：|>→—–是为は는은]|(?<=["']),|value(?=:)"""  # and what links them.
-    r"|(?:-|is|ist|est|es|é|basic) ){1,24}"
+    r"""(?:```\w{1,12}\n|[\s"'`*:=：|>→—–是为は는은]|(?<=["']),|value(?=:)|[\\-]\n"""  # and what links them.
+    r"|(?:-|is|ist|est|es|é|basic|now|(?:was |been )?(?:changed|set|reset|rotated) to)[ :]){1,24}"
     r"(?:(?<!\w )|(?<= is )|(?=\S{16}))\(?"  # In running words, only a long value counts.
 )
 # A long value counts even a few words after its name, unless it could be a hash.
 FAR_VALUE = r""".{0,60}?[ `"'](?=[a-z\d]{32,}\b(?![/.-]\w))(?![\da-f]+\b)"""
 OPTION = r"""(?:p ?|-(?:password|token) |(?:u|-user)[ =]?["']?[\w.@-]{1,40}:)["']?"""
-# Other words that announce a secret: in SQL, in a cookie, in a Redis command, and as the second half of a login.
+# Other words that announce a secret: in SQL, a cookie, a Redis command or a signed URL, and as half of a login.
 ANNOUNCER = (
     r"""(?:identified (?:with \w{1,40} )?by |cookie: ?[\w.-]{1,40}=|redis-cli [^\n]{0,80}?(?<= )-a """
-    r"""|(?:login|credentials)[*:` ]{1,6}[\w.-]{1,40}[`*]{0,2} / )["'`*]{0,2}"""
+    r"""|(?:login|credentials)[*:` ]{1,6}[\w.-]{1,40}[`*]{0,2} / |auth ?= ?\(["'][\w.@-]{1,40}["'], ?"""
+    r"""|[?&](?:sig|signature|appid)=)["'`*]{0,2}"""
 )
+ANNOUNCER_SIGNS = (
+    "identified ",
+    "cookie:",
+    "redis-cli",
+    "login",
+    "credentials",
+    "auth=",
+    "auth =",
+    "sig=",
+    "signature=",
+    "appid=",
+)
+NAMED_AFTER = r"""(?=["'`*]{0,2} (?:as (?:the |your )?(?:password|token|api.key)|\|[^\n]{1,200}-stdin))"""
+NAMED_AFTER_SIGNS = ("-stdin", *(f" as {a}{name}" for a in ("", "the ", "your ") for name in ("api", "pass", "token")))
 AFTER_ADDRESS = r"@[\w.-]{3,60}[`*]{0,2} / [`*]{0,2}"  # As the second half of a login by e-mail.
 # ASCII but for quotes and backslashes. It ends before a URL's next parameter, and before a clause's punctuation.
 VALUE = r"(?P<value>(?:(?!&[a-z_]{2,30}=)[!#-&(-\[\]-_a-~]){7,300}[a-z0-9!#$%+/=?@^_~-])"
@@ -1260,9 +1280,9 @@ SECRET_PLACES = (
     SecretForm("a password or key", SECRET_WORDS, pattern(rf"{SECRET_NAME}(?=(?:{NAME_TO_VALUE}|{FAR_VALUE}){VALUE})")),
     SecretForm("a password or key", ["@"], pattern(AFTER_ADDRESS + VALUE)),
     SecretForm("a password or key", ["-p", "-u", "--token"], pattern(rf"-(?<!\S-)(?={OPTION}{VALUE})")),
-    SecretForm(
-        "a password or key", ["identified ", "cookie:", "redis-cli", "login", "credentials"], pattern(ANNOUNCER + VALUE)
-    ),
+    SecretForm("a password or key", ANNOUNCER_SIGNS, pattern(ANNOUNCER + VALUE)),
+    SecretForm("a password or key", NAMED_AFTER_SIGNS, pattern(rf"""[ "'`]{VALUE}{NAMED_AFTER}""")),
+    SecretForm("a password in a URL", ["://"], pattern(r"://([\w-]{16,200})@(?![\w.-]*sentry)")),
 )
 TABLE = pattern(r"\n[ :-]*\|[ :|-]+(?P<rows>(?:\n[^|\n]*\|.*)+)")  # From the end of its headings.
 SECRET_HEADING = pattern(rf"{SECRET_NAME}(?: value| \(.*)?\W*\Z")
@@ -1433,6 +1453,7 @@ STOP_WORDS = singulars("""
 """)
 NEGATIONS = singulars("""
     not no never cannot avoid dont nicht nie niemals kein keine keinen pas jamais nunca jamás não не никогда нельзя
+    forget hesitate vergiss vergessen oublie oubliez olvides esqueça
 """)
 SWITCHES = singulars("""
     true false enabled disabled enable disable required optional allowed forbidden before after hourly daily weekly
@@ -1458,7 +1479,8 @@ UNSPACED = pattern("[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-
 UNSPACED_NEGATION = pattern(
     "不要|不得|不必|不用|禁止|切勿|无需|无须|無需|不|没有|沒有|ないで|ない|ません|^않\\w*|^안$|^마세요|^말$|금지"
 )
-KOREAN_ENDING = pattern("(?<=.)(?:하지|한다|합니다|하세요|지)$")  # The verb's ending changes when it is negated.
+# What gives way when an order is negated: "must" and "always", and the ending of a Korean verb.
+MOOD = pattern("必须|必須|务必|一定要|总是|始终|必ず|^반드시$|^항상$|(?<=.)(?:하지|한다|합니다|하세요|지)$")
 NOT_ASCII = pattern(rb"([\x80-\xff][\x80-\xff]*)")  # With `+`, the search for the first byte is much slower.
 SOFT_BREAK = pattern(r"\n(?=[a-z]| {1,4}[a-z])")
 WORD_BYTES = bytes(byte if byte > 127 or chr(byte).isalnum() or byte in b"_\n" else 32 for byte in range(256)).lower()
@@ -1467,7 +1489,7 @@ WORD_BYTES = bytes(byte if byte > 127 or chr(byte).isalnum() or byte in b"_\n" e
 def character_pairs(match: re.Match[str]) -> str:
     """Scripts that put no spaces between words are compared by overlapping pairs of characters."""
     run, negations = UNSPACED_NEGATION.subn("", match[0])
-    run = KOREAN_ENDING.sub("", run)
+    run = MOOD.sub("", run)
     pairs = " ".join(map(add, run, run[1:]))
     return f" {pairs or run} not " if negations else f" {pairs or run} "
 
@@ -1561,7 +1583,7 @@ def parse_statement(sentence: str, forbidden: bool = False) -> Statement:
     rejected = frozenset(chain.from_iterable(map(telling_words, second)))
     words = content_words(rest)
     negations = NEGATIONS & (content_words(claim) if second else words)
-    # Two negations count as none. The Portuguese "no" means "in the", and then stands in both sentences.
+    # Two negations count as none, as in "Don't forget". The Portuguese "no" is "in the", and stands in both sentences.
     return Statement(words - NOT_FRAME, words & SWITCHES | values, forbidden or len(negations) == 1, rejected)
 
 
@@ -1588,7 +1610,7 @@ class Sentences:
 
     def __iter__(self) -> Iterator[Sentence]:
         for nth, line in enumerate(self.lines):
-            if line and not line.startswith(("# ", "##")) and (sentence := self.at(nth)).says.frame:
+            if line and not line.startswith(("# ", "##")) and any((sentence := self.at(nth)).says):
                 yield sentence
 
 
@@ -1617,7 +1639,8 @@ def disagreement(one: Sentence, other: Sentence) -> str:
         alike = ours.frame == theirs.frame and ours.negated == theirs.negated
         return "value" if alike and len(ours.values) == len(theirs.values) else ""
     if ours.negated != theirs.negated:
-        alike = shared >= NEARLY_SAME_FRAME * len(ours.frame | theirs.frame)
+        first, second = ({word.rstrip("ae") for word in said.frame} for said in (ours, theirs))  # "Usa", but "no uses".
+        alike = len(first & second) >= NEARLY_SAME_FRAME * len(first | second)
         return "negation" if alike and ours.rejected == theirs.rejected else ""
     if ours.frame == theirs.frame:
         return "order" if diverge(ours.rejected, theirs.rejected) else ""
@@ -1826,8 +1849,8 @@ CONFLICT_MARK = pattern(
 )
 # and what iCloud, OneDrive and file managers do. These count only if the name without them is a note's.
 COPY_MARK = pattern(
-    r"(?: \d{1,2}| ?\(\d{1,2}\)|(?i:(?: -)? copy(?: \d+)?)|-(?:DESKTOP|LAPTOP)-\w+"
-    r"|-\S*(?:['’]s )?MacBook(?: Pro| Air)?\S*)(?=\.md$)"
+    r"(?: \d{1,2}| ?\(\d{1,2}\)|(?i:(?: -)? (?:copy|kopie|copie|c[oó]pia|副本|コピー|복사본)(?: \d+)?)"
+    r"|\.(?:orig|bak)|-(?:DESKTOP|LAPTOP)-\w+|-\S*(?:['’]s )?MacBook(?: Pro| Air)?\S*)(?=\.md$)"
 )
 
 
@@ -1870,6 +1893,7 @@ STAMP = pattern(
     r"[#0-9](?:(?<=2)0\d\d(?:[-/.]\d\d?[-/.]\d| ?[年년])|[./]20\d\d|(?<=#)\d{2,5}\b|[0-9a-f]{3,11}\b(?<=[0-9a-f]{7}))"
 )
 TITLE = pattern(r"(?im)^(?:#|\W{0,9}(?:status|statut|estado|stand|状态|状態|상태)\b).*")
+VERDICT = pattern(r"\A\W*(\w{2,13})[* ]*(?:[.:：。(（]|(?:\w\w )?\d)")  # A first word by itself: "Resolved 2026-03-04."
 ARROW = pattern(f"[ *]*(?:→|->)[ *]*{HIDDEN}")
 # Words of removal tell what the code does, and not what became of it, in a condition, a passive or a relative clause.
 BEHAVIOUR = pattern(
@@ -1880,6 +1904,11 @@ BEHAVIOUR = pattern(
 CLAUSE_BOUND = pattern(r"[.;|](?<!\.[a-zA-Z]\.) |[。；]")  # "e.g." ends no clause.
 ORDER = pattern(r"(?m)(?:^[-* ]*|\. )(?:Run|Use|Keep|Check|Avoid|Prefer|Make sure|Put|Call|Ask|Pick up) ")
 WHY = pattern(r"\W*Why\W*:")
+# A verb in the past tense and its object, as in "We split `a.py`". Without an object it may be "Defined in `a.py`".
+DEED = pattern(
+    r"(?i)(?:\A\W*|: |\b(?:we|i) )(?:[a-z]{2,}[a-df-z]ed|split|rewrote|wrote|built|made|took|broke)"
+    r" (?:out |up )?(?:the |an? |\0|\Z)"
+)
 COMMAND = pattern(r"\[ \]|(?<![a-z,] )\b(?i:always|never|do not|don't)\b")  # A task, or a rule.
 
 
@@ -1904,6 +1933,7 @@ class Sign(NamedTuple):
 
 def opens_with_outcome(note: Memory) -> bool:
     titles = TITLE.findall(note.text, note.body_start, note.body_start + CONTEXT)
+    titles += VERDICT.findall(note.body[:CONTEXT])
     return says(" . ".join([note.description[:CONTEXT], note.meta.get("status", ""), *titles]), "done", "delivered")
 
 
@@ -1914,6 +1944,10 @@ def is_stamped(note: Memory) -> bool:
 
 def is_said_to_be_gone(passage: Passage) -> bool:
     return any(says(BEHAVIOUR.sub("", part), "gone") for part in (passage.before, passage.after, passage.sequel))
+
+
+def is_in_the_past(passage: Passage) -> bool:
+    return says(f"{passage.before} {passage.after}", "happened") or bool(DEED.search(passage.before))
 
 
 SIGNS = (
@@ -1929,8 +1963,9 @@ SIGNS = (
     Sign("denied", "line", lambda p: last_meaning(p.before, ["denied"], "article"), 3, "it is old or an example"),
     Sign("arrow", "line", lambda p: ARROW.match(p.after), 3, "an arrow leads to what replaced it"),
     Sign("why", "line", lambda p: WHY.match(p.line), 2, "it is the story behind a rule"),
+    Sign("deed", "line", lambda p: DEED.search(p.before), 2, "it tells what someone did"),
     Sign("stamp", "line", lambda p: STAMP.search(p.line), 1, "the line has a date, a commit or a pull request"),
-    Sign("past", "line", lambda p: says(f"{p.before} {p.after}", "happened"), 1, "the clause is in the past tense"),
+    Sign("past", "line", is_in_the_past, 1, "the clause is in the past tense"),
 )
 
 
@@ -1999,13 +2034,16 @@ PATH_CHARACTERS = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ012345678
 # A suffix or a closing slash tells it from "and/or".
 PATH_END = pattern(r"(?a)/[\w.-]{1,80}(?:\.[A-Za-z]\w{0,7}(?![\w/<{-]|\.\w)|/(?=[\s`,;)]|\.(?!\S)|\Z))")
 NOT_A_START = ("](", *"\\~$@:*>}%+")  # What follows these is a link's target, or only the end of something.
-ARGUMENT = pattern(r"(?a)(?<= )\w[\w.-]{0,80}(?:\.[A-Za-z]\w{0,7}|(?:/[\w-]{1,80})+)(?!\S)")
-COMMAND_LINE = pattern(r"(?!git |rm |mv |touch |mkdir )[a-z][\w.-]* ")
-OPTIONS = r"(?: (?:-[CFfw]|--(?:filter|prefix|cwd|dir|directory)|workspace) \S+| -(?![CFfw] )\S+| \w+=\S*){0,9}"
+ARGUMENT = pattern(
+    r"(?a)(?<![^ `])(?:\.[/\\])?\w[\w.\\-]{0,80}(?:\.[A-Za-z]\w{0,7}|(?:/[\w-]{1,80})+)(?=(?:/\.\.\.)?(?!\S))"
+)
+SPACED_PATH = pattern(r"[\w./-]+/[\w-]+(?: \w[\w/-]*){1,9}\.\w{1,8}")
+COMMAND_LINE = pattern(r"(?!git |rm |mv |touch |mkdir )(?:\./)?[a-z][\w./-]* ")
+OPTIONS = r"(?: (?:-[CFfw]|--(?:filter|prefix|cwd|dir|directory)|workspace) \S+| -(?![CFfw] )\S+| \w+=\S*| \d+){0,9}"
 BUILT_IN = r"(?:add|audit|exec|init|install|link|pack|publish|remove|run|update|upgrade|version)(?![\w:-])"
 # What comes before a script's name. Without `run`, the package manager's own commands come first.
 RUNS_SCRIPT = (
-    rf"(?:npm|yarn|bun){OPTIONS} run(?:-script)?{OPTIONS} |npm (?=test\b)"
+    rf"(?:p?npm|yarn|bun){OPTIONS} run(?:-script)?{OPTIONS} |npm (?=(?:test|start|stop)\b)"
     rf"|(?:pnpm|yarn|bun(?! test| build)){OPTIONS} (?!{BUILT_IN}|workspace )|\A(?=[a-z-]+:[a-z][a-z:-]*\Z)"
 )
 # Each gives one name, or several with spaces between them.
@@ -2015,8 +2053,8 @@ RUNNERS = {
     "recipe": pattern(r"(?:^|[;&$] )just ([A-Za-z][\w-]*)(?![\w=*<{./-])"),
     "command": pattern(r"^/([a-z][a-z0-9:-]*[a-z0-9])(?: |$)"),
 }
-# `name`, `Owner.name` or `<Name />`, and then perhaps `?`, `<T>` or `(a, b)`.
-REFERENCE = pattern(r"(?a)[@$<]?([A-Za-z_]\w*(?:(?:[.#]|::|->)\w+)*)(?:[?!]| ?/?>|<[\w, ]+>)?(?:\(.*\))?")
+# `name`, `Owner.name` or `<Name />`, and then perhaps `?`, `<T>`, `(a, b)` or an arity.
+REFERENCE = pattern(r"(?a)[@$<]?([A-Za-z_]\w*(?:(?:[.#]|::|->)\w+)*)(?:[?!]| ?/?>|<[\w, ]+>)?(?:\(.*\)|/\d)?")
 # In a longer span: what is called, what is set at its start, an element, and what follows a file's name.
 NAME_IN_CODE = pattern(r"(?a)(?:\b(?=\w+\()|\A(?=\w+ ?=)|\A<|\.[a-z]{1,4}:)([A-Za-z_]\w*)")
 BLOCK_LINE = pattern(r"\n[ \t]*([^\s#][^\n#]{0,200})")  # Without its comment.
@@ -2050,7 +2088,10 @@ def path_mentions(memory: Memory) -> Iterator[Mention]:
             start = text.find(span, start)
             whole.add(start)
             yield Mention(memory, "span", span, start, start + len(span))
-        elif COMMAND_LINE.match(span):
+        elif SPACED_PATH.fullmatch(span):
+            start = text.find(span, start)
+            yield Mention(memory, "word", span, start, start + len(span))
+        if " " in span and COMMAND_LINE.match(span):
             for match in ARGUMENT.finditer(text, start, text.find(span, start) + len(span)):
                 yield Mention(memory, "word", match[0], *match.span())
     for link in markdown.links:
@@ -2081,7 +2122,7 @@ def name_mentions(memory: Memory) -> Iterator[Mention]:
             names = NAME_IN_CODE.findall(span)
             yield from command_mentions(memory, span, start, end)
         for name in names:
-            if COMPOUND.search(name) or span == f"{name}()":
+            if COMPOUND.search(name) or (reference and span.startswith(f"{name}(")):
                 yield Mention(memory, "symbol", name, start, end)
     for kind, start, end in memory.markdown.hidden:
         if kind == "block":
@@ -2634,6 +2675,11 @@ def is_dedicated(folder: str) -> bool:
     return name.lower() == "memory" or os.path.basename(parent) in SUBAGENT_FOLDERS
 
 
+def is_folder_link(path: str) -> bool:
+    """One that leads nowhere may be to a drive that is not mounted."""
+    return os.path.isdir(path) or ("." not in os.path.basename(path) and not os.path.exists(path))
+
+
 def read_folder(place: Place) -> dict[str, Document]:
     """Every Markdown file of a store. Links to folders are not followed, nor links to files outside the project."""
     shared, flat = is_shared(place.folder), bool(place.file) and not is_dedicated(place.folder)
@@ -2649,7 +2695,7 @@ def read_folder(place: Place) -> dict[str, Document]:
         path = os.path.join(place.folder, file)
         if problem:
             documents[file] = Document(problem=problem)
-        elif is_note_path(file) or os.path.isdir(path):
+        elif is_note_path(file) or is_folder_link(path):
             documents[file] = read_guarded(place, file) if os.path.islink(path) else read_document(path)
     return documents
 
@@ -2657,7 +2703,7 @@ def read_folder(place: Place) -> dict[str, Document]:
 def read_guarded(place: Place, file: str) -> Document:
     """Read what may be a symlink, or lie behind one."""
     path = os.path.join(place.folder, file)
-    if os.path.isdir(path):
+    if is_folder_link(path):
         document = Document(problem=LINKED_FOLDER)
     elif leaves_project(place, file) and file.lower() != INDEX.lower() and os.path.isfile(path):
         document = Document(problem=OUTSIDE)
@@ -3120,7 +3166,7 @@ def shared_text(one: str, other: str, lines: dict[str, set[bytes]]) -> float:
 
 LOCATION = pattern(r"(?:::|#|:(?=L?\d)|(?<=\.[a-z])[:]|(?<=\.[a-z]{2})[:]|(?<=\.[a-z]{3}):).*")  # As in `a.py:12`.
 OWN_OUTPUT = pattern(r'diff --git |# Memory dream, |\{\s*"version": \d+,\s*"stores"')
-RELATIVE_PATH = pattern(r"[\w.](?:[\w.+%/\u0300-\u036f-]|(?<=/)[\[(][\w-]+[\])](?=[/.])){1,250}")
+RELATIVE_PATH = pattern(r"[\w.](?:[\w.+%/\u0300-\u036f -]|(?<=/)[\[(][\w-]+[\])](?=[/.])){1,250}")
 NOT_A_FILE = pattern(
     r"\.\.\.|//|YYYY|NNN|XXX|xxx|path/to|^[\w.-]+\.(?:com|org|net|io|dev|ai)/|^(?:origin|upstream|refs)/[^.]*$"
 )
@@ -3221,7 +3267,7 @@ class Repo:
         documents = {blob: decode(data) for blob, data in self.git.blobs(wanted).items()} if self.git else {}
         return {file: [documents.get(blob) for blob in blobs[file]] for file in most}
 
-    def texts(self, store: str, suffix: str = "", holding: str = "") -> Iterator[tuple[str, str]]:
+    def texts(self, store: str, suffix: str | tuple[str, ...] = "", holding: str = "") -> Iterator[tuple[str, str]]:
         """The path and text of each file, but for the store's and for what this tool printed about it."""
         own = relative(store, self.top) if inside(store, self.top) else "/"
         for file in (file for file in self.files if file.endswith(suffix) and not f"{file}/".startswith(own)):
@@ -3233,14 +3279,20 @@ class Repo:
 
 @lru_cache(maxsize=4096)
 def repo_path(token: str, project: Repo) -> str:
-    """The path from the project's root that a token means; empty if it is no relative path to something lasting."""
+    """The path from the project's root that a token means; empty if it is no relative path."""
     path = LOCATION.sub("", token[: 2 * CONTEXT]).replace("\\", "/")
     if not RELATIVE_PATH.fullmatch(path) or NOT_A_FILE.search(path):
         return ""
     parts = nfc(posixpath.normpath(path)).split("/")
     if len(parts) > 1 and parts[0] == os.path.basename(project.root) and not project.on_disk(project.prefix + parts[0]):
         del parts[0]
-    return "/".join(parts) if parts[0] not in (".", "..") and GENERATED.isdisjoint(parts) else ""
+    return "/".join(parts) if parts[0] not in (".", "..") else ""
+
+
+def is_generated(path: str) -> bool:
+    """Some projects keep the scripts that build them in `build`."""
+    is_build_script = path.startswith("build/") and path.endswith((".sh", ".ps1", ".config.js", ".mk", ".cmake"))
+    return not is_build_script and not GENERATED.isdisjoint(path.split("/"))
 
 
 def holds(text: str, fact: str) -> bool:
@@ -3284,7 +3336,8 @@ NPM_SCRIPTS = pattern(r'"scripts"\s*:\s*\{((?:[^"{}]|"(?:[^"\\]|\\.)*")*)')
 DECLARER = pattern(
     r"(?!(?:return|await|new|throw|import|from|use|if|else|case)\b)\w[\w<>\[\]?*&, ]* [*&$]?|func \(.*\) "
 )
-DECLARED = pattern(r" *(?:=(?!=)|:(?!:)|\([^(\n]*\)[^()=\n]*\{)")  # Or, with nothing before it, what follows.
+# Or, with nothing before it, what follows. `name=value,` is an argument.
+DECLARED = pattern(r"(?!=.*,\r?\n) *(?:=(?!=)|:(?!:)|\([^(\n]*\)[^()=\n;]*\n?\{)")
 NAME_BYTES = bytes(byte if bytes([byte]).isalnum() or byte in b"_" else 32 for byte in range(256))
 
 
@@ -3967,15 +4020,19 @@ def named_in(world: World, text: str) -> Iterator[str]:
             yield target.rpartition(f"{folder}/")[2]
 
 
+# Documents, other agents' rules, and the hooks and scripts that may print a note.
+MAY_READ_NOTES = (".md", ".mdc", ".txt", "rules", "settings.json", "settings.local.json", ".sh", ".ps1", "akefile")
+
+
 def project_references(world: World) -> Iterator[tuple[str, str]]:
     """The files of the store that the project's other documents and symlinks lead to, each with that file."""
     project, folder = world.project, world.place.folder
     if project and not world.is_shared:
         lead = os.path.basename(folder) + "/"
-        for path, text in project.texts(folder, ".md", holding=lead):
+        for path, text in project.texts(folder, MAY_READ_NOTES, holding=lead):
             for name in re.findall(rf"{re.escape(lead)}(?=(.{{1,200}}?\.md))", text):
                 yield link_path("", name), relative(path, project.top)[:-1]
-        for path in (f"{project.top}/{file}" for file in project.files if file.endswith(".md")):
+        for path in (f"{project.top}/{file}" for file in project.files if file.endswith(MAY_READ_NOTES)):
             if os.path.islink(path) and inside(os.path.realpath(path), folder):
                 yield relative(os.path.realpath(path), folder)[:-1], relative(path, project.top)[:-1]
 
@@ -4267,7 +4324,7 @@ def mask_for(*stores: Store) -> Mask:
 
 # A note is a sub-index if list items with links are this share of its characters,
 LIST_SHARE, MIXED_LIST_SHARE = 0.3, 0.45  # or this share, where they are under half of its lines,
-MIXED_LIST_ITEMS = 3  # and at least this many.
+MIXED_LIST_ITEMS = 3  # and at least this many. So many are also asked of a note whose type says that it is no list.
 HUB_LINKS, HUB_LINE_LINKS = 5, 3  # A note that names this many unlisted notes, or this many on one line, lists them.
 HAS_LIST = pattern(r"\n[ \t]*[-*+•|\d][^\n]*?(?:\[|\.[mM][dD])")
 LINKING = pattern(r"\[|\.[mM][dD]")
@@ -4278,8 +4335,10 @@ def link_items(note: Memory) -> int:
     lines = [line for line in note.body.split("\n") if line.strip(" -|:") and not line.startswith("#")]
     items = [line for line in lines if ("[" in line or ".md" in line.lower()) and ITEM.match(line)]
     share = sum(map(len, items)) / (sum(map(len, lines)) or 1)
-    is_list = share > LIST_SHARE and 2 * len(items) >= len(lines)
-    return len(items) if is_list or (share > MIXED_LIST_SHARE and len(items) >= MIXED_LIST_ITEMS) else 0
+    is_mixed = 2 * len(items) < len(lines)
+    if len(items) < MIXED_LIST_ITEMS and (is_mixed or note.is_advice or note.type == "project"):
+        return 0
+    return len(items) if share > (MIXED_LIST_SHARE if is_mixed else LIST_SHARE) else 0
 
 
 def other_titles(memory: Memory) -> list[str]:
@@ -4718,7 +4777,7 @@ def are_two_things(one: Memory, other: Memory, series: Counter[str]) -> bool:
     if in_series(one, other) and (series[series_name(one)] > 2 or YEAR.search(one.file.replace("_", " "))):
         return True
     ours, theirs = (content_words(" ".join(name_words(memory))) for memory in (one, other))
-    return bool(ours & theirs) and diverge(ours & content_words(one.body), theirs & content_words(other.body))
+    return bool(ours & theirs) and diverge(ours & content_words(one.text), theirs & content_words(other.text))
 
 
 def label_words(memory: Memory, sentence: Sentence) -> frozenset[str]:
@@ -4752,7 +4811,8 @@ def holds_now(memory: Memory, sentence: Sentence) -> bool:
 
 def clashes(ours: Iterable[Sentence], theirs: Iterable[Sentence]) -> Iterator[Clash]:
     """The sentences of two texts that disagree, leaving out whatever both say."""
-    cut = (map(without_reason, islice(side, SENTENCES_COMPARED)) for side in (ours, theirs))
+    about_something = (filter(attrgetter("says.frame"), side) for side in (ours, theirs))
+    cut = (map(without_reason, islice(side, SENTENCES_COMPARED)) for side in about_something)
     sides = [{sentence.says: sentence for sentence in side} for side in cut]
     shared = sides[0].keys() & sides[1].keys()
     for one, other in product(sides[0].values(), sides[1].values()):
@@ -4819,6 +4879,13 @@ def links_to(one: Memory, other: Memory) -> bool:
     return any(stem(link.target) == stem(other.key) for link in one.markdown.links)
 
 
+def share_a_form(one: Memory, other: Memory) -> bool:
+    """Whether two notes read alike but for what they are named after, as `deploy_staging` and `deploy_prod` may."""
+    names = [content_words(" ".join(name_words(memory))) for memory in (one, other)]
+    bodies = [content_words(memory.body) for memory in (one, other)]
+    return one.is_note and diverge(*bodies) and bodies[0] - names[0] == bodies[1] - names[1]
+
+
 def figures(memory: Memory) -> frozenset[str]:
     """The amounts and the numbered names in a short memory."""
     says = parse_statement(memory.untitled_body[:CONTEXT])
@@ -4833,7 +4900,7 @@ def likeness(pair: Pair, rival: float, corpus: Corpus) -> str:
         return ""
     if len(other.untitled_body) < CONTEXT and diverge(figures(one), figures(other)):
         return "" if in_series(one, other) else "close"
-    if links_to(one, other) and links_to(other, one):
+    if (links_to(one, other) and links_to(other, one)) or (similarity >= SAME and share_a_form(one, other)):
         return "close"
     if similarity >= COPY:
         return "same"
@@ -5004,10 +5071,42 @@ def in_conflict(store: Store) -> set[Memory]:
     return {memory for pair in compared(store).pairs if pair.clash for memory in pair.members}
 
 
+# Code replaces things too, so the link must be the verb's object, and whole. Only notes are said to be superseded.
+REPLACES = pattern(
+    r"(?i)(?<!not )(?:\b(?:supersedes|obsoletes)\b(?: (?!parts? |sections? |portions? |half |some )\w+){0,5}"
+    r"|(?:replaces|ersetzt|remplace|reemplaza a|sustituye a|substitui|取代了?|替代了?)(?: the| old| earlier| note){0,3}"
+    r")[ :*]{0,5}\Z"
+)
+REPLACED = pattern(r"\s?(?:[을를] 대체|を置き換え)")
+
+
+def replaced_links(memory: Memory) -> Iterator[Link]:
+    """The links in sentences such as "This supersedes [[x]]"."""
+    text, markdown = memory.text, memory.markdown
+    for link in chain(markdown.links, markdown.names):
+        clause = max(0, link.start - NEAR, text.rfind("\n", max(0, link.start - NEAR), link.start))
+        if REPLACES.search(text, clause, link.start) or REPLACED.match(text, link.end):
+            yield link
+
+
+@shared
+def replacements(store: Store) -> Collection[tuple[Memory, Memory]]:
+    """Each memory that another says it replaces, with that other. A retired note counts while it is still indexed."""
+    pairs = []
+    for memory in store.current:
+        targets = [store.links.named(relation.target) for relation in memory.relations if relation.kind == "supersedes"]
+        targets += (store.notes.get(store.links.resolve(memory.file, link) or "") for link in replaced_links(memory))
+        for old in filter(None, targets):
+            in_use = not old.retired or (old.retired != "archived" and old.key in store.links.indexed)
+            if in_use and old is not memory:
+                pairs.append((old, memory))
+    return dict.fromkeys(pairs)
+
+
 @shared
 def corrections(store: Store) -> set[Memory]:
-    """The notes that may correct another: the newer of two close ones, and in a conflict all but the older side."""
-    found = set()
+    """The notes that replace or may correct another: the newer of two close ones, and all but a conflict's loser."""
+    found = {new for _, new in replacements(store)}
     for pair in compared(store).pairs:
         days = {memory: store.last_touched(memory)[0] for memory in pair.members if memory.is_note}
         newest = {memory for memory in days if days[memory] == max(days.values())}
@@ -5130,8 +5229,9 @@ def removal_of(markdown: Markdown, blocks: Iterable[Block]) -> Iterator[Edit]:
     for start, parent in sorted(above.items(), reverse=True):
         nth = markdown.block_at(start)
         content = (block for block in family(markdown, nth) if block.kind not in ("divider", "definition"))
-        only_labels = parent.kind in ("heading", "label", "header") and not NOTE_SUFFIX.search(markdown.text_of(parent))
-        if only_labels and all(block.start in going for block in content):
+        words = markdown.text_of(parent).rstrip("*_ \n")
+        is_label = parent.kind in ("heading", "label", "header") or (parent.kind == "item" and words.endswith(":"))
+        if is_label and not NOTE_SUFFIX.search(words) and all(block.start in going for block in content):
             going[start] = parent
             members = takewhile(lambda block: block.kind != "definition", family(markdown, nth))
             following = LINE.search(markdown.text, max(block.end for block in chain([parent], members)))
@@ -5195,12 +5295,23 @@ def retargeted(origin: str, link: Link, file: str) -> Iterator[Edit]:
         target = new
     yield Edit(link.at, link.at + len(link.target), target)
     label = link.label.strip("`*_ ")
+    if spelled_out := re.search(rf"(?<![\w./-])[\w./-]*(?<![\w-]){re.escape(posixpath.basename(old))}(?![\w-])", label):
+        label = spelled_out[0] if "." in spelled_out[0] else label  # Other words may stand around a file's name.
     labels = {stem(old): stem(new), posixpath.basename(old): posixpath.basename(new), old: new}
     if "/" in label and old.endswith(f"/{label}"):
         labels[label] = new.replace("../", "")
     if link.kind == "link" and label in labels:
         start = link.start + 1 + link.label.index(label)
         yield Edit(start, start + len(label), labels[label])
+
+
+def may_run_on(markdown: Markdown, nth: int) -> bool:
+    """Whether the line below an item could be the rest of it, though it is not indented."""
+    item, *following = markdown.blocks[nth : nth + 2]
+    if item.kind != "item" or SENTENCE_END.search(markdown.text_of(item)):
+        return False
+    texts = (block for block in following if block.start == item.end and block.kind == "text")
+    return any(not BARE_ENTRY.match(markdown.text, block.start) for block in texts if markdown.text[block.start] != "<")
 
 
 def is_only_entries(markdown: Markdown, nth: int, entries: list[Entry]) -> bool:
@@ -5210,7 +5321,7 @@ def is_only_entries(markdown: Markdown, nth: int, entries: list[Entry]) -> bool:
         return True
     has_lead = any(map(str.isalpha, markdown.text[block.start : entries[0].start]))
     is_paragraph = ("\n\n" if block.kind == "item" else "\n") in markdown.text_of(block).rstrip()
-    return not has_lead and not is_paragraph and not any(family(markdown, nth))
+    return not has_lead and not is_paragraph and not any(family(markdown, nth)) and not may_run_on(markdown, nth)
 
 
 def without_entries(markdown: Markdown, entries: list[Entry], dropped: Collection[Link]) -> Iterator[Edit]:
@@ -5324,7 +5435,7 @@ def shortened(text: str, room: int) -> str:
 def turning_labels(markdown: Markdown, block: Block) -> list[str]:
     """The labels above a block that forbid it, or say that it no longer holds."""
     labels = (markdown.text_of(parent).strip("#*_:=- \n") for parent in block.parents if parent.kind != "title")
-    return [label for label in labels if FORBIDS.search(label) or says(label, "gone")]
+    return [label for label in labels if FORBIDS.search(label) or says(label, "gone", "given up")]
 
 
 def draft_hook(note: Memory, room: int) -> str:
@@ -5438,7 +5549,8 @@ def movable_items(markdown: Markdown) -> Iterator[tuple[list[Block], list[Entry]
         if block.kind in ("item", "row", "text") and not any(parent.kind == "item" for parent in block.parents):
             blocks = [block, *family(markdown, nth)]
             is_sentence = block.kind == "text" and (len(blocks) > 1 or not BARE_ENTRY.match(markdown.text, block.start))
-            if not is_sentence and (own := entries_in(entries, block._replace(end=blocks[-1].end))):
+            is_whole = not is_sentence and not may_run_on(markdown, nth + len(blocks) - 1)
+            if is_whole and (own := entries_in(entries, block._replace(end=blocks[-1].end))):
                 yield blocks, own
 
 
@@ -5497,8 +5609,8 @@ def entry_rank(today: date, entry: Memory) -> tuple[int, date]:
 
 def listed_path(store: Store, item: str) -> str:
     """The path that an item of a `Files` list means; empty for a glob, or where it cannot be checked."""
-    path = item.partition(" (")[0].strip("` ").replace(" ", "%20")
-    return repo_path(path, store.world.project).replace("%20", " ") if store.world.project else ""
+    path = repo_path(item.partition(" (")[0].strip("` "), store.world.project) if store.world.project else ""
+    return "" if is_generated(path) else path
 
 
 @shared
@@ -5610,12 +5722,33 @@ def drafted(store: Store, fixes: Sequence[Fix]) -> Draft:
     return draft
 
 
+REFERS_BACK = pattern(
+    r"(?i)\A\W*(?:except|unless|but|otherwise|then|after that|afterwards|this|that|it|why\W*:|außer|sauf|excepto)(?!\w)"
+    r"|\babove\b(?! \d)"
+)
+
+
+def with_antecedents(markdown: Markdown, blocks: list[Block], kept: Markdown) -> list[Block]:
+    """A block such as "Except on Fridays" takes along the one before it, unless the kept text ends with that."""
+    found = set(blocks)
+    for block in blocks:
+        nth = markdown.block_at(block.start)
+        while nth and REFERS_BACK.search(markdown.text_of(markdown.blocks[nth])):
+            nth -= 1
+            before = markdown.blocks[nth]
+            is_last = block == blocks[0] and kept.text.rstrip().endswith(markdown.text_of(before).rstrip())
+            if before in found or before.kind not in ("text", "item") or is_last:
+                break
+            found.add(before)
+    return sorted(found)
+
+
 def merge_notes(draft: Draft, fix: Retire) -> None:
     """Append to the kept note, word for word, what only the retired one says: in its summaries, then in its body."""
     store, known = draft.store, draft.document(fix.into).text
     body, meta = draft.body(fix.file), parse_frontmatter(draft.document(fix.file).text).meta
     kept = draft.body(fix.into)
-    moved = excerpt_of(body, only_in(body, kept))
+    moved = excerpt_of(body, with_antecedents(body, only_in(body, kept), kept))
     if twice := set(FOOTNOTE.findall(moved)) & set(FOOTNOTE.findall(known)):
         raise Refusal(f"both notes have a footnote {code(min(twice))}")
     if moved.count("<details") != moved.count("</details"):
@@ -5929,13 +6062,18 @@ def patch_for(store: Store, findings: list[Finding]) -> bytes:
 NO_ROOM = "the index has no room: the line would not load, or would push another out"
 SHORT_BODY = 40  # Characters. Different notes may well have so short a body in common, such as "See the wiki."
 BANNER_LINES = 8  # At the top of an index, where it may say that it is no longer kept.
+INDEX_WORDS = "index|índice|fichier|archivo|arquivo|datei|ファイル|文件|索引|파일"
 RETIRED_INDEX = pattern(
-    rf"(?im)^(?:# (?:.*[—–:(\[-] ?)?|(?:<!--|[>*_ ⚠️])*(?:status\W{{1,6}})?){RETIRED_WORDS}"
-    r"(?:\W*$|\W*[.!*]|\W+(?:on|by|since|\d))"
+    rf"(?im)^(?:# (?:.*[—–:(\[-] ?)?|(?:<!--|[>*_ ⚠️])*(?:status\W{{1,6}})?)(?:{RETIRED_WORDS}|moved|frozen)"
+    r"(?:\W*$|\W*[.!*]|\W+(?:on|by|since|do not|\d))"
     r"|this (?:file|index|store|folder|directory|memory)\b[^.\n]{0,30}\b"
     r"(?:no longer|retired|deprecated|obsolete|superseded|frozen|has moved|is (?:auto-?)?generated)[^.\n]*"
-    r"|\b(?:retired|deprecated|archived|froze) this (?:file|index|store|folder)|^\W*moved to\b.*"
-    r"|(?:not|n['’]t) (?:write|add) here|nicht mehr (?:verwendet|benutzt|gepflegt)|n['’]est plus (?:utilisé|maintenu)"
+    r"|\b(?:retired|deprecated|archived|froze|no longer \w+) this (?:file|index|store|folder)"
+    r"|^\W*(?:(?:memory|memories|everything|notes) (?:has |have )?)?(?:moved|migrated) to\b.*"
+    r"|(?:not|n['’]t) (?:write|add|update)(?: (?:new )?(?:entries|anything|lines))?(?: here| to this| this|\W*$)"
+    r"|nicht mehr (?:verwendet|benutzt|gepflegt)|n['’]est plus (?:utilisé|maintenu)|ya no se (?:usa|mantiene)"
+    rf"|(?:cet? |est[ea] |diese[r]? |この|[本此]|이 )(?:{INDEX_WORDS})[^.\n]{{0,12}}(?:{RETIRED_WORDS}|descontinuad)"
+    r"|더 이상 사용하지"
     r"|^\W*(?:auto-?)?generated (?:by|from|file)\b[^.\n]*"
 )
 
@@ -6084,6 +6222,13 @@ def renamed_entries(store: Store) -> dict[str, Link]:
     return {fate.new_path: dead[target] for (_, target), fate in fates.items()}
 
 
+@shared
+def commented_out(store: Store) -> set[str | None]:
+    text, hidden = store.index_markdown.text, store.index_markdown.hidden
+    comments = Markdown("\n".join(text[start + len("<!--") : end] for kind, start, end in hidden if kind == "comment"))
+    return {store.links.resolve(store.index_file, link) for link in comments.links}
+
+
 def is_of_one_day(note: Memory) -> bool:
     """Whether a note dates itself in its name or its description, as a hand-off or a status does."""
     is_dated = DATED_NAME.search(note.file) or parse_date(f"{note.meta.get('name', '')} {note.description}")
@@ -6097,6 +6242,8 @@ def why_not_indexed(store: Store, note: Memory, line: str) -> str:
         return reason
     if note.file in former_index(store).lines:
         return "git shows that its line was once removed"
+    if note.file in commented_out(store):
+        return "its line is commented out"
     if is_of_one_day(note) and all(map(store.world.repo.last_change, (note.file, store.index_file))):
         return "it tells of one day's work, and was committed without a line"
     if old := renamed_entries(store).get(note.file):
@@ -6122,19 +6269,30 @@ def plan_copies(store: Store, twin: Store) -> Iterator[Action]:
         yield Action("copy", own, "held", "it differs between the stores, and a copy never overwrites")
 
 
+@shared
+def own_entries(store: Store) -> dict[str, Entry]:
+    """For each note, the first entry of the index that heads an item, or else one that has an item to itself."""
+    entries = store.links.entries[store.index_file][::-1]
+    alone = {entry.key: entry for entry in entries if entry.alone and entry.item.kind == "item"}
+    return alone | {entry.key: entry for entry in entries if entry.listed}
+
+
 def line_for(store: Store, note: Memory) -> str:
     """The line that the profile's index has for a note, which its owner may have worded, if that can stand alone."""
     twin = store.twin
-    if not twin or not (entries := twin.links.listed.get((twin.index_file, note.file))) or not entries[0].hook:
+    if not twin or not (entry := own_entries(twin).get(note.file)):
         return index_line(note)
-    entry, markdown = entries[0], twin.index_markdown
-    if turning_labels(markdown, entry.item) or any(markdown.references(entry.link.end, entry.end)):
-        return index_line(note)
+    markdown = twin.index_markdown
+    if labels := turning_labels(markdown, entry.item):
+        return index_line(note._replace(description=": ".join([*labels, entry.hook or draft_hook(note, ENTRY_LENGTH)])))
     line = line_of_its_own(twin.index.text, entry)
+    says_only_its_name = content_words(line) <= content_words(f"{note.file} {note.file.replace('_', ' ')}")
+    if says_only_its_name or any(markdown.references(entry.link.end, entry.end)):
+        return index_line(note)
     is_plain = [link.target for link in Markdown(line).links] == [link_target(INDEX, note.file)]
     if is_plain and line.count("**") % 2 == 0 and not UNPRINTABLE.search(line):
         return line
-    return index_line(note._replace(description=entry.hook))
+    return index_line(note._replace(description=entry.hook or line.partition(" ")[2]))
 
 
 def why_spoilt(index: Document, grown: Document, grown_load: Load) -> str:
@@ -6344,7 +6502,8 @@ def is_absent(store: Store, file: str, entry: Entry) -> bool:
     if link.kind == "name" and not entry.listed and not points_to_a_note(store, file, link):
         return False
     folder = posixpath.dirname(path)
-    if link.kind == "name" and folder and not store.world.reaches(folder) and path not in store.world.repo.events:
+    is_unknown = folder and not store.world.reaches(folder) and path not in store.world.repo.events
+    if link.kind == "name" and entry.listed and is_unknown:
         return False  # It may be shorthand for several files, as `a/b/c.md` is.
     in_project = link.kind == "name" and project and project.has(path)
     return not in_project and not store.links.may_exist(file, link)
@@ -6352,10 +6511,12 @@ def is_absent(store: Store, file: str, entry: Entry) -> bool:
 
 def points_to_a_note(store: Store, file: str, link: Link) -> bool:
     """A sentence may name any file. Whether it sends the reader to this one as to a note."""
-    markdown, path = store.markdown(file), link_path(file, link.target)
+    markdown, folder = store.markdown(file), os.path.basename(store.place.folder)
+    path = link_path(file, link.target.rpartition(f"{folder}/")[2])
     if "/" in path or stem(path).isupper() or NOT_A_FILE.search(path):
         return False
-    is_sent = last_meaning(around(markdown.text, link.start, link.end)[0], ["pointer"], "article")
+    before = around(markdown.text, link.start, link.end)[0]
+    is_sent = last_meaning(before, ["pointer"], "article") or before.endswith("| ")
     if not (is_sent or TYPE_PREFIX.match(path) or path in store.world.repo.events):
         return False
     return record_score(Memory(markdown, file, file), (link.start, link.end), ["section", "line"]) < RECORD
@@ -6445,7 +6606,12 @@ def spare_entries(markdown: Markdown, same: list[Entry]) -> list[Link]:
     said = " ".join(markdown.text_of(fullest.item).lower().split())
     if any(entry.hook.lower() not in said or content_words(entry.link.label) - content_words(said) for entry in same):
         return []
-    return [entry.link for entry in same if entry != fullest]
+    spare = [entry for entry in same if entry != fullest]
+    labels = {parent for entry in spare for parent in entry.item.parents if parent not in fullest.item.parents}
+    for label in map(markdown.text_of, labels):  # One that is more than a topic says something of its entries.
+        if len(content_words(label)) >= FACT_WORDS or FORBIDS.search(label) or says(label, "standing", "pinned"):
+            return []
+    return [entry.link for entry in spare]
 
 
 @rule("index", WARNING, INDEX_CLEANUP, "Keep one of them.")
@@ -6514,8 +6680,8 @@ def hook_fault(text: str, entry: Entry, note: Memory) -> str:
 def is_hook_older(store: Store, file: str, entry: Entry, note: Memory) -> bool:
     """Whether a hook is known to be older than its note's description: by their dates, else by their commits."""
     days = [max((day for day, _, _ in find_dates(text)), default=None) for text in (entry.hook, note.description)]
-    if days[0] and days[1]:
-        return days[0] < days[1]
+    if days[0] and days[1]:  # A date that was still to come is a plan, and tells nothing of when it was written.
+        return days[0] < days[1] <= store.last_touched(note)[0]
     listed, written = map(store.world.repo.last_change, (file, note.file))
     is_saved_later = store.documents[file].mtime > store.documents[note.file].mtime + CHECKOUT_SECONDS
     if not listed or not written or listed.day >= written.day or is_saved_later:
@@ -6790,6 +6956,13 @@ def nearly_named(store: Store, origin: Memory, link: Link) -> Memory | None:
     return next((store.links.by_loose_name[other] for other in get_close_matches(name, near, 1, NEAR_NAME)), None)
 
 
+def is_slip(one: str, other: str) -> bool:
+    """Whether one letter is added, lost or changed, or two swapped. Two more can make `safe` into `unsafe`."""
+    at = sum(takewhile(bool, map(eq, one, other)))
+    ours, theirs = one[at:], other[at:]
+    return ours[1:] in (theirs, theirs[1:]) or theirs in (theirs[:1] + ours, ours[1::-1] + ours[2:])
+
+
 def dangling_links(store: Store) -> Iterator[tuple[Memory, Link]]:
     """The links that lead nowhere, but for entries and for source files that went, which other rules report."""
     links = store.links
@@ -6813,6 +6986,8 @@ def judge_link(store: Store, memory: Memory, link: Link, fate: Change | None) ->
         evidence = f"{code(now)} is there"
     elif (near := nearly_named(store, memory, link)) and near is not memory:
         now, evidence = near.key, f"{code(near.key)} is nearly that name"
+        if not any(is_slip(loose_name(link.target), loose_name(name)) for name in (now, near.meta.get("name", ""))):
+            return found(f"{shown} leads nowhere; {evidence}.", related=[now], step="Point it there, if that is meant.")
     else:
         return found(f"{shown} leads nowhere.", severity=INFO, step="Write that note, or unlink it.")
     step = "Point it there." if now else "Unlink it, or restore the note."
@@ -6919,7 +7094,7 @@ def paths_in(store: Store, project: Repo, memory: Memory) -> Iterator[Mention]:
         if mention.kind == "link":
             is_of_store = token.lower().endswith(".md") or store.world.repo.events.get(link_path(memory.file, token))
             token = "" if is_of_store else project_path(store.world, memory.file, token) or token
-        if path := repo_path(token, project):
+        if (path := repo_path(token, project)) and not is_generated(path):
             yield mention._replace(path=path)
 
 
@@ -7002,19 +7177,23 @@ def absences(store: Store, project: Repo) -> list[Absence]:
 
 
 def new_path_fix(store: Store, project: Repo, mention: Mention, fate: Change) -> Fix | None:
-    """Use a path's new name wherever a note has the old one. A link's label changes only with its target."""
+    """Use a path's new name wherever guidance has the old one. A link's label changes only with its target."""
     now = fate.new_path
     has_new_job = fate.likeness < SAME_FILE and posixpath.basename(now) != posixpath.basename(mention.path)
     if not mention.memory.is_note or has_new_job or holds(mention.memory.text, now):  # It may contrast the two.
+        return None
+    if mention.token.startswith("./") and not project.fates([mention.path]):  # It is meant from some other folder.
         return None
     file, edits = mention.memory.file, list[Edit]()
     markdown = store.markdown(file)
     links = {link.start: link for link in markdown.links}
     labels = [match.span() for match in INLINE_LINK.finditer(markdown.prose)]
     for place in paths_in(store, project, Memory(markdown, file, file)):
-        if place.path == mention.path and place.kind == "link":
+        if place.path != mention.path or record_score(place.memory, (place.start, place.end), SCOPES[1:]) >= RECORD:
+            continue
+        if place.kind == "link":
             edits += retargeted(file, links[place.start], store_relative(store.world, now))
-        elif place.path == mention.path and not any(start < place.start < end for start, end in labels):
+        elif not any(start < place.start < end for start, end in labels):
             token = nfc(place.token).replace("\\", "/")
             lead = "./" if token.startswith("./") else ""  # A shell needs it.
             edits.append(Edit(place.start, place.end, lead + now + token.partition(place.path)[2]))
@@ -7088,7 +7267,7 @@ def writings(store: Store, history: History, memory: Memory) -> list[Commit]:
     if repo.history is history and repo.last_change(memory.file):
         return [version.commit for version in repo.events[nfc(memory.file)]]
     saved = store.documents[memory.file].mtime
-    if memory.recorded and not memory.is_note:
+    if memory.recorded:
         saved = datetime.combine(memory.recorded, datetime.max.time()).timestamp()
     return list(islice((commit for commit in history.commits if commit.time <= saved), 1))
 
@@ -7163,38 +7342,7 @@ def stale_symbol(store: Store) -> Iterator[Finding | Unchecked]:
 
 READING = 0.54  # The most close pairs to list for each note of the store.
 MUCH_LONGER = 1.5  # No patch merges a note into one that is this many times shorter.
-
-# Code replaces things too, so the link must be the verb's object, and whole. Only notes are said to be superseded.
-REPLACES = pattern(
-    r"(?i)(?<!not )(?:\b(?:supersedes|obsoletes)\b(?: (?!parts? |sections? |portions? |half |some )\w+){0,5}"
-    r"|(?:replaces|ersetzt|remplace|reemplaza a|sustituye a|substitui|取代了?|替代了?)(?: the| old| earlier| note){0,3}"
-    r")[ :*]{0,5}\Z"
-)
-REPLACED = pattern(r"\s?(?:[을를] 대체|を置き換え)")
 SENTENCE_STOP = pattern(r"[*)\s]*(?:[.。!]|$)|\s?(?:[을를] 대체|を置き換え)")
-
-
-def replaced_links(memory: Memory) -> Iterator[Link]:
-    """The links in sentences such as "This supersedes [[x]]"."""
-    text, markdown = memory.text, memory.markdown
-    for link in chain(markdown.links, markdown.names):
-        clause = max(0, link.start - NEAR, text.rfind("\n", max(0, link.start - NEAR), link.start))
-        if REPLACES.search(text, clause, link.start) or REPLACED.match(text, link.end):
-            yield link
-
-
-@shared
-def replacements(store: Store) -> Collection[tuple[Memory, Memory]]:
-    """Each memory that another says it replaces, with that other. A retired note counts while it is still indexed."""
-    pairs = []
-    for memory in store.current:
-        targets = [store.links.named(relation.target) for relation in memory.relations if relation.kind == "supersedes"]
-        targets += (store.notes.get(store.links.resolve(memory.file, link) or "") for link in replaced_links(memory))
-        for old in filter(None, targets):
-            in_use = not old.retired or (old.retired != "archived" and old.key in store.links.indexed)
-            if in_use and old is not memory:
-                pairs.append((old, memory))
-    return dict.fromkeys(pairs)
 
 
 class Merge(NamedTuple):
@@ -7205,10 +7353,12 @@ class Merge(NamedTuple):
 
 
 def choose_keeper(store: Store, pair: Pair) -> Merge:
+    repo = store.world.repo
     merits: dict[str, Callable[[Memory], Any]] = {
         "the other is a sync tool's copy": lambda memory: not original_of(memory.file, store.documents),
         "it is the latest entry of its key": lambda memory: pair.one.key == pair.other.key and entry_order(memory),
         "it is pinned": lambda memory: memory.pinned,
+        "git ignores the other": lambda memory: bool(repo.git) and repo.prefix + nfc(memory.file) in repo.files,
         "it is guidance, and the other a record": lambda memory: not is_record(memory),
         "it is the one in the index": lambda memory: memory.key in store.links.indexed,
         "recall shows all of it": lambda memory: len(memory.text.encode(errors="replace")) <= RECALLED_BYTES,
@@ -7628,7 +7778,8 @@ UNDER_WAY = cues(
 # At the end of a clause the words describe this work; within one, or after "while", they are a rule about such work.
 IN_PROGRESS = pattern(
     rf"\A(?!.*\b(?i:while|when|if|whether|unless)\b).*?{UNDER_WAY}[*\s]*(?:[:.,;(\[\])—–：，。-]|\Z)"
-    r"|\A\W*(?:TODO\b|WIP\b|(?i:work in progress) on|(?i:currently) [a-z]+ing\b(?<!using)(?<!running)|正在)"
+    r"|\A\W*(?:TODO\b|WIP\b(?! limit)|(?i:work in progress|waiting|blocked) on"
+    r"|(?i:currently) [a-z]+ing\b(?<!using)(?<!running)|正在)"
 )
 STATUS_LINE = pattern(r"(?im)^[ \t>*#-]{0,9}(?:status|statut|état|estado|stand|状态|状態|상태)\b[^\n]{0,80}")
 
@@ -7659,10 +7810,10 @@ def leftover(store: Store) -> Iterator[Finding]:
     """
     for memory in [*store.current, *inline_facts(store)]:
         age = store.age(memory)
-        if age > store.settings.stale_days and not memory.is_advice and not memory.pinned:
-            if words := says_in_progress(memory, hooks_of(store, memory)):
-                message = f"It says {code(words, 120)}, and is untouched for {age:,} days."
-                yield about(memory, message, identity=[memory.file, *identity_of(memory)])
+        is_old_work = age > store.settings.stale_days and not memory.is_advice and not memory.pinned
+        if is_old_work and (words := says_in_progress(memory, hooks_of(store, memory))):
+            message = f"It says {code(words, 120)}, and is untouched for {age:,} days."
+            yield about(memory, message, identity=[memory.file, *identity_of(memory)])
 
 
 def may_be_in_use(store: Store, note: Memory) -> bool:
