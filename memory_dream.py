@@ -1079,7 +1079,7 @@ CUES = {
     "happened": """was were had did added war waren wurde wurden hatte hatten était avait a_été fue fueron había
         foi foram
         了 曾 当时 した だった 했 됐 였 었""",
-    "changes": "changes changed history änderungen modifications cambios mudanças 变更 改动 変更 변경",
+    "changes": "changes changed changelog history änderungen modifications cambios mudanças 变更 改动 変更 변경",
     "delivered": "approved implemented behoben",
     "future": """next roadmap planned pre_approved tomorrow awaiting under_review in_review geplant prévu demain
         planeado planejado 计划 計畫 路线图 将来 明天 予定 計画 今後 ロードマップ 예정 로드맵 잔여 대기 미착수""",
@@ -1266,7 +1266,7 @@ ANNOUNCER_SIGNS = (
     "signature=",
     "appid=",
 )
-NAMED_AFTER = r"""(?=["'`*]{0,2} (?:as (?:the |your )?(?:password|token|api.key)|\|[^\n]{1,200}-stdin))"""
+NAMED_AFTER = r"""(?=[^\w\s]{0,6} (?:as (?:the |your )?(?:password|token|api.key)|\|[^\n]{1,200}-stdin))"""
 NAMED_AFTER_SIGNS = ("-stdin", *(f" as {a}{name}" for a in ("", "the ", "your ") for name in ("api", "pass", "token")))
 AFTER_ADDRESS = r"@[\w.-]{3,60}[`*]{0,2} / [`*]{0,2}"  # As the second half of a login by e-mail.
 # ASCII but for quotes and backslashes. It ends before a URL's next parameter, and before a clause's punctuation.
@@ -1903,6 +1903,7 @@ BEHAVIOUR = pattern(
 )
 CLAUSE_BOUND = pattern(r"[.;|](?<!\.[a-zA-Z]\.) |[。；]")  # "e.g." ends no clause.
 ORDER = pattern(r"(?m)(?:^[-* ]*|\. )(?:Run|Use|Keep|Check|Avoid|Prefer|Make sure|Put|Call|Ask|Pick up) ")
+LOG_ENTRY = pattern(r"\W*20\d\d-\d\d-\d\d[* ]*(?:[:—–\n]|- )")  # A date alone leads its line or makes its heading.
 WHY = pattern(r"\W*Why\W*:")
 # A verb in the past tense and its object, as in "We split `a.py`". Without an object it may be "Defined in `a.py`".
 DEED = pattern(
@@ -1964,6 +1965,7 @@ SIGNS = (
     Sign("arrow", "line", lambda p: ARROW.match(p.after), 3, "an arrow leads to what replaced it"),
     Sign("why", "line", lambda p: WHY.match(p.line), 2, "it is the story behind a rule"),
     Sign("deed", "line", lambda p: DEED.search(p.before), 2, "it tells what someone did"),
+    Sign("log", "line", lambda p: any(map(LOG_ENTRY.match, (p.line, p.heading))), 2, "it is an entry of a log"),
     Sign("stamp", "line", lambda p: STAMP.search(p.line), 1, "the line has a date, a commit or a pull request"),
     Sign("past", "line", is_in_the_past, 1, "the clause is in the past tense"),
 )
@@ -3337,7 +3339,7 @@ DECLARER = pattern(
     r"(?!(?:return|await|new|throw|import|from|use|if|else|case)\b)\w[\w<>\[\]?*&, ]* [*&$]?|func \(.*\) "
 )
 # Or, with nothing before it, what follows. `name=value,` is an argument.
-DECLARED = pattern(r"(?!=.*,\r?\n) *(?:=(?!=)|:(?!:)|\([^(\n]*\)[^()=\n;]*\n?\{)")
+DECLARED = pattern(r"(?!=.*,\r?\n) *(?:=(?!=)|:(?!:)|\([^(\n]*\)[^()=\n]*\{)")
 NAME_BYTES = bytes(byte if bytes([byte]).isalnum() or byte in b"_" else 32 for byte in range(256))
 
 
