@@ -778,6 +778,7 @@ SEPARATORS = " \t·•|;,/、；"
 DECORATION = SEPARATORS + ":：—–-→"
 ITEM_LEAD = pattern(r"\W*(?:\d+[.)] |[xX]\] )?\W*(?:\w[^:：|]{0,60}(?:[:：|—→]|\*\*| - )\W*)?")
 NEXT_LEAD = pattern(r"(?:\s[·•|/]|[·•;、；]|\A\W*,)[\s*_]*\Z")
+PREDICATE = pattern(r"[*_]* (?:is|are|was|has|gets) ")  # The name before it is the subject of a sentence.
 LONGEST_LEAD = 100  # More characters than these before a link make a sentence, not a label.
 UNWRAPPED = pattern(r"\n(?![ \t]+[^\s*+\[-])")  # A line break that does not continue an item.
 
@@ -796,6 +797,8 @@ def split_item(text: str, links: list[Link], item: Block) -> Iterator[Entry]:
         listed = bool(ITEM.match(lead)) and not any(map(str.isalpha, lead))
     else:
         listed = len(lead) < LONGEST_LEAD and bool(ITEM_LEAD.fullmatch(lead))
+    if first.kind != "link" and PREDICATE.match(text, first.end):
+        listed = False
     heads = [listed]
     for previous, link in zip(links, links[1:]):
         gap = text[previous.end : link.start][-LONGEST_LEAD:]
@@ -1079,7 +1082,7 @@ CUES = {
     "happened": """was were had did added war waren wurde wurden hatte hatten était avait a_été fue fueron había
         foi foram
         了 曾 当时 した だった 했 됐 였 었""",
-    "changes": "changes changed changelog history änderungen modifications cambios mudanças 变更 改动 変更 변경",
+    "changes": "changes changed history änderungen modifications cambios mudanças 变更 改动 変更 변경",
     "delivered": "approved implemented behoben",
     "future": """next roadmap planned pre_approved tomorrow awaiting under_review in_review geplant prévu demain
         planeado planejado 计划 計畫 路线图 将来 明天 予定 計画 今後 ロードマップ 예정 로드맵 잔여 대기 미착수""",
@@ -1242,7 +1245,7 @@ NAME_TO_VALUE = (
     r"(?: ?[(（][^()\n]{1,40}[)）]| (?:for|für|pour|para|de|do)(?: [\w-]{1,20}){1,3}?)?"  # what it is for,
     r"(?:: ?&?str(?:ing)?(?= ?=)| --(?:body|value))?"  # its type or the option that sets it,
     r"""(?:```\w{1,12}\n|[\s"'`*:=：|>→—–是为は는은]|(?<=["']),|value(?=:)|[\\-]\n"""  # and what links them.
-    r"|(?:-|is|ist|est|es|é|basic|now|(?:was |been )?(?:changed|set|reset|rotated) to)[ :]){1,24}"
+    r"|(?:-|is|ist|est|es|é|basic|(?:was |been )?(?:changed|set|reset|rotated) to)[ :]){1,24}"
     r"(?:(?<!\w )|(?<= is )|(?=\S{16}))\(?"  # In running words, only a long value counts.
 )
 # A long value counts even a few words after its name, unless it could be a hash.
@@ -1252,7 +1255,7 @@ OPTION = r"""(?:p ?|-(?:password|token) |(?:u|-user)[ =]?["']?[\w.@-]{1,40}:)["'
 ANNOUNCER = (
     r"""(?:identified (?:with \w{1,40} )?by |cookie: ?[\w.-]{1,40}=|redis-cli [^\n]{0,80}?(?<= )-a """
     r"""|(?:login|credentials)[*:` ]{1,6}[\w.-]{1,40}[`*]{0,2} / |auth ?= ?\(["'][\w.@-]{1,40}["'], ?"""
-    r"""|[?&](?:sig|signature|appid)=)["'`*]{0,2}"""
+    r"""|[?&](?:sig=|signature=|appid=(?=[\da-f]{32}\b)))["'`*]{0,2}"""
 )
 ANNOUNCER_SIGNS = (
     "identified ",
@@ -1266,8 +1269,9 @@ ANNOUNCER_SIGNS = (
     "signature=",
     "appid=",
 )
-NAMED_AFTER = r"""(?=[^\w\s]{0,6} (?:as (?:the |your )?(?:password|token|api.key)|\|[^\n]{1,200}-stdin))"""
-NAMED_AFTER_SIGNS = ("-stdin", *(f" as {a}{name}" for a in ("", "the ", "your ") for name in ("api", "pass", "token")))
+PIPED = r"""(?:echo|printf) (?=.{1,300}-stdin)(?:-n )?["']?"""
+NAMED_AFTER = r"""(?=[^\w\s]{0,6} (?:as (?:the |your )?(?:password|token|api.key)(?:[.,;\n]|\Z| for | to )))"""
+NAMED_AFTER_SIGNS = [f" as {article}{name}" for article in ("", "the ", "your ") for name in ("api", "pass", "token")]
 AFTER_ADDRESS = r"@[\w.-]{3,60}[`*]{0,2} / [`*]{0,2}"  # As the second half of a login by e-mail.
 # ASCII but for quotes and backslashes. It ends before a URL's next parameter, and before a clause's punctuation.
 VALUE = r"(?P<value>(?:(?!&[a-z_]{2,30}=)[!#-&(-\[\]-_a-~]){7,300}[a-z0-9!#$%+/=?@^_~-])"
@@ -1282,7 +1286,8 @@ SECRET_PLACES = (
     SecretForm("a password or key", ["-p", "-u", "--token"], pattern(rf"-(?<!\S-)(?={OPTION}{VALUE})")),
     SecretForm("a password or key", ANNOUNCER_SIGNS, pattern(ANNOUNCER + VALUE)),
     SecretForm("a password or key", NAMED_AFTER_SIGNS, pattern(rf"""[ "'`]{VALUE}{NAMED_AFTER}""")),
-    SecretForm("a password in a URL", ["://"], pattern(r"://([\w-]{16,200})@(?![\w.-]*sentry)")),
+    SecretForm("a password or key", ["-stdin"], pattern(PIPED + VALUE)),
+    SecretForm("a password in a URL", ["@"], pattern(r"https?://([\w-]{16,200})@(?![\w.-]*sentry|dev\.azure)")),
 )
 TABLE = pattern(r"\n[ :-]*\|[ :|-]+(?P<rows>(?:\n[^|\n]*\|.*)+)")  # From the end of its headings.
 SECRET_HEADING = pattern(rf"{SECRET_NAME}(?: value| \(.*)?\W*\Z")
@@ -1453,7 +1458,6 @@ STOP_WORDS = singulars("""
 """)
 NEGATIONS = singulars("""
     not no never cannot avoid dont nicht nie niemals kein keine keinen pas jamais nunca jamás não не никогда нельзя
-    forget hesitate vergiss vergessen oublie oubliez olvides esqueça
 """)
 SWITCHES = singulars("""
     true false enabled disabled enable disable required optional allowed forbidden before after hourly daily weekly
@@ -1533,6 +1537,8 @@ NUMBER = pattern(
     r"|(?<![\w.#§-])v?(?P<number>\d{1,20}(?:[.,:/-]\d{1,9}){0,5})"
     rf"(?: ?(?P<unit>{'|'.join(sorted(UNITS))})\b)?"
 )
+REMINDER = pattern(r"(?i)\A(?:don['’]t|do not|never) (?:forget|hesitate|fail) |\A(?:no olvides|n['’]oublie[z]? pas) ")
+SUBJUNCTIVE = pattern(r"(?i)(?:no|nunca|não|jamás) ")  # After these the verb changes: "usa", but "no uses".
 CLAUSE_BREAK = pattern(r"[,;] | and ")
 CONTRAST = pattern(r"(?i), not |\b(?:instead of|rather than|over|before|after) ")
 # The one token that a sentence chooses: what is to be used, what something is, or the named place where it is.
@@ -1571,6 +1577,7 @@ def amount(match: re.Match[str]) -> str:
 
 @lru_cache(maxsize=1024)
 def parse_statement(sentence: str, forbidden: bool = False) -> Statement:
+    sentence = REMINDER.sub("", sentence)
     values, rest = set(), sentence
     numbers = [match for match in NUMBER.finditer(sentence) if match["number"]]
     for match in reversed(numbers):
@@ -1583,7 +1590,7 @@ def parse_statement(sentence: str, forbidden: bool = False) -> Statement:
     rejected = frozenset(chain.from_iterable(map(telling_words, second)))
     words = content_words(rest)
     negations = NEGATIONS & (content_words(claim) if second else words)
-    # Two negations count as none, as in "Don't forget". The Portuguese "no" is "in the", and stands in both sentences.
+    # Two negations count as none. The Portuguese "no" means "in the", and then stands in both sentences.
     return Statement(words - NOT_FRAME, words & SWITCHES | values, forbidden or len(negations) == 1, rejected)
 
 
@@ -1610,7 +1617,11 @@ class Sentences:
 
     def __iter__(self) -> Iterator[Sentence]:
         for nth, line in enumerate(self.lines):
-            if line and not line.startswith(("# ", "##")) and any((sentence := self.at(nth)).says):
+            if (
+                line.strip("0123456789. ")
+                and not line.startswith(("# ", "##"))
+                and any((sentence := self.at(nth)).says)
+            ):
                 yield sentence
 
 
@@ -1639,7 +1650,8 @@ def disagreement(one: Sentence, other: Sentence) -> str:
         alike = ours.frame == theirs.frame and ours.negated == theirs.negated
         return "value" if alike and len(ours.values) == len(theirs.values) else ""
     if ours.negated != theirs.negated:
-        first, second = ({word.rstrip("ae") for word in said.frame} for said in (ours, theirs))  # "Usa", but "no uses".
+        endings = "ae" if SUBJUNCTIVE.match(one.text) or SUBJUNCTIVE.match(other.text) else ""
+        first, second = ({word.rstrip(endings) for word in said.frame} for said in (ours, theirs))
         alike = len(first & second) >= NEARLY_SAME_FRAME * len(first | second)
         return "negation" if alike and ours.rejected == theirs.rejected else ""
     if ours.frame == theirs.frame:
@@ -1893,12 +1905,12 @@ STAMP = pattern(
     r"[#0-9](?:(?<=2)0\d\d(?:[-/.]\d\d?[-/.]\d| ?[年년])|[./]20\d\d|(?<=#)\d{2,5}\b|[0-9a-f]{3,11}\b(?<=[0-9a-f]{7}))"
 )
 TITLE = pattern(r"(?im)^(?:#|\W{0,9}(?:status|statut|estado|stand|状态|状態|상태)\b).*")
-VERDICT = pattern(r"\A\W*(\w{2,13})[* ]*(?:[.:：。(（]|(?:\w\w )?\d)")  # A first word by itself: "Resolved 2026-03-04."
+VERDICT = pattern(r"\A\W*(\w{2,13})[*:( ]*(?:[.。]|(?:\w\w )?20\d\d)")  # A first word by itself: "Resolved 2026-03-04."
 ARROW = pattern(f"[ *]*(?:→|->)[ *]*{HIDDEN}")
 # Words of removal tell what the code does, and not what became of it, in a condition, a passive or a relative clause.
 BEHAVIOUR = pattern(
     r"(?i)\b(?:if|unless|whenever|when(?! we | it w)|so that) [^,\0]*(?:,|\Z)|\b(?:is|are|be) used to\b|\w-deleted\b"
-    r"|(?<=\w )(?<!should )(?:is|are|be|gets?) (?:\w+ly )?(?:deleted|removed|dropped|renamed|moved|replaced)\b"
+    r"|(?<=\w )(?<!should )(?:is|are|be|gets?) (?:\w+ly )?(?:deleted|removed|dropped|renamed|moved|replaced|inlined)\b"
     r"|\b(?:that|which) replaced (?=\w)"
 )
 CLAUSE_BOUND = pattern(r"[.;|](?<!\.[a-zA-Z]\.) |[。；]")  # "e.g." ends no clause.
@@ -1907,9 +1919,10 @@ LOG_ENTRY = pattern(r"\W*20\d\d-\d\d-\d\d[* ]*(?:[:—–\n]|- )")  # A date alo
 WHY = pattern(r"\W*Why\W*:")
 # A verb in the past tense and its object, as in "We split `a.py`". Without an object it may be "Defined in `a.py`".
 DEED = pattern(
-    r"(?i)(?:\A\W*|: |\b(?:we|i) )(?:[a-z]{2,}[a-df-z]ed|split|rewrote|wrote|built|made|took|broke)"
+    r"(?i)(?:\A\W*|: |\b(?:we|i) )(?:(?!embed )[a-z]{2,}[a-df-z]ed|split|rewrote|wrote|built|made|took|broke)"
     r" (?:out |up )?(?:the |an? |\0|\Z)"
 )
+GOES_ON_NOW = pattern(r"\s*(?:is|are|must|should|can|when|if|(?!as |across )\w+s) ")  # "Shared `a.py` holds it."
 COMMAND = pattern(r"\[ \]|(?<![a-z,] )\b(?i:always|never|do not|don't)\b")  # A task, or a rule.
 
 
@@ -1947,8 +1960,18 @@ def is_said_to_be_gone(passage: Passage) -> bool:
     return any(says(BEHAVIOUR.sub("", part), "gone") for part in (passage.before, passage.after, passage.sequel))
 
 
+def is_deed(passage: Passage) -> bool:
+    return bool(DEED.search(passage.before)) and not GOES_ON_NOW.match(passage.after)
+
+
 def is_in_the_past(passage: Passage) -> bool:
-    return says(f"{passage.before} {passage.after}", "happened") or bool(DEED.search(passage.before))
+    return says(f"{passage.before} {passage.after}", "happened") or is_deed(passage)
+
+
+def is_log_entry(passage: Passage) -> bool:
+    """A rule may bear the date on which it was made."""
+    is_dated = LOG_ENTRY.match(passage.line) or LOG_ENTRY.match(passage.heading)
+    return bool(is_dated) and not COMMAND.search(passage.line) and not ORDER.search(passage.line)
 
 
 SIGNS = (
@@ -1964,8 +1987,8 @@ SIGNS = (
     Sign("denied", "line", lambda p: last_meaning(p.before, ["denied"], "article"), 3, "it is old or an example"),
     Sign("arrow", "line", lambda p: ARROW.match(p.after), 3, "an arrow leads to what replaced it"),
     Sign("why", "line", lambda p: WHY.match(p.line), 2, "it is the story behind a rule"),
-    Sign("deed", "line", lambda p: DEED.search(p.before), 2, "it tells what someone did"),
-    Sign("log", "line", lambda p: any(map(LOG_ENTRY.match, (p.line, p.heading))), 2, "it is an entry of a log"),
+    Sign("deed", "line", is_deed, 2, "it tells what someone did"),
+    Sign("log", "line", is_log_entry, 2, "it is an entry of a log"),
     Sign("stamp", "line", lambda p: STAMP.search(p.line), 1, "the line has a date, a commit or a pull request"),
     Sign("past", "line", is_in_the_past, 1, "the clause is in the past tense"),
 )
@@ -2678,8 +2701,9 @@ def is_dedicated(folder: str) -> bool:
 
 
 def is_folder_link(path: str) -> bool:
-    """One that leads nowhere may be to a drive that is not mounted."""
-    return os.path.isdir(path) or ("." not in os.path.basename(path) and not os.path.exists(path))
+    """Whether a path leads to a folder, or is a dead symlink named like one: its drive may not be mounted."""
+    is_dead = os.path.islink(path) and not os.path.exists(path)
+    return os.path.isdir(path) or (is_dead and "." not in os.path.basename(path))
 
 
 def read_folder(place: Place) -> dict[str, Document]:
@@ -3339,7 +3363,7 @@ DECLARER = pattern(
     r"(?!(?:return|await|new|throw|import|from|use|if|else|case)\b)\w[\w<>\[\]?*&, ]* [*&$]?|func \(.*\) "
 )
 # Or, with nothing before it, what follows. `name=value,` is an argument.
-DECLARED = pattern(r"(?!=.*,\r?\n) *(?:=(?!=)|:(?!:)|\([^(\n]*\)[^()=\n]*\{)")
+DECLARED = pattern(r"(?!=[^\n(\[]*,\r?\n) *(?:=(?!=)|:(?!:)|\([^(\n]*\)[^()=\n]*\{)")
 NAME_BYTES = bytes(byte if bytes([byte]).isalnum() or byte in b"_" else 32 for byte in range(256))
 
 
@@ -4022,8 +4046,8 @@ def named_in(world: World, text: str) -> Iterator[str]:
             yield target.rpartition(f"{folder}/")[2]
 
 
-# Documents, other agents' rules, and the hooks and scripts that may print a note.
-MAY_READ_NOTES = (".md", ".mdc", ".txt", "rules", "settings.json", "settings.local.json", ".sh", ".ps1", "akefile")
+# The endings of documents, of other agents' rules (`.cursorrules`), and of hooks and scripts that may print a note.
+MAY_READ_NOTES = (".md", ".mdc", ".txt", "rules", "settings.json", "settings.local.json", ".sh", ".ps1", "Makefile")
 
 
 def project_references(world: World) -> Iterator[tuple[str, str]]:
@@ -4326,7 +4350,7 @@ def mask_for(*stores: Store) -> Mask:
 
 # A note is a sub-index if list items with links are this share of its characters,
 LIST_SHARE, MIXED_LIST_SHARE = 0.3, 0.45  # or this share, where they are under half of its lines,
-MIXED_LIST_ITEMS = 3  # and at least this many. So many are also asked of a note whose type says that it is no list.
+MIXED_LIST_ITEMS = 3  # and at least this many. So many are also asked of advice, which is seldom a list.
 HUB_LINKS, HUB_LINE_LINKS = 5, 3  # A note that names this many unlisted notes, or this many on one line, lists them.
 HAS_LIST = pattern(r"\n[ \t]*[-*+•|\d][^\n]*?(?:\[|\.[mM][dD])")
 LINKING = pattern(r"\[|\.[mM][dD]")
@@ -4338,7 +4362,7 @@ def link_items(note: Memory) -> int:
     items = [line for line in lines if ("[" in line or ".md" in line.lower()) and ITEM.match(line)]
     share = sum(map(len, items)) / (sum(map(len, lines)) or 1)
     is_mixed = 2 * len(items) < len(lines)
-    if len(items) < MIXED_LIST_ITEMS and (is_mixed or note.is_advice or note.type == "project"):
+    if len(items) < MIXED_LIST_ITEMS and (is_mixed or note.is_advice):
         return 0
     return len(items) if share > (MIXED_LIST_SHARE if is_mixed else LIST_SHARE) else 0
 
@@ -4779,7 +4803,7 @@ def are_two_things(one: Memory, other: Memory, series: Counter[str]) -> bool:
     if in_series(one, other) and (series[series_name(one)] > 2 or YEAR.search(one.file.replace("_", " "))):
         return True
     ours, theirs = (content_words(" ".join(name_words(memory))) for memory in (one, other))
-    return bool(ours & theirs) and diverge(ours & content_words(one.text), theirs & content_words(other.text))
+    return bool(ours & theirs) and diverge(ours & content_words(one.body), theirs & content_words(other.body))
 
 
 def label_words(memory: Memory, sentence: Sentence) -> frozenset[str]:
@@ -5232,7 +5256,8 @@ def removal_of(markdown: Markdown, blocks: Iterable[Block]) -> Iterator[Edit]:
         nth = markdown.block_at(start)
         content = (block for block in family(markdown, nth) if block.kind not in ("divider", "definition"))
         words = markdown.text_of(parent).rstrip("*_ \n")
-        is_label = parent.kind in ("heading", "label", "header") or (parent.kind == "item" and words.endswith(":"))
+        is_topic = words.endswith(":") and len(content_words(words)) < FACT_WORDS and not FORBIDS.search(words)
+        is_label = parent.kind in ("heading", "label", "header") or (parent.kind == "item" and is_topic)
         if is_label and not NOTE_SUFFIX.search(words) and all(block.start in going for block in content):
             going[start] = parent
             members = takewhile(lambda block: block.kind != "definition", family(markdown, nth))
@@ -5287,6 +5312,12 @@ def unlinked(link: Link) -> Edit:
     return Edit(link.start, link.end, re.sub(r"(?i)\.md\b", "", INLINE_LINK.sub(r"\1", link.label)))
 
 
+def name_in_label(label: str, name: str) -> str:
+    """The path in a label that ends in a file's name, whatever stands around it; or else the whole label."""
+    paths = (word.rstrip(".") for word in re.findall(r"[\w./-]+", label))
+    return next((path for path in paths if "." in name and f"/{path}".endswith(f"/{name}")), label.strip("`*_ "))
+
+
 def retargeted(origin: str, link: Link, file: str) -> Iterator[Edit]:
     """Aim a link at a file. A label that spells the old target changes with it."""
     target = link_target(origin, file)
@@ -5296,9 +5327,7 @@ def retargeted(origin: str, link: Link, file: str) -> Iterator[Edit]:
     elif link.kind != "link":
         target = new
     yield Edit(link.at, link.at + len(link.target), target)
-    label = link.label.strip("`*_ ")
-    if spelled_out := re.search(rf"(?<![\w./-])[\w./-]*(?<![\w-]){re.escape(posixpath.basename(old))}(?![\w-])", label):
-        label = spelled_out[0] if "." in spelled_out[0] else label  # Other words may stand around a file's name.
+    label = name_in_label(link.label, posixpath.basename(old))
     labels = {stem(old): stem(new), posixpath.basename(old): posixpath.basename(new), old: new}
     if "/" in label and old.endswith(f"/{label}"):
         labels[label] = new.replace("../", "")
@@ -5437,7 +5466,8 @@ def shortened(text: str, room: int) -> str:
 def turning_labels(markdown: Markdown, block: Block) -> list[str]:
     """The labels above a block that forbid it, or say that it no longer holds."""
     labels = (markdown.text_of(parent).strip("#*_:=- \n") for parent in block.parents if parent.kind != "title")
-    return [label for label in labels if FORBIDS.search(label) or says(label, "gone", "given up")]
+    heads = (re.split(", | \\(", label)[0] for label in labels)  # What follows is an aside.
+    return [head for head in heads if FORBIDS.search(head) or says(head, "gone", "given up")]
 
 
 def draft_hook(note: Memory, room: int) -> str:
@@ -6064,20 +6094,28 @@ def patch_for(store: Store, findings: list[Finding]) -> bytes:
 NO_ROOM = "the index has no room: the line would not load, or would push another out"
 SHORT_BODY = 40  # Characters. Different notes may well have so short a body in common, such as "See the wiki."
 BANNER_LINES = 8  # At the top of an index, where it may say that it is no longer kept.
-INDEX_WORDS = "index|índice|fichier|archivo|arquivo|datei|ファイル|文件|索引|파일"
-RETIRED_INDEX = pattern(
-    rf"(?im)^(?:# (?:.*[—–:(\[-] ?)?|(?:<!--|[>*_ ⚠️])*(?:status\W{{1,6}})?)(?:{RETIRED_WORDS}|moved|frozen)"
-    r"(?:\W*$|\W*[.!*]|\W+(?:on|by|since|do not|\d))"
-    r"|this (?:file|index|store|folder|directory|memory)\b[^.\n]{0,30}\b"
-    r"(?:no longer|retired|deprecated|obsolete|superseded|frozen|has moved|is (?:auto-?)?generated)[^.\n]*"
-    r"|\b(?:retired|deprecated|archived|froze|no longer \w+) this (?:file|index|store|folder)"
-    r"|^\W*(?:(?:memory|memories|everything|notes) (?:has |have )?)?(?:moved|migrated) to\b.*"
-    r"|(?:not|n['’]t) (?:write|add|update)(?: (?:new )?(?:entries|anything|lines))?(?: here| to this| this|\W*$)"
-    r"|nicht mehr (?:verwendet|benutzt|gepflegt)|n['’]est plus (?:utilisé|maintenu)|ya no se (?:usa|mantiene)"
-    rf"|(?:cet? |est[ea] |diese[r]? |この|[本此]|이 )(?:{INDEX_WORDS})[^.\n]{{0,12}}(?:{RETIRED_WORDS}|descontinuad)"
-    r"|더 이상 사용하지"
-    r"|^\W*(?:auto-?)?generated (?:by|from|file)\b[^.\n]*"
+THIS_INDEX = r"this (?:file|index|store|folder|directory|memory)\b"
+THIS_INDEX_ABROAD = (
+    r"(?:cet? |est[ea] |diese[r]? |この|[本此]|이 )(?:index|índice|fichier|ar[cq][hu]ivo|datei|ファイル|文件|索引|파일)"
 )
+RETIREMENT_FORMS = (
+    # A banner or a title.
+    rf"^(?:# (?:.*[—–:(\[-] ?)?|(?:<!--|[>*_ ⚠️])*(?:status\W{{1,6}})?){RETIRED_WORDS}"
+    r"(?:\W*$|\W*[.!*]|\W+(?:on|by|since|\d))",
+    r"^\W*(?:moved|frozen)(?:\W*$|\W+(?:\d|do not))",
+    r"^\W*(?:auto-?)?generated (?:by|from|file)\b[^.\n]*",
+    # A sentence about the index.
+    rf"{THIS_INDEX}[^.\n]{{0,30}}\b(?:no longer|retired|deprecated|obsolete|superseded|frozen|has moved"
+    r"|is (?:auto-?)?generated)[^.\n]*",
+    rf"\b(?:retired|deprecated|archived|froze|no longer (?:use|maintain|update)) {THIS_INDEX}",
+    rf"{THIS_INDEX_ABROAD}(?: est| está| ist| foi|は|은)? ?(?:{RETIRED_WORDS}|descontinuad|ya no se|더 이상)",
+    r"nicht mehr (?:verwendet|benutzt|gepflegt)|n['’]est plus (?:utilisé|maintenu)",
+    # Where to write instead.
+    r"^\W*(?:(?:memory|memories|everything|notes) (?:has |have )?(?:moved|migrated)|moved|migrated(?= to \S*/)) to\b.*",
+    r"(?:not|n['’]t) (?:write|add) here",
+    rf"(?:not|n['’]t) add (?:new )?(?:entries|anything|lines) (?:here|to {THIS_INDEX})(?: any ?more)?(?:[.!]|$)",
+)
+RETIRED_INDEX = pattern(f"(?im){'|'.join(RETIREMENT_FORMS)}")
 
 
 class Plan(NamedTuple):
@@ -6228,7 +6266,7 @@ def renamed_entries(store: Store) -> dict[str, Link]:
 def commented_out(store: Store) -> set[str | None]:
     text, hidden = store.index_markdown.text, store.index_markdown.hidden
     comments = Markdown("\n".join(text[start + len("<!--") : end] for kind, start, end in hidden if kind == "comment"))
-    return {store.links.resolve(store.index_file, link) for link in comments.links}
+    return {store.links.resolve(store.index_file, link) for link in {Link(x.kind, x.target) for x in comments.links}}
 
 
 def is_of_one_day(note: Memory) -> bool:
@@ -6280,21 +6318,21 @@ def own_entries(store: Store) -> dict[str, Entry]:
 
 
 def line_for(store: Store, note: Memory) -> str:
-    """The line that the profile's index has for a note, which its owner may have worded, if that can stand alone."""
+    """The line that the profile's index has for a note, in its owner's words as far as they can stand alone."""
     twin = store.twin
     if not twin or not (entry := own_entries(twin).get(note.file)):
         return index_line(note)
-    markdown = twin.index_markdown
-    if labels := turning_labels(markdown, entry.item):
-        return index_line(note._replace(description=": ".join([*labels, entry.hook or draft_hook(note, ENTRY_LENGTH)])))
-    line = line_of_its_own(twin.index.text, entry)
-    says_only_its_name = content_words(line) <= content_words(f"{note.file} {note.file.replace('_', ' ')}")
-    if says_only_its_name or any(markdown.references(entry.link.end, entry.end)):
+    markdown, line = twin.index_markdown, line_of_its_own(twin.index.text, entry)
+    if any(markdown.references(entry.link.end, entry.end)):
         return index_line(note)
+    has_lead = any(map(str.isalpha, markdown.text[entry.item.start : entry.start])) and entry.alone
+    hook = entry.hook or draft_hook(note, SHORTEST_HOOK)
+    if labels := turning_labels(markdown, entry.item):
+        return index_line(note._replace(description=": ".join([*labels, hook])))
     is_plain = [link.target for link in Markdown(line).links] == [link_target(INDEX, note.file)]
-    if is_plain and line.count("**") % 2 == 0 and not UNPRINTABLE.search(line):
-        return line
-    return index_line(note._replace(description=entry.hook or line.partition(" ")[2]))
+    if not is_plain or line.count("**") % 2 or UNPRINTABLE.search(line):
+        return index_line(note._replace(description=ITEM.sub("", line, count=1) if has_lead else hook))
+    return line if entry.hook or has_lead or not hook else f"{line} — {hook}"
 
 
 def why_spoilt(index: Document, grown: Document, grown_load: Load) -> str:
@@ -6513,12 +6551,13 @@ def is_absent(store: Store, file: str, entry: Entry) -> bool:
 
 def points_to_a_note(store: Store, file: str, link: Link) -> bool:
     """A sentence may name any file. Whether it sends the reader to this one as to a note."""
-    markdown, folder = store.markdown(file), os.path.basename(store.place.folder)
-    path = link_path(file, link.target.rpartition(f"{folder}/")[2])
+    markdown, (folder, name) = store.markdown(file), posixpath.split(link.target)
+    is_by_the_store = store.place.folder.replace(os.sep, "/").endswith(f"/{folder}")
+    path = link_path(file, name if is_by_the_store else link.target)
     if "/" in path or stem(path).isupper() or NOT_A_FILE.search(path):
         return False
-    before = around(markdown.text, link.start, link.end)[0]
-    is_sent = last_meaning(before, ["pointer"], "article") or before.endswith("| ")
+    before, column = around(markdown.text, link.start, link.end)[0], passage_at(markdown, link.start, link.end).column
+    is_sent = last_meaning(before, ["pointer"], "article") or cue_words(column) in (["file"], ["note"], ["details"])
     if not (is_sent or TYPE_PREFIX.match(path) or path in store.world.repo.events):
         return False
     return record_score(Memory(markdown, file, file), (link.start, link.end), ["section", "line"]) < RECORD
@@ -6562,7 +6601,7 @@ def mended_target(store: Store, link: Link) -> str:
         return note
     if project and ("/" in tail or link.target.startswith("../")):
         paths = [project.prefix + tail, f"{project.prefix}.claude/{tail}"]
-        if "/" in tail and len(deeper := ending_in(tail, project.by_name)) == 1:
+        if not link.target.startswith("../") and len(deeper := ending_in(tail, project.by_name)) == 1:
             paths += deeper
         for path in paths:
             if found := project.by_folded_path.get(path.casefold()):
@@ -6959,10 +6998,12 @@ def nearly_named(store: Store, origin: Memory, link: Link) -> Memory | None:
 
 
 def is_slip(one: str, other: str) -> bool:
-    """Whether one letter is added, lost or changed, or two swapped. Two more can make `safe` into `unsafe`."""
+    """Whether two names are one stroke of the pen apart. Two strokes can make `safe` into `unsafe`."""
     at = sum(takewhile(bool, map(eq, one, other)))
     ours, theirs = one[at:], other[at:]
-    return ours[1:] in (theirs, theirs[1:]) or theirs in (theirs[:1] + ours, ours[1::-1] + ours[2:])
+    is_added, is_lost, is_changed = ours[1:] == theirs, ours == theirs[1:], ours[1:] == theirs[1:]
+    is_swapped = ours[1::-1] + ours[2:] == theirs
+    return is_added or is_lost or is_changed or is_swapped
 
 
 def dangling_links(store: Store) -> Iterator[tuple[Memory, Link]]:
@@ -7131,6 +7172,8 @@ def is_checkable(mention: Mention) -> bool:
     path = mention.path
     is_library = re.fullmatch(r"[A-Za-z]+\.js", path)  # Such as Node.js.
     is_script = path.rpartition(".")[2] in SCRIPT_SUFFIXES and not is_library
+    if path.startswith("build/"):
+        return False
     return mention.kind == "span" and is_file_name(path) and ("/" in path or is_script) and "[" not in path
 
 
@@ -7178,6 +7221,12 @@ def absences(store: Store, project: Repo) -> list[Absence]:
     return [Absence(mention, fates.get(path)) for mention, path in sought.items()]
 
 
+def tells_of_the_past(mention: Mention) -> bool:
+    """The reason for a rule is too doubtful for a warning, but is mended along with that rule."""
+    signs = signs_at(mention.memory, (mention.start, mention.end))
+    return sum(sign.weight for sign in signs if sign.name != "why") >= RECORD
+
+
 def new_path_fix(store: Store, project: Repo, mention: Mention, fate: Change) -> Fix | None:
     """Use a path's new name wherever guidance has the old one. A link's label changes only with its target."""
     now = fate.new_path
@@ -7191,7 +7240,7 @@ def new_path_fix(store: Store, project: Repo, mention: Mention, fate: Change) ->
     links = {link.start: link for link in markdown.links}
     labels = [match.span() for match in INLINE_LINK.finditer(markdown.prose)]
     for place in paths_in(store, project, Memory(markdown, file, file)):
-        if place.path != mention.path or record_score(place.memory, (place.start, place.end), SCOPES[1:]) >= RECORD:
+        if place.path != mention.path or tells_of_the_past(place):
             continue
         if place.kind == "link":
             edits += retargeted(file, links[place.start], store_relative(store.world, now))
@@ -7269,7 +7318,7 @@ def writings(store: Store, history: History, memory: Memory) -> list[Commit]:
     if repo.history is history and repo.last_change(memory.file):
         return [version.commit for version in repo.events[nfc(memory.file)]]
     saved = store.documents[memory.file].mtime
-    if memory.recorded:
+    if memory.recorded and (not memory.is_note or "modified" in memory.meta):
         saved = datetime.combine(memory.recorded, datetime.max.time()).timestamp()
     return list(islice((commit for commit in history.commits if commit.time <= saved), 1))
 
@@ -7344,7 +7393,7 @@ def stale_symbol(store: Store) -> Iterator[Finding | Unchecked]:
 
 READING = 0.54  # The most close pairs to list for each note of the store.
 MUCH_LONGER = 1.5  # No patch merges a note into one that is this many times shorter.
-SENTENCE_STOP = pattern(r"[*)\s]*(?:[.。!]|$)|\s?(?:[을를] 대체|を置き換え)")
+SENTENCE_STOP = pattern(r"[*)\s]*(?:[.。!]|$)")
 
 
 class Merge(NamedTuple):
@@ -7356,11 +7405,12 @@ class Merge(NamedTuple):
 
 def choose_keeper(store: Store, pair: Pair) -> Merge:
     repo = store.world.repo
+    unignored = repo.files if repo.git else {}
     merits: dict[str, Callable[[Memory], Any]] = {
         "the other is a sync tool's copy": lambda memory: not original_of(memory.file, store.documents),
         "it is the latest entry of its key": lambda memory: pair.one.key == pair.other.key and entry_order(memory),
         "it is pinned": lambda memory: memory.pinned,
-        "git ignores the other": lambda memory: bool(repo.git) and repo.prefix + nfc(memory.file) in repo.files,
+        "git ignores the other": lambda memory: repo.prefix + nfc(memory.file) in unignored,
         "it is guidance, and the other a record": lambda memory: not is_record(memory),
         "it is the one in the index": lambda memory: memory.key in store.links.indexed,
         "recall shows all of it": lambda memory: len(memory.text.encode(errors="replace")) <= RECALLED_BYTES,
@@ -7414,7 +7464,9 @@ def replaces_whole(store: Store, merge: Merge) -> bool:
     retired, kept = merge.retired, merge.kept
     own = (link for link in replaced_links(kept) if store.links.resolve(kept.file, link) == retired.key)
     rests = [around(kept.text, link.start, link.end)[1] for link in own]
-    return bool(retired.retired) or not rests or any(map(SENTENCE_STOP.match, rests))
+    return (
+        bool(retired.retired) or not rests or any(SENTENCE_STOP.match(rest) or REPLACED.match(rest) for rest in rests)
+    )
 
 
 def refers_to(store: Store, one: Memory, other: Memory) -> bool:
