@@ -74,6 +74,7 @@ INDEX = "MEMORY.md"
 REPORTS = "_reports"
 IGNORE_FILE = ".dreamignore"
 SUBAGENT_FOLDERS = ("agent-memory", "agent-memory-local")
+SETTINGS_FILES = ("settings.local.json", "settings.json")
 MNEME_SUFFIXES = (".mneme", ".mn")
 LEARNINGS = (".superstack", "learnings.md")  # Where a project usually keeps typed entries.
 NOT_NOTE_FOLDERS = (REPORTS, "logs", "sessions")
@@ -192,7 +193,7 @@ class Document:
 
 
 class Link(NamedTuple):
-    kind: str  # "link" for [a](b) and [a][b], "wiki" for [[b]], "name" for a bare filename, "import" for @b.
+    kind: str  # "link" for [a](b) and [a][b], "wiki" for [[b]], "name" for b.md, "stem" for `b`, "import" for @b.
     target: str  # As written, without its #anchor.
     label: str = ""
     start: int = 0  # A link that stands in no text, such as a name that a user gives, has no offsets.
@@ -695,7 +696,7 @@ TABLE_RULE = pattern(r"\|[ :|-]+$")
 SENTENCE_END = pattern(r"[.!?。:：][*_)\"” ]*\n\Z")
 BARE_ENTRY = pattern(r"[^\w\n]{0,6}(?:\[|@|[\w./-]+\.md\b)")
 FORBIDS = pattern(r"(?i)\b(?:never|not?|don.t|avoid|nie|nicht|jamais|nunca|não)\b|不|禁|금지")
-MERGED = pattern(r"(?:Superseded text, m|M)erged from ")
+MERGED = pattern(r"(?:Superseded text, m|M)erged from (.*)")
 CONFLICT_MARKERS = pattern(r"(?m)^(?:<{7}|>{7})(?: |$)")
 # Headings rank by their level. Then come labels, lead-ins and table headers, and items by their indent.
 LABEL_RANK, LEAD_RANK, ITEM_RANK = 7, 8, 9
@@ -2543,6 +2544,7 @@ class Format(NamedTuple):
     has_links: bool = True
     is_export: bool = False  # Its file is only a view: memories are read, named and deleted by id.
     closed: str = ""  # Why --apply-safe adds nothing to it.
+    revision: str = ""  # How to change what a memory says, where that is not by an edit.
 
 
 NOTES = Format("notes", lambda file, markdown: Parsed(), has_index=True)
@@ -2554,7 +2556,12 @@ ENTRIES = Format(
     has_index=True,
     closed="nothing is added to a file of typed entries",
 )
-MNEME = Format("mneme", parse_cells, surer_then_newer_wins)
+MNEME = Format(
+    "mneme",
+    parse_cells,
+    surer_then_newer_wins,
+    revision="A cell's text never changes: supersede it with a new cell, or retire it.",
+)
 MEM0 = Format("mem0", parse_listing, rules=("partial-view",), has_links=False, is_export=True)
 FORMATS = (NOTES, ENTRIES, MNEME, MEM0)
 
@@ -3634,8 +3641,9 @@ def folders_with_slug(name: str) -> list[str]:
     for folder in pending:
         for path in children(folder):
             own = slug(path).capitalize()
-            if f"{name}-".capitalize().startswith(f"{own}-") and os.path.isdir(path) and not os.path.islink(path):
-                (found if len(own) == len(name) else pending).append(path)
+            leads_there = f"{name}-".capitalize().startswith(f"{own}-"[:SLUG_LENGTH])
+            if leads_there and os.path.isdir(path) and not os.path.islink(path):
+                (found if own == name.capitalize() else pending).append(path)
     return found
 
 
@@ -3657,6 +3665,11 @@ class Finder:
             self.gaps.append(Unchecked(f"The `{key}` setting is unknown: {code(str(refusal), 400)}."))
             return ""
         return value if isinstance(value, str) and "\0" not in value else ""
+
+    def chosen_store(self, files: Iterable[str]) -> str:
+        """The first `autoMemoryDirectory` in some settings that Claude Code would heed."""
+        folders = (self.setting(file, "autoMemoryDirectory") for file in files)
+        return next((real(folder) for folder in folders if os.path.isabs(folder) or folder.startswith("~/")), "")
 
     def named_projects(self) -> Iterator[tuple[str | None, str]]:
         yield self.root, "--root"
@@ -3685,6 +3698,8 @@ class Finder:
 
     def project_around(self, folder: str) -> str:
         top = git_top(folder) if self.use_git else None
+        if self.chosen_store(os.path.join(folder, ".claude", name) for name in SETTINGS_FILES):
+            return folder
         return next((path for path in parents(folder) if path == top or own_store(path)), folder)
 
     def profile_of(self, root: str) -> str:
@@ -3693,10 +3708,8 @@ class Finder:
         main = main_checkout(root) if self.use_git else root
         files = [os.path.join(folder, ".claude", "settings.local.json") for folder in dict.fromkeys([root, main])]
         files += [os.path.join(folder, "settings.json") for folder in (os.path.join(root, ".claude"), config_folder())]
-        for file in files:
-            folder = self.setting(file, "autoMemoryDirectory")
-            if os.path.isabs(folder) or folder.startswith("~/"):
-                return real(folder)
+        if chosen := self.chosen_store(files):
+            return chosen
         names = [os.environ.get("CLAUDE_CODE_PROJECT_DIR_NAME", "")]
         if not os.environ.get("CLAUDE_CONFIG_DIR") or not re.fullmatch(r"[A-Za-z0-9_-]{1,64}", names[0]):
             names = [slug(main), slug(main, composed=False)]
@@ -3777,6 +3790,8 @@ class Finder:
         """A folder may be a project, a store, a part of a project, or the home of one mneme file."""
         if has_repo_store(folder):
             return self.in_project(real(folder), "the path")
+        if os.path.basename(folder) == LEARNINGS[0] and os.path.isfile(os.path.join(folder, LEARNINGS[1])):
+            return self.at_store(folder, "the typed entries in the folder that was named", LEARNINGS[1])
         if looks_like_store(folder):
             return self.at_store(folder, "the folder that was named")
         cells = [os.path.basename(path) for path in children(folder) if path.lower().endswith(MNEME_SUFFIXES)]
@@ -4047,7 +4062,7 @@ def named_in(world: World, text: str) -> Iterator[str]:
 
 
 # The endings of documents, of other agents' rules (`.cursorrules`), and of hooks and scripts that may print a note.
-MAY_READ_NOTES = (".md", ".mdc", ".txt", "rules", "settings.json", "settings.local.json", ".sh", ".ps1", "Makefile")
+MAY_READ_NOTES = (".md", ".mdc", ".txt", "rules", *SETTINGS_FILES, ".sh", ".ps1", "Makefile")
 
 
 def project_references(world: World) -> Iterator[tuple[str, str]]:
@@ -4372,6 +4387,16 @@ def other_titles(memory: Memory) -> list[str]:
     return [nfc(title) for written in [memory.meta.get("title", ""), *aliases] if (title := written.strip(" []\"'"))]
 
 
+def stem_links(markdown: Markdown) -> list[Link]:
+    """The code spans that are a note's name without `.md`. Only its type prefix tells it from a name in the code."""
+    stems = ((start, span) for start, span in markdown.spans() if TYPE_PREFIX.match(span) and "." not in span)
+    return [
+        Link("stem", span, span, start, start + len(span) + 2, start + 1)
+        for start, span in stems
+        if markdown.text.startswith(f"`{span}`", start)
+    ]
+
+
 def relation_links(memory: Memory | None) -> list[Link]:
     """The relations whose targets must exist, as links."""
     relations = memory.relations if memory else ()
@@ -4425,6 +4450,9 @@ class Links:
         return found
 
     def resolve_here(self, origin: str, link: Link) -> str | None:
+        if link.kind == "stem":
+            memory = self.by_name.get(link.target)
+            return memory.key if memory and stem(memory.key) == link.target else None
         if link.kind == "wiki":
             memory = self.named(link.target)
             return memory.key if memory else self.by_path.get(nfc(stem(link.target)).casefold() + ".md")
@@ -4539,7 +4567,7 @@ class Links:
         """For each note, the files that link or name it, each with the offset of the line that does."""
         found, store = defaultdict(list), self.store
         for memory in [Memory(store.index_markdown, store.index_file, ""), *store.notes.values()]:
-            links = memory.markdown.links + memory.markdown.names + relation_links(memory)
+            links = memory.markdown.links + memory.markdown.names + relation_links(memory) + stem_links(memory.markdown)
             values = [value for key, value in memory.meta.items() if key != "description" and LINKING.search(value)]
             if values:
                 front = Markdown("\n".join(values))
@@ -4575,7 +4603,7 @@ def names_in_instructions(world: World) -> dict[str, str]:
 def links_by_note(store: Store, file: str) -> Mapping[str | None, list[Link]]:
     """A file's links and mentions of filenames, at its own offsets, by the note that each means."""
     markdown = store.markdown(file)
-    return grouped(markdown.links + markdown.names, partial(store.links.resolve, file))
+    return grouped(markdown.links + markdown.names + stem_links(markdown), partial(store.links.resolve, file))
 
 
 def link_fates(store: Store, links: Iterable[tuple[str, Link]]) -> dict[tuple[str, str], Change]:
@@ -5322,7 +5350,7 @@ def retargeted(origin: str, link: Link, file: str) -> Iterator[Edit]:
     """Aim a link at a file. A label that spells the old target changes with it."""
     target = link_target(origin, file)
     old, new = link_path("", link.target), link_path("", target)
-    if link.kind == "wiki":
+    if link.kind in ("wiki", "stem"):
         target = stem(file)
     elif link.kind != "link":
         target = new
@@ -5416,7 +5444,7 @@ def new_targets(store: Store, fixes: Sequence[Fix], homes: Mapping[str, str]) ->
                 has_entry = any(place in store.links.listed or place in inherited for place in places)
                 is_spare = link in entries and has_entry
                 is_to_itself = homes.get(origin, origin) == home and home in store.documents
-                if link.kind != "wiki" or stem(home) != stem(file):
+                if link.kind not in ("wiki", "stem") or stem(home) != stem(file):
                     targets[origin][link] = "" if is_spare or is_to_itself else home
                 if link in entries:
                     inherited.add((origin, home))
@@ -5922,7 +5950,7 @@ def bare_names(store: Store) -> dict[str, list[str]]:
     """The notes that give each name of several words as code, or in a key of their own such as `related`."""
     found = defaultdict(list)
     for note in store.notes.values():
-        names = [span for _, span in note.markdown.spans()]
+        names = [span for _, span in note.markdown.spans() if not TYPE_PREFIX.match(span)]  # Those are `stem_links`.
         values = (value for key, value in note.meta.items() if key not in NOT_CONTENT_KEYS and "[[" not in value)
         for name in chain(names, *(re.split(r"""[\[\]"', ]+""", value) for value in values)):
             if "_" in name or "-" in name:
@@ -6169,6 +6197,13 @@ def files_by_gist(store: Store) -> dict[str, str]:
     return {gist(document): file for file, document in store.documents.items() if document.text.strip()}
 
 
+@shared
+def merged_notes(store: Store) -> dict[str, str]:
+    """The name of each note that a patch merged away, with the file that took its text."""
+    titles = ((heading.title, file) for file, note in store.notes.items() for heading in note.markdown.headings)
+    return {merged[1]: file for title, file in titles if (merged := MERGED.match(title))}
+
+
 def why_unwanted(note: Memory, files: Collection[str]) -> str:
     """Why a file is no note to keep, and so is neither copied nor indexed."""
     if original := original_of(note.file, files):
@@ -6225,6 +6260,8 @@ def why_not_copied(store: Store, twin: Store, file: str) -> str:
         return reason
     if (said := gist(document)) and (same := files_by_gist(store).get(said)):
         return f"the repo store has the same text in {code(same)}"
+    if home := merged_notes(store).get(plain_text(stem(file))):
+        return f"it was merged into {code(home)}"
     if fate := world.repo.fates([nfc(file)]).get(nfc(file)):
         return f"git shows that it was {fate.describe()}, and a copy would undo that"
     if path := (former_notes(world) or {}).get(nfc(posixpath.basename(file)).casefold()):
@@ -7385,7 +7422,7 @@ def stale_symbol(store: Store) -> Iterator[Finding | Unchecked]:
         name = f"/{mention.token}" if mention.kind == "command" else mention.token
         edit = f"that file changed {Change(until.short, until.day).when}"
         message = f"{code(name)} is no longer in the code. It was still in {code(holder.path)} before {edit}."
-        yield within(memory, memory.line_at(mention.start), name, message)
+        yield within(memory, memory.line_at(mention.start), name, message, cause=message)
     yield from store.world.git_gaps()
 
 
@@ -8088,6 +8125,9 @@ def selected_rules(names: str | None) -> list[Rule]:
     return [declared for declared in RULES.values() if declared.name in wanted or declared.detector in wanted]
 
 
+REVISING_RULES = ("stale-path", "stale-symbol", "duplicate", "restated", "stale-claim", "expired", "leftover")
+
+
 def run_rule(store: Store, declared: Rule) -> Iterator[Finding | Unchecked]:
     """Run a rule if it can run, and give each finding the rule's defaults and an id of its own."""
     if declared.name not in store.format.rules and any(declared.name in other.rules for other in FORMATS):
@@ -8111,6 +8151,8 @@ def run_rule(store: Store, declared: Rule) -> Iterator[Finding | Unchecked]:
             finding = finding._replace(proposal=None)
         elif finding.proposal == "":
             finding = finding._replace(proposal=declared.proposal)
+        if store.format.revision and declared.name in REVISING_RULES:
+            finding = finding._replace(step=store.format.revision)
         yield finding._replace(severity=finding.severity or declared.severity, step=finding.step or declared.step)
 
 
@@ -8167,15 +8209,25 @@ def analyse(store: Store, rules: Sequence[Rule], progress: Callable[[str], None]
 LARGE_LOSS, FEW_LOST = 0.25, 3  # A store that has lost over this share of its memories, and over this many, is news.
 
 
+def memory_counts(store: Store, several: bool) -> dict[str, int]:
+    """The size of a store by its tag, and that of its twin, unless that is among the several anyway."""
+    counts = {store_tag(store.place, several): len(store.memories)}
+    if store.place.profile and not several and not a_folder_of_its_own(store):
+        counts[checksum(store.place.profile)] = len(store.twin.notes) if store.twin else 0
+    return counts
+
+
 def with_news(results: list[Result], last: SavedReport, several: bool) -> list[Result]:
     """Tell each result what the last report said, and whether many memories, or whole stores, have gone since."""
     told, sizes = [], {tag: int(size) for tag, size in last.sizes.items()}
     for result in results:
         tag = store_tag(result.store.place, several)
-        before, now = sizes.pop(tag, 0), len(result.store.memories)
-        if before - now > max(FEW_LOST, LARGE_LOSS * before):
-            result = result._replace(loss=f"The store had {before:,} memories at the last report, and has {now:,} now.")
-        told.append(result._replace(last=last.ids.get(tag)))
+        losses = []
+        for counted, now in memory_counts(result.store, several).items():
+            before, which = sizes.pop(counted, 0), "store" if counted == tag else "profile store"
+            if before - now > max(FEW_LOST, LARGE_LOSS * before):
+                losses.append(f"The {which} had {before:,} memories at the last report, and has {now:,} now.")
+        told.append(result._replace(last=last.ids.get(tag), loss=" ".join(losses)))
     if several and sum(sizes.values()) > FEW_LOST:
         gone = f"{plural(len(sizes), 'other store')} with {plural(sum(sizes.values()), 'memory')} went missing."
         told[0] = told[0]._replace(loss=f"{told[0].loss} {gone}".strip())
@@ -8295,8 +8347,11 @@ def newly_broken(before: Store, store: Store) -> list[tuple[str, str]]:
     were_broken = {link_path(*end) for end in dead_ends(before)}  # A merge may have moved one to another file.
     broken = {end for end in dead_ends(store) if link_path(*end) not in were_broken}
     for memory in store.memories:
-        names = (link for link in memory.markdown.names if not store.links.resolve(memory.file, link))
-        broken.update((memory.file, link.target) for link in names if before.links.resolve(memory.file, link))
+        names = memory.markdown.names + stem_links(memory.markdown)
+        dead = (link for link in names if not store.links.resolve(memory.file, link))
+        broken.update((memory.file, link.target) for link in dead if before.links.resolve(memory.file, link))
+    outside = names_in_instructions(store.world)
+    broken.update((outside[file], file) for file in (before.notes.keys() - store.documents.keys()) & outside.keys())
     return sorted(broken)
 
 
@@ -8346,7 +8401,8 @@ def note_called(store: Store, name: str) -> str:
     for key in (store.links.resolve(store.index_file, link) for link in links):
         if key and key in store.notes:
             return key
-    raise Refusal(f"{store.place.path} has no note called {name}; give its path from the store's folder")
+    remedy = "edit the file: only notes can be retired" if store.parsed.memories else "give one path from that folder"
+    raise Refusal(f"{store.place.path} has no note called {name}; {remedy}")
 
 
 def retirement(store: Store, note: str, into: str | None) -> bytes:
@@ -8678,11 +8734,15 @@ def store_report(result: Result, budget: Budget, view: str) -> list[str]:
     return health_card(result, budget) + [line for title in sections for line in ("", title, "", *sections[title])]
 
 
-def store_name(place: Place) -> str:
-    """A project's name and the kind of store, or where the project is unknown the store's path."""
-    project = os.path.basename(place.root or place.stranded_from)
-    kind = f"subagent {os.path.basename(place.folder)}" if place.kind == "subagent" else place.kind
-    return f"{project} ({kind})" if project else place.path
+def store_names(results: list[Result]) -> dict[Store, str]:
+    """Each store's project and kind, or else its path. A project that shares its name is given in full."""
+    roots = {result.store: result.store.place.root or result.store.place.stranded_from for result in results}
+    uses, names = Counter(map(os.path.basename, set(roots.values()))), {}
+    for store, root in roots.items():
+        place, name = store.place, os.path.basename(root)
+        kind = f"subagent {os.path.basename(place.folder)}" if place.kind == "subagent" else place.kind
+        names[store] = f"{name if uses[name] == 1 else root} ({kind})" if name else place.path
+    return names
 
 
 def shell_word(text: str) -> str:
@@ -8693,9 +8753,10 @@ def shell_word(text: str) -> str:
 
 def summary_table(results: list[Result], most: int) -> list[str]:
     lines = ["| Store | Memories | Errors | Warnings | Info | Index | Freshness |", "|---|--:|--:|--:|--:|--:|--:|"]
+    names = store_names(results)
     for result in results[:most]:
         store, counts = result.store, Counter(finding.severity for finding in result.findings)
-        cells = [code(store_name(store.place)).replace("|", "\\|"), len(store.memories)]
+        cells = [code(names[store]).replace("|", "\\|"), len(store.memories)]
         cells += [counts[severity] for severity in SEVERITIES]
         cells += [f"{store.load.fullness:.0%}" if store.load else "-", f"{freshness(store)}%"]
         lines.append(f"| {' | '.join(map(str, cells))} |")
@@ -8708,12 +8769,12 @@ def machine_report(results: list[Result], budget: Budget) -> list[str]:
     """One table of all stores, then the first items of those that need attention, the worst first."""
     results = sorted(results, key=lambda result: [-sum(f.severity == s for f in result.findings) for s in SEVERITIES])
     loud = [(result, items) for result in results if (items := worklist(result))]
-    lines = summary_table(results, budget.items * 5)
+    lines, names = summary_table(results, budget.items * 5), store_names(results)
     lines += ["", "A run on one store also gives its info, and what could not be checked.", "", PROPOSED]
     for result, items in loud[: budget.items]:
         command = f"memory-dream {printable(shell_word(result.store.place.path))} ".replace("`", "'")
         page, most = Page(result, budget, command), budget.few
-        lines += ["", f"### {code(store_name(result.store.place), 500)}", ""]
+        lines += ["", f"### {code(names[result.store], 500)}", ""]
         lines += [f"{plural(len(items), 'item')}: `{command.strip()}` lists them. {result.loss}".strip(), ""]
         lines += (line for item in items[:most] for line in page.item(item))
     if len(loud) > budget.items:
@@ -8738,7 +8799,8 @@ def with_ids(report: str, results: list[Result], several: bool, run: str) -> str
     for result in results:
         tag = store_tag(result.store.place, several)
         ids = " ".join(f"{finding.id}:{finding.severity[0]}" for finding in result.findings)
-        comments += [f"ids {FORMAT_VERSION} {tag}: {ids}", f"memories {tag}: {len(result.store.memories)}"]
+        comments.append(f"ids {FORMAT_VERSION} {tag}: {ids}")
+        comments += (f"memories {counted}: {size}" for counted, size in memory_counts(result.store, several).items())
     return report.replace("\n", "\n" + "".join(f"<!-- memory-dream {comment} -->\n" for comment in comments), 1)
 
 
@@ -9421,6 +9483,14 @@ class Parser(argparse.ArgumentParser):
         raise Refusal(f"{message}; see --help")
 
 
+class Joined(argparse.Action):
+    """An option that is given twice takes both values, as if a comma stood between them."""
+
+    def __call__(self, parser: Any, options: argparse.Namespace, value: Any, flag: str | None = None) -> None:
+        earlier = getattr(options, self.dest)
+        setattr(options, self.dest, value if earlier is None else f"{earlier},{value}")
+
+
 def day_argument(text: str) -> date:
     try:
         return date.fromisoformat("-".join(part.zfill(2) for part in text.split("-")))
@@ -9461,7 +9531,7 @@ def add_report_flags(add: Callable[..., Any]) -> None:
         default="markdown",
         help="what stdout carries; only markdown and --quiet save a report",
     )
-    add("--select", metavar="RULES", help="run only these comma-separated rules or detectors")
+    add("--select", action=Joined, metavar="RULES", help="run only these comma-separated rules or detectors")
     add("--full", action="store_true", help="print every finding, not one page of them")
     add("--quiet", action="store_true", help="print only errors and warnings that are new since the last --quiet")
     add("--no-file", action="store_true", help="save no report")
@@ -9473,10 +9543,10 @@ def add_report_flags(add: Callable[..., Any]) -> None:
 def add_action_flags(add: Callable[..., Any]) -> None:
     add("--apply-safe", action="store_true", help="index orphans and copy profile-only notes; it only ever adds")
     add("--undo", action="store_true", help="take back the last --apply-safe")
-    add("--patch", metavar="WHAT", help="print a patch for these comma-separated finding ids or rules")
-    add("--retire", metavar="NOTE", help="print a patch that removes a note and mends every link to it")
+    add("--patch", action=Joined, metavar="WHAT", help="print a patch for these comma-separated finding ids or rules")
+    add("--retire", action=Joined, metavar="NOTE", help="print a patch that removes a note and mends every link to it")
     add("--into", metavar="NOTE", help="with --retire: first move what only it says into this note")
-    add("--dismiss", metavar="IDS", help="add these comma-separated findings to .dreamignore")
+    add("--dismiss", action=Joined, metavar="IDS", help="add these comma-separated ids, or a rule's, to .dreamignore")
     add("--reason", metavar="TEXT", help="with --dismiss: why")
     add("--snapshot", action="store_true", help="copy the store to the state folder, and print the path")
     add("--dry-run", action="store_true", help="show what would change, and write nothing")
