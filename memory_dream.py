@@ -779,7 +779,7 @@ SEPARATORS = " \t·•|;,/、；"
 DECORATION = SEPARATORS + ":：—–-→"
 ITEM_LEAD = pattern(r"\W*(?:\d+[.)] |[xX]\] )?\W*(?:\w[^:：|]{0,60}(?:[:：|—→]|\*\*| - )\W*)?")
 NEXT_LEAD = pattern(r"(?:\s[·•|/]|[·•;、；]|\A\W*,)[\s*_]*\Z")
-PREDICATE = pattern(r"[*_]* (?:is|are|was|has|gets) ")  # The name before it is the subject of a sentence.
+PREDICATE = pattern(r"[*_]* (?:is|are|was|gets) ")  # The name before it is the subject of a sentence.
 LONGEST_LEAD = 100  # More characters than these before a link make a sentence, not a label.
 UNWRAPPED = pattern(r"\n(?![ \t]+[^\s*+\[-])")  # A line break that does not continue an item.
 
@@ -1083,7 +1083,7 @@ CUES = {
     "happened": """was were had did added war waren wurde wurden hatte hatten était avait a_été fue fueron había
         foi foram
         了 曾 当时 した だった 했 됐 였 었""",
-    "changes": "changes changed history änderungen modifications cambios mudanças 变更 改动 変更 변경",
+    "changes": "changes changed changelog history änderungen modifications cambios mudanças 变更 改动 変更 변경",
     "delivered": "approved implemented behoben",
     "future": """next roadmap planned pre_approved tomorrow awaiting under_review in_review geplant prévu demain
         planeado planejado 计划 計畫 路线图 将来 明天 予定 計画 今後 ロードマップ 예정 로드맵 잔여 대기 미착수""",
@@ -1246,7 +1246,7 @@ NAME_TO_VALUE = (
     r"(?: ?[(（][^()\n]{1,40}[)）]| (?:for|für|pour|para|de|do)(?: [\w-]{1,20}){1,3}?)?"  # what it is for,
     r"(?:: ?&?str(?:ing)?(?= ?=)| --(?:body|value))?"  # its type or the option that sets it,
     r"""(?:```\w{1,12}\n|[\s"'`*:=：|>→—–是为は는은]|(?<=["']),|value(?=:)|[\\-]\n"""  # and what links them.
-    r"|(?:-|is|ist|est|es|é|basic|(?:was |been )?(?:changed|set|reset|rotated) to)[ :]){1,24}"
+    r"|(?:-|is|ist|est|es|é|basic|(?<=word is )now|(?:was |been )?(?:changed|set|reset|rotated) to)[ :]){1,24}"
     r"(?:(?<!\w )|(?<= is )|(?=\S{16}))\(?"  # In running words, only a long value counts.
 )
 # A long value counts even a few words after its name, unless it could be a hash.
@@ -1270,8 +1270,10 @@ ANNOUNCER_SIGNS = (
     "signature=",
     "appid=",
 )
-PIPED = r"""(?:echo|printf) (?=.{1,300}-stdin)(?:-n )?["']?"""
-NAMED_AFTER = r"""(?=[^\w\s]{0,6} (?:as (?:the |your )?(?:password|token|api.key)(?:[.,;\n]|\Z| for | to )))"""
+PIPED = r"""(?:echo|printf) (?:-n |\S?%s\S{0,3} )?(?=\S{8,300} \|.{1,300}-stdin)["']?"""
+NAMED_AFTER = (
+    r"""(?=[^\w\s]{0,6} (?:as (?:the |your )?(?:password|token|api.key)(?:[.,;\n]|\Z| (?:for|to|on|when) )))"""
+)
 NAMED_AFTER_SIGNS = [f" as {article}{name}" for article in ("", "the ", "your ") for name in ("api", "pass", "token")]
 AFTER_ADDRESS = r"@[\w.-]{3,60}[`*]{0,2} / [`*]{0,2}"  # As the second half of a login by e-mail.
 # ASCII but for quotes and backslashes. It ends before a URL's next parameter, and before a clause's punctuation.
@@ -1288,7 +1290,9 @@ SECRET_PLACES = (
     SecretForm("a password or key", ANNOUNCER_SIGNS, pattern(ANNOUNCER + VALUE)),
     SecretForm("a password or key", NAMED_AFTER_SIGNS, pattern(rf"""[ "'`]{VALUE}{NAMED_AFTER}""")),
     SecretForm("a password or key", ["-stdin"], pattern(PIPED + VALUE)),
-    SecretForm("a password in a URL", ["@"], pattern(r"https?://([\w-]{16,200})@(?![\w.-]*sentry|dev\.azure)")),
+    SecretForm(
+        "a password in a URL", ["@"], pattern(r"(?:http|redis)s?://([\w-]{16,200})@(?![\w.-]*sentry|dev\.azure)")
+    ),
 )
 TABLE = pattern(r"\n[ :-]*\|[ :|-]+(?P<rows>(?:\n[^|\n]*\|.*)+)")  # From the end of its headings.
 SECRET_HEADING = pattern(rf"{SECRET_NAME}(?: value| \(.*)?\W*\Z")
@@ -1538,7 +1542,9 @@ NUMBER = pattern(
     r"|(?<![\w.#§-])v?(?P<number>\d{1,20}(?:[.,:/-]\d{1,9}){0,5})"
     rf"(?: ?(?P<unit>{'|'.join(sorted(UNITS))})\b)?"
 )
-REMINDER = pattern(r"(?i)\A(?:don['’]t|do not|never) (?:forget|hesitate|fail) |\A(?:no olvides|n['’]oublie[z]? pas) ")
+REMINDER = pattern(
+    r"(?i)\b(?:(?:don['’]t|do not|never) (?:forget|hesitate)|vergiss nicht|n['’]oubliez? pas|no olvides|não esqueça)\b"
+)
 SUBJUNCTIVE = pattern(r"(?i)(?:no|nunca|não|jamás) ")  # After these the verb changes: "usa", but "no uses".
 CLAUSE_BREAK = pattern(r"[,;] | and ")
 CONTRAST = pattern(r"(?i), not |\b(?:instead of|rather than|over|before|after) ")
@@ -1920,7 +1926,7 @@ LOG_ENTRY = pattern(r"\W*20\d\d-\d\d-\d\d[* ]*(?:[:—–\n]|- )")  # A date alo
 WHY = pattern(r"\W*Why\W*:")
 # A verb in the past tense and its object, as in "We split `a.py`". Without an object it may be "Defined in `a.py`".
 DEED = pattern(
-    r"(?i)(?:\A\W*|: |\b(?:we|i) )(?:(?!embed )[a-z]{2,}[a-df-z]ed|split|rewrote|wrote|built|made|took|broke)"
+    r"(?i)(?:\A\W*|: |\b(?P<doer>we|i) )(?:(?!embed )[a-z]{2,}[a-df-z]ed|split|rewrote|wrote|built|made|took|broke)"
     r" (?:out |up )?(?:the |an? |\0|\Z)"
 )
 GOES_ON_NOW = pattern(r"\s*(?:is|are|must|should|can|when|if|(?!as |across )\w+s) ")  # "Shared `a.py` holds it."
@@ -1962,7 +1968,9 @@ def is_said_to_be_gone(passage: Passage) -> bool:
 
 
 def is_deed(passage: Passage) -> bool:
-    return bool(DEED.search(passage.before)) and not GOES_ON_NOW.match(passage.after)
+    if not (deed := DEED.search(passage.before)):
+        return False
+    return bool(deed["doer"] or STAMP.search(passage.line)) or not GOES_ON_NOW.match(passage.after)
 
 
 def is_in_the_past(passage: Passage) -> bool:
@@ -3698,7 +3706,8 @@ class Finder:
 
     def project_around(self, folder: str) -> str:
         top = git_top(folder) if self.use_git else None
-        if self.chosen_store(os.path.join(folder, ".claude", name) for name in SETTINGS_FILES):
+        chosen = self.chosen_store(os.path.join(folder, ".claude", name) for name in SETTINGS_FILES)
+        if chosen and has_notes(chosen):
             return folder
         return next((path for path in parents(folder) if path == top or own_store(path)), folder)
 
@@ -4062,7 +4071,7 @@ def named_in(world: World, text: str) -> Iterator[str]:
 
 
 # The endings of documents, of other agents' rules (`.cursorrules`), and of hooks and scripts that may print a note.
-MAY_READ_NOTES = (".md", ".mdc", ".txt", "rules", *SETTINGS_FILES, ".sh", ".ps1", "Makefile")
+MAY_READ_NOTES = (".md", ".mdc", ".txt", "rules", *SETTINGS_FILES, ".sh", ".ps1", "Makefile", "makefile")
 
 
 def project_references(world: World) -> Iterator[tuple[str, str]]:
@@ -4365,9 +4374,10 @@ def mask_for(*stores: Store) -> Mask:
 
 # A note is a sub-index if list items with links are this share of its characters,
 LIST_SHARE, MIXED_LIST_SHARE = 0.3, 0.45  # or this share, where they are under half of its lines,
-MIXED_LIST_ITEMS = 3  # and at least this many. So many are also asked of advice, which is seldom a list.
+MIXED_LIST_ITEMS = 3  # and at least this many. So many are also asked of advice, and of a project note with any prose.
 HUB_LINKS, HUB_LINE_LINKS = 5, 3  # A note that names this many unlisted notes, or this many on one line, lists them.
 HAS_LIST = pattern(r"\n[ \t]*[-*+•|\d][^\n]*?(?:\[|\.[mM][dD])")
+SENDS = pattern(r"(?i)\b(?:see(?: also)?|related|memory|note|siehe|voir)[:* ]+(?:`[\w-]+`(?:,| and) )*\Z")
 LINKING = pattern(r"\[|\.[mM][dD]")
 
 
@@ -4376,8 +4386,8 @@ def link_items(note: Memory) -> int:
     lines = [line for line in note.body.split("\n") if line.strip(" -|:") and not line.startswith("#")]
     items = [line for line in lines if ("[" in line or ".md" in line.lower()) and ITEM.match(line)]
     share = sum(map(len, items)) / (sum(map(len, lines)) or 1)
-    is_mixed = 2 * len(items) < len(lines)
-    if len(items) < MIXED_LIST_ITEMS and (is_mixed or note.is_advice):
+    is_mixed, is_work = 2 * len(items) < len(lines), note.type == "project" and len(items) < len(lines)
+    if len(items) < MIXED_LIST_ITEMS and (is_mixed or note.is_advice or is_work):
         return 0
     return len(items) if share > (MIXED_LIST_SHARE if is_mixed else LIST_SHARE) else 0
 
@@ -4388,12 +4398,12 @@ def other_titles(memory: Memory) -> list[str]:
 
 
 def stem_links(markdown: Markdown) -> list[Link]:
-    """The code spans that are a note's name without `.md`. Only its type prefix tells it from a name in the code."""
+    """The code spans that are a note's name without `.md`. A type prefix and a word such as "see" tell it from code."""
     stems = ((start, span) for start, span in markdown.spans() if TYPE_PREFIX.match(span) and "." not in span)
     return [
         Link("stem", span, span, start, start + len(span) + 2, start + 1)
         for start, span in stems
-        if markdown.text.startswith(f"`{span}`", start)
+        if markdown.text.startswith(f"`{span}`", start) and SENDS.search(markdown.text, max(0, start - CONTEXT), start)
     ]
 
 
@@ -4693,6 +4703,7 @@ NO_SCOPE = singulars("""
     notes facts misc other general rules settings config setup project reference feedback user memory updates details
     decisions conventions learnings new old current latest
 """)
+STAGES = word_set("local dev staging prod production")  # A name that has one tells what its note is about.
 SPLIT_SUFFIX = pattern(r"(?i)[_ .-](?:history|archive|details?|part[_ -]?\d+)$")
 
 
@@ -4831,7 +4842,8 @@ def are_two_things(one: Memory, other: Memory, series: Counter[str]) -> bool:
     if in_series(one, other) and (series[series_name(one)] > 2 or YEAR.search(one.file.replace("_", " "))):
         return True
     ours, theirs = (content_words(" ".join(name_words(memory))) for memory in (one, other))
-    return bool(ours & theirs) and diverge(ours & content_words(one.body), theirs & content_words(other.body))
+    own, its_own = (STAGES | content_words(memory.body) for memory in (one, other))
+    return bool(ours & theirs) and diverge(ours & own, theirs & its_own)
 
 
 def label_words(memory: Memory, sentence: Sentence) -> frozenset[str]:
@@ -5494,8 +5506,7 @@ def shortened(text: str, room: int) -> str:
 def turning_labels(markdown: Markdown, block: Block) -> list[str]:
     """The labels above a block that forbid it, or say that it no longer holds."""
     labels = (markdown.text_of(parent).strip("#*_:=- \n") for parent in block.parents if parent.kind != "title")
-    heads = (re.split(", | \\(", label)[0] for label in labels)  # What follows is an aside.
-    return [head for head in heads if FORBIDS.search(head) or says(head, "gone", "given up")]
+    return [label for label in labels if FORBIDS.search(label) or says(label, "gone", "given up")]
 
 
 def draft_hook(note: Memory, room: int) -> str:
@@ -5950,7 +5961,8 @@ def bare_names(store: Store) -> dict[str, list[str]]:
     """The notes that give each name of several words as code, or in a key of their own such as `related`."""
     found = defaultdict(list)
     for note in store.notes.values():
-        names = [span for _, span in note.markdown.spans() if not TYPE_PREFIX.match(span)]  # Those are `stem_links`.
+        mendable = {link.start for link in stem_links(note.markdown)}
+        names = [span for start, span in note.markdown.spans() if start not in mendable]
         values = (value for key, value in note.meta.items() if key not in NOT_CONTENT_KEYS and "[[" not in value)
         for name in chain(names, *(re.split(r"""[\[\]"', ]+""", value) for value in values)):
             if "_" in name or "-" in name:
@@ -6128,9 +6140,8 @@ THIS_INDEX_ABROAD = (
 )
 RETIREMENT_FORMS = (
     # A banner or a title.
-    rf"^(?:# (?:.*[—–:(\[-] ?)?|(?:<!--|[>*_ ⚠️])*(?:status\W{{1,6}})?){RETIRED_WORDS}"
-    r"(?:\W*$|\W*[.!*]|\W+(?:on|by|since|\d))",
-    r"^\W*(?:moved|frozen)(?:\W*$|\W+(?:\d|do not))",
+    rf"^(?:# (?:.*[—–:(\[-] ?)?|(?:<!--|[>*_ ⚠️])*(?:status\W{{1,6}})?)"
+    rf"(?:{RETIRED_WORDS}(?:\W*[.!*]|\W+(?:on|by|since))|(?:{RETIRED_WORDS}|moved|frozen)(?:\W*$|\W+(?:\d|do not)))",
     r"^\W*(?:auto-?)?generated (?:by|from|file)\b[^.\n]*",
     # A sentence about the index.
     rf"{THIS_INDEX}[^.\n]{{0,30}}\b(?:no longer|retired|deprecated|obsolete|superseded|frozen|has moved"
@@ -6141,7 +6152,8 @@ RETIREMENT_FORMS = (
     # Where to write instead.
     r"^\W*(?:(?:memory|memories|everything|notes) (?:has |have )?(?:moved|migrated)|moved|migrated(?= to \S*/)) to\b.*",
     r"(?:not|n['’]t) (?:write|add) here",
-    rf"(?:not|n['’]t) add (?:new )?(?:entries|anything|lines) (?:here|to {THIS_INDEX})(?: any ?more)?(?:[.!]|$)",
+    rf"(?:not|n['’]t) (?:add|write|update)(?: (?:new )?(?:entries|anything|lines))? (?:here|(?:to )?{THIS_INDEX})"
+    r"(?: any ?more)?(?:[.!;]|$)",
 )
 RETIRED_INDEX = pattern(f"(?im){'|'.join(RETIREMENT_FORMS)}")
 
@@ -6363,7 +6375,7 @@ def line_for(store: Store, note: Memory) -> str:
     if any(markdown.references(entry.link.end, entry.end)):
         return index_line(note)
     has_lead = any(map(str.isalpha, markdown.text[entry.item.start : entry.start])) and entry.alone
-    hook = entry.hook or draft_hook(note, SHORTEST_HOOK)
+    hook = entry.hook or draft_hook(note, max(SHORTEST_HOOK, ENTRY_LENGTH - len(line)))
     if labels := turning_labels(markdown, entry.item):
         return index_line(note._replace(description=": ".join([*labels, hook])))
     is_plain = [link.target for link in Markdown(line).links] == [link_target(INDEX, note.file)]
@@ -6594,7 +6606,8 @@ def points_to_a_note(store: Store, file: str, link: Link) -> bool:
     if "/" in path or stem(path).isupper() or NOT_A_FILE.search(path):
         return False
     before, column = around(markdown.text, link.start, link.end)[0], passage_at(markdown, link.start, link.end).column
-    is_sent = last_meaning(before, ["pointer"], "article") or cue_words(column) in (["file"], ["note"], ["details"])
+    fills_a_cell = before.endswith("| ") and cue_words(column) in (["file"], ["note"], ["details"])
+    is_sent = last_meaning(before, ["pointer"], "article") or fills_a_cell
     if not (is_sent or TYPE_PREFIX.match(path) or path in store.world.repo.events):
         return False
     return record_score(Memory(markdown, file, file), (link.start, link.end), ["section", "line"]) < RECORD
@@ -7429,7 +7442,8 @@ def stale_symbol(store: Store) -> Iterator[Finding | Unchecked]:
 # --- duplicates -------------------------------------------------------------------------------------------------------
 
 READING = 0.54  # The most close pairs to list for each note of the store.
-MUCH_LONGER = 1.5  # No patch merges a note into one that is this many times shorter.
+MUCH_LONGER = 1.5  # No patch merges a note into one that is this many times shorter,
+MERGEABLE = 0.35  # or less similar than this: those are as often two sides of a topic as one fact.
 SENTENCE_STOP = pattern(r"[*)\s]*(?:[.。!]|$)")
 
 
@@ -7506,8 +7520,13 @@ def replaces_whole(store: Store, merge: Merge) -> bool:
     )
 
 
-def refers_to(store: Store, one: Memory, other: Memory) -> bool:
-    return other.file in links_by_note(store, one.file)
+def may_be_two(store: Store, merge: Merge) -> bool:
+    """Whether two notes are too little alike to be merged unread. If one links to the other, its writer knew both."""
+    retired, kept = merge.retired, merge.kept
+    if not merge.similarity or content_words(retired.body) <= content_words(kept.text):
+        return False
+    are_linked = kept.file in links_by_note(store, retired.file) or retired.file in links_by_note(store, kept.file)
+    return merge.similarity < (SAME if are_linked else MERGEABLE)
 
 
 def merge_fix(store: Store, merge: Merge) -> Fix | None:
@@ -7519,9 +7538,7 @@ def merge_fix(store: Store, merge: Merge) -> Fix | None:
         return Retire(retired.file, kept.file, "Superseded text, merged from") if replaces_whole(store, merge) else None
     if len(retired.body) > MUCH_LONGER * len(kept.body) + CONTEXT:  # It may be the whole, and the other one part of it.
         return None
-    if 0 < merge.similarity < SAME and (refers_to(store, retired, kept) or refers_to(store, kept, retired)):
-        return None  # Its writer knew both, and may have meant two.
-    return Retire(retired.file, kept.file)
+    return None if may_be_two(store, merge) else Retire(retired.file, kept.file)
 
 
 @shared
@@ -7556,7 +7573,7 @@ def duplicate(store: Store) -> Iterator[Finding | Unchecked]:
     Likeness is by shared words, the rarer the weightier, in any script. `X` beside `X_history`, `X_archive` or
     `X_detail`, a numbered series and archived notes are not duplicates. The note to keep is the one that is guidance,
     indexed and within what recall shows. The patch moves what only the other says into it, word for word, and repoints
-    the links; there is none if the other is much longer, or if one links to the other and they are under half alike.
+    the links. There is none if the other is much longer or only loosely alike: read both, and use --retire with --into.
     A line of the index that repeats another or a note counts too, and with --all a note that several stores hold.
     """
     for merge in merges(store):
@@ -8351,7 +8368,8 @@ def newly_broken(before: Store, store: Store) -> list[tuple[str, str]]:
         dead = (link for link in names if not store.links.resolve(memory.file, link))
         broken.update((memory.file, link.target) for link in dead if before.links.resolve(memory.file, link))
     outside = names_in_instructions(store.world)
-    broken.update((outside[file], file) for file in (before.notes.keys() - store.documents.keys()) & outside.keys())
+    gone = filterfalse(store.world.reaches, before.notes.keys() & outside.keys())
+    broken.update((outside[file], file) for file in gone)
     return sorted(broken)
 
 
