@@ -61,7 +61,6 @@ from itertools import (
     takewhile,
 )
 from operator import add, attrgetter, eq, mul, not_
-from typing import TYPE_CHECKING, Any, AnyStr, TypeVar, Union, cast
 
 __all__ = ["__version__", "main"]
 __version__ = "1.1.0"
@@ -111,19 +110,23 @@ DETECTORS = ("index", "backlinks", "paths", "duplicates", "dates", "drift")
 TAGS = ("RESOLVE?", "INDEX-CLEANUP?", "DRIFT-RESOLVE?", "STALE-REF?", "MERGE?", "PRUNE?", "REVERIFY?", "PROMOTE?")
 RESOLVE, INDEX_CLEANUP, DRIFT_RESOLVE, STALE_REF, MERGE, PRUNE, REVERIFY, PROMOTE = TAGS  # Most useful first.
 
-T = TypeVar("T")
-
 # ======================================================================================================================
 # 2. Records
 # ======================================================================================================================
 
 
+TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import NamedTuple
-else:
+    from typing import Any, AnyStr, NamedTuple, TypeVar, Union, cast
+
+    T = TypeVar("T")
+else:  # Importing `typing`, whose `NamedTuple` compiles every annotation, would take a sixth of a --nudge.
+
+    def cast(kind: str, value: Any) -> Any:
+        return value
 
     class NamedTupleMaker(type):
-        """`typing.NamedTuple` compiles every annotation, which would take a tenth of a --nudge."""
+        """Makes a `namedtuple` of a class with annotated fields."""
 
         def __new__(cls, name: str, bases: tuple[type, ...], body: dict[str, Any]) -> type:
             fields = body["__annotations__"]
@@ -285,7 +288,8 @@ class MakeRoom(NamedTuple):
     file: str
 
 
-Fix = Union[Replace, Relink, Retire, Move, AddLine, MakeRoom]
+if TYPE_CHECKING:
+    Fix = Union[Replace, Relink, Retire, Move, AddLine, MakeRoom]
 
 
 class Unchecked(NamedTuple):
@@ -1912,7 +1916,7 @@ STAMP = pattern(
     r"[#0-9](?:(?<=2)0\d\d(?:[-/.]\d\d?[-/.]\d| ?[年년])|[./]20\d\d|(?<=#)\d{2,5}\b|[0-9a-f]{3,11}\b(?<=[0-9a-f]{7}))"
 )
 TITLE = pattern(r"(?im)^(?:#|\W{0,9}(?:status|statut|estado|stand|状态|状態|상태)\b).*")
-VERDICT = pattern(r"\A\W*(\w{2,13})[*:( ]*(?:[.。]|(?:\w\w )?20\d\d)")  # A first word by itself: "Resolved 2026-03-04."
+VERDICT = pattern(r"\A\W*(\w{2,13})[*:(（ ]*(?:[.。]|(?:\w\w )?[\d./]{0,6}20\d\d)")  # As in "Resolved 2026-03-04."
 ARROW = pattern(f"[ *]*(?:→|->)[ *]*{HIDDEN}")
 # Words of removal tell what the code does, and not what became of it, in a condition, a passive or a relative clause.
 BEHAVIOUR = pattern(
@@ -6432,8 +6436,9 @@ def without_lines(index: Document, lines: Iterable[str], headings: Collection[st
 # 8. Rules
 # ======================================================================================================================
 
-Check = Callable[[Store], Iterable[Union[Finding, Unchecked]]]
-Need = Callable[[Store], str]  # Why a rule cannot run on a store; empty if it can.
+if TYPE_CHECKING:
+    Check = Callable[[Store], Iterable[Union[Finding, Unchecked]]]
+    Need = Callable[[Store], str]  # Why a rule cannot run on a store; empty if it can.
 
 
 class Rule(NamedTuple):
