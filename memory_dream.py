@@ -1262,22 +1262,13 @@ ANNOUNCER = (
     r"""|(?:login|credentials)[*:` ]{1,6}[\w.-]{1,40}[`*]{0,2} / |auth ?= ?\(["'][\w.@-]{1,40}["'], ?"""
     r"""|[?&](?:sig=|signature=|appid=(?=[\da-f]{32}\b)))["'`*]{0,2}"""
 )
-ANNOUNCER_SIGNS = (
+ANNOUNCER_SIGNS = [
+    *word_set("cookie: redis-cli login credentials auth= sig= signature= appid="),
     "identified ",
-    "cookie:",
-    "redis-cli",
-    "login",
-    "credentials",
-    "auth=",
     "auth =",
-    "sig=",
-    "signature=",
-    "appid=",
-)
-PIPED = r"""(?:echo|printf) (?:-n |\S?%s\S{0,3} )?(?=\S{8,300} \|.{1,300}-stdin)["']?"""
-NAMED_AFTER = (
-    r"""(?=[^\w\s]{0,6} (?:as (?:the |your )?(?:password|token|api.key)(?:[.,;\n]|\Z| (?:for|to|on|when) )))"""
-)
+]
+PIPED = r"""(?:echo|printf) (?:-n |\S?%s\S{0,3} )?(?=\S{8,300} \|.{1,300}-stdin)["']?"""  # To `--password-stdin`.
+NAMED_AFTER = r"(?=[^\w\s]{0,6} as (?:the |your )?(?:password|token|api.key)(?:[.,;\n]|\Z| (?:for|to|on|when) ))"
 NAMED_AFTER_SIGNS = [f" as {article}{name}" for article in ("", "the ", "your ") for name in ("api", "pass", "token")]
 AFTER_ADDRESS = r"@[\w.-]{3,60}[`*]{0,2} / [`*]{0,2}"  # As the second half of a login by e-mail.
 # ASCII but for quotes and backslashes. It ends before a URL's next parameter, and before a clause's punctuation.
@@ -1628,11 +1619,8 @@ class Sentences:
 
     def __iter__(self) -> Iterator[Sentence]:
         for nth, line in enumerate(self.lines):
-            if (
-                line.strip("0123456789. ")
-                and not line.startswith(("# ", "##"))
-                and any((sentence := self.at(nth)).says)
-            ):
+            has_words = line.strip("0123456789. ") and not line.startswith(("# ", "##"))  # "1." only numbers an item.
+            if has_words and any((sentence := self.at(nth)).says):
                 yield sentence
 
 
@@ -7227,7 +7215,7 @@ def is_checkable(mention: Mention) -> bool:
     path = mention.path
     is_library = re.fullmatch(r"[A-Za-z]+\.js", path)  # Such as Node.js.
     is_script = path.rpartition(".")[2] in SCRIPT_SUFFIXES and not is_library
-    if path.startswith("build/"):
+    if path.startswith("build/"):  # Only git can tell a script there from a build's output.
         return False
     return mention.kind == "span" and is_file_name(path) and ("/" in path or is_script) and "[" not in path
 
@@ -7448,7 +7436,7 @@ def stale_symbol(store: Store) -> Iterator[Finding | Unchecked]:
 
 READING = 0.54  # The most close pairs to list for each note of the store.
 MUCH_LONGER = 1.5  # No patch merges a note into one that is this many times shorter,
-MERGEABLE = 0.35  # or less similar than this: those are as often two sides of a topic as one fact.
+MERGEABLE = 0.35  # or less similar than this: they may be two sides of one topic.
 SENTENCE_STOP = pattern(r"[*)\s]*(?:[.。!]|$)")
 
 
@@ -7520,9 +7508,8 @@ def replaces_whole(store: Store, merge: Merge) -> bool:
     retired, kept = merge.retired, merge.kept
     own = (link for link in replaced_links(kept) if store.links.resolve(kept.file, link) == retired.key)
     rests = [around(kept.text, link.start, link.end)[1] for link in own]
-    return (
-        bool(retired.retired) or not rests or any(SENTENCE_STOP.match(rest) or REPLACED.match(rest) for rest in rests)
-    )
+    ends_there = any(SENTENCE_STOP.match(rest) or REPLACED.match(rest) for rest in rests)
+    return bool(retired.retired) or not rests or ends_there
 
 
 def may_be_two(store: Store, merge: Merge) -> bool:
