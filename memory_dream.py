@@ -1644,18 +1644,18 @@ def disagreement(one: Sentence, other: Sentence) -> str:
     It is empty if they differ in no such way or in two, for then both can be true.
     """
     ours, theirs = one.says, other.says
-    shared = len(ours.frame & theirs.frame)
     if ours.values != theirs.values:
         alike = ours.frame == theirs.frame and ours.negated == theirs.negated
         return "value" if alike and len(ours.values) == len(theirs.values) else ""
     if ours.negated != theirs.negated:
-        endings = "ae" if SUBJUNCTIVE.match(one.text) or SUBJUNCTIVE.match(other.text) else ""
-        first, second = ({word.rstrip(endings) for word in said.frame} for said in (ours, theirs))
+        first, second = ours.frame, theirs.frame
+        if SUBJUNCTIVE.match(one.text) or SUBJUNCTIVE.match(other.text):
+            first, second = (frozenset(word.rstrip("ae") for word in frame) for frame in (first, second))
         alike = len(first & second) >= NEARLY_SAME_FRAME * len(first | second)
         return "negation" if alike and ours.rejected == theirs.rejected else ""
     if ours.frame == theirs.frame:
         return "order" if diverge(ours.rejected, theirs.rejected) else ""
-    if ours.negated or shared < max(2, len(ours.frame) / 2):
+    if ours.negated or len(ours.frame & theirs.frame) < max(2, len(ours.frame) / 2):
         return ""
     rests = {frozenset(telling_words(SETTING.sub("", said.text.rstrip("."), count=1))) for said in (one, other)}
     return "setting" if len(rests) == 1 and diverge(ours.frame, theirs.frame) else ""
@@ -2117,7 +2117,7 @@ def path_mentions(memory: Memory) -> Iterator[Mention]:
         elif SPACED_PATH.fullmatch(span):
             start = text.find(span, start)
             yield Mention(memory, "word", span, start, start + len(span))
-        if " " in span and COMMAND_LINE.match(span):
+        if COMMAND_LINE.match(span):
             for match in ARGUMENT.finditer(text, start, text.find(span, start) + len(span)):
                 yield Mention(memory, "word", match[0], *match.span())
     for link in markdown.links:
@@ -4444,6 +4444,11 @@ class Links:
     def named(self, name: str) -> Memory | None:
         return self.by_name.get(nfc(name)) or self.by_loose_name.get(loose_name(name))
 
+    def with_stem(self, name: str) -> str | None:
+        """The key of the note, in any folder, whose filename this is but for `.md`."""
+        memory = self.by_name.get(name)
+        return memory.key if memory and stem(memory.key) == name else None
+
     def resolve(self, origin: str, link: Link) -> str | None:
         """The key of what a link means, in any letter case."""
         found, whole = self.resolve_here(origin, link), self.store.whole
@@ -4453,17 +4458,15 @@ class Links:
 
     def resolve_here(self, origin: str, link: Link) -> str | None:
         if link.kind == "stem":
-            memory = self.by_name.get(link.target)
-            return memory.key if memory and stem(memory.key) == link.target else None
+            return self.with_stem(link.target)
         if link.kind == "wiki":
             memory = self.named(link.target)
             return memory.key if memory else self.by_path.get(nfc(stem(link.target)).casefold() + ".md")
         path, world = link_path(origin, link.target), self.store.world
         if found := self.by_path.get(path) or self.by_path.get(path.casefold()) or self.by_path.get(path + ".md"):
             return found
-        if link.kind == "name" and "/" not in link.target:  # A bare name may mean a note in any folder.
-            memory = self.by_name.get(stem(path))
-            return memory.key if memory and stem(memory.key) == stem(path) else None
+        if link.kind == "name" and "/" not in link.target:
+            return self.with_stem(stem(path))
         if link.kind == "name":  # A sentence may give the path from anywhere above the store.
             path = path.rpartition(posixpath.basename(world.place.folder.replace(os.sep, "/")) + "/")[2]
         if stem(path) not in self.by_name and posixpath.basename(path) not in self.by_path:
@@ -5279,6 +5282,11 @@ def family(markdown: Markdown, nth: int) -> Iterator[Block]:
     return takewhile(lambda block: markdown.blocks[nth] in block.parents, following)
 
 
+def is_topic(label: str) -> bool:
+    """Whether a label only names what stands under it, and says nothing of that."""
+    return len(content_words(label)) < FACT_WORDS and not FORBIDS.search(label)
+
+
 def removal_of(markdown: Markdown, blocks: Iterable[Block]) -> Iterator[Edit]:
     """Remove blocks, and with them each heading, label and table header that has nothing else under it."""
     going = {block.start: block for block in blocks}
@@ -5288,8 +5296,9 @@ def removal_of(markdown: Markdown, blocks: Iterable[Block]) -> Iterator[Edit]:
         nth = markdown.block_at(start)
         content = (block for block in family(markdown, nth) if block.kind not in ("divider", "definition"))
         words = markdown.text_of(parent).rstrip("*_ \n")
-        is_topic = words.endswith(":") and len(content_words(words)) < FACT_WORDS and not FORBIDS.search(words)
-        is_label = parent.kind in ("heading", "label", "header") or (parent.kind == "item" and is_topic)
+        is_label = parent.kind in ("heading", "label", "header")
+        if parent.kind == "item":
+            is_label = words.endswith(":") and is_topic(words)
         if is_label and not NOTE_SUFFIX.search(words) and all(block.start in going for block in content):
             going[start] = parent
             members = takewhile(lambda block: block.kind != "definition", family(markdown, nth))
@@ -5370,11 +5379,13 @@ def retargeted(origin: str, link: Link, file: str) -> Iterator[Edit]:
 
 def may_run_on(markdown: Markdown, nth: int) -> bool:
     """Whether the line below an item could be the rest of it, though it is not indented."""
-    item, *following = markdown.blocks[nth : nth + 2]
-    if item.kind != "item" or SENTENCE_END.search(markdown.text_of(item)):
+    if nth + 1 == len(markdown.blocks):
         return False
-    texts = (block for block in following if block.start == item.end and block.kind == "text")
-    return any(not BARE_ENTRY.match(markdown.text, block.start) for block in texts if markdown.text[block.start] != "<")
+    item, below = markdown.blocks[nth : nth + 2]
+    if item.kind != "item" or below.kind != "text" or below.start != item.end:
+        return False
+    starts_anew = markdown.text.startswith("<", below.start) or BARE_ENTRY.match(markdown.text, below.start)
+    return not starts_anew and not SENTENCE_END.search(markdown.text_of(item))
 
 
 def is_only_entries(markdown: Markdown, nth: int, entries: list[Entry]) -> bool:
@@ -6598,9 +6609,9 @@ def points_to_a_note(store: Store, file: str, link: Link) -> bool:
     path = link_path(file, name if is_by_the_store else link.target)
     if "/" in path or stem(path).isupper() or NOT_A_FILE.search(path):
         return False
-    before, column = around(markdown.text, link.start, link.end)[0], passage_at(markdown, link.start, link.end).column
-    fills_a_cell = before.endswith("| ") and cue_words(column) in (["file"], ["note"], ["details"])
-    is_sent = last_meaning(before, ["pointer"], "article") or fills_a_cell
+    before = around(markdown.text, link.start, link.end)[0]
+    column = passage_at(markdown, link.start, link.end).column if before.endswith("| ") else ""
+    is_sent = last_meaning(before, ["pointer"], "article") or cue_words(column) in (["file"], ["note"], ["details"])
     if not (is_sent or TYPE_PREFIX.match(path) or path in store.world.repo.events):
         return False
     return record_score(Memory(markdown, file, file), (link.start, link.end), ["section", "line"]) < RECORD
@@ -6692,9 +6703,8 @@ def spare_entries(markdown: Markdown, same: list[Entry]) -> list[Link]:
         return []
     spare = [entry for entry in same if entry != fullest]
     labels = {parent for entry in spare for parent in entry.item.parents if parent not in fullest.item.parents}
-    for label in map(markdown.text_of, labels):  # One that is more than a topic says something of its entries.
-        if len(content_words(label)) >= FACT_WORDS or FORBIDS.search(label) or says(label, "standing", "pinned"):
-            return []
+    if any(not is_topic(label) or says(label, "standing", "pinned") for label in map(markdown.text_of, labels)):
+        return []
     return [entry.link for entry in spare]
 
 
@@ -7213,10 +7223,10 @@ def former_path(mention: Mention, project: Repo, history: History) -> str:
 def is_checkable(mention: Mention) -> bool:
     """Whether a mention is surely of a file, even if git never saw one."""
     path = mention.path
-    is_library = re.fullmatch(r"[A-Za-z]+\.js", path)  # Such as Node.js.
-    is_script = path.rpartition(".")[2] in SCRIPT_SUFFIXES and not is_library
     if path.startswith("build/"):  # Only git can tell a script there from a build's output.
         return False
+    is_library = re.fullmatch(r"[A-Za-z]+\.js", path)  # Such as Node.js.
+    is_script = path.rpartition(".")[2] in SCRIPT_SUFFIXES and not is_library
     return mention.kind == "span" and is_file_name(path) and ("/" in path or is_script) and "[" not in path
 
 
@@ -8761,9 +8771,8 @@ def shell_word(text: str) -> str:
     return f'"{text}"' if os.name == "nt" else shlex.quote(text)
 
 
-def summary_table(results: list[Result], most: int) -> list[str]:
+def summary_table(results: list[Result], names: Mapping[Store, str], most: int) -> list[str]:
     lines = ["| Store | Memories | Errors | Warnings | Info | Index | Freshness |", "|---|--:|--:|--:|--:|--:|--:|"]
-    names = store_names(results)
     for result in results[:most]:
         store, counts = result.store, Counter(finding.severity for finding in result.findings)
         cells = [code(names[store]).replace("|", "\\|"), len(store.memories)]
@@ -8779,7 +8788,8 @@ def machine_report(results: list[Result], budget: Budget) -> list[str]:
     """One table of all stores, then the first items of those that need attention, the worst first."""
     results = sorted(results, key=lambda result: [-sum(f.severity == s for f in result.findings) for s in SEVERITIES])
     loud = [(result, items) for result in results if (items := worklist(result))]
-    lines, names = summary_table(results, budget.items * 5), store_names(results)
+    names = store_names(results)
+    lines = summary_table(results, names, budget.items * 5)
     lines += ["", "A run on one store also gives its info, and what could not be checked.", "", PROPOSED]
     for result, items in loud[: budget.items]:
         command = f"memory-dream {printable(shell_word(result.store.place.path))} ".replace("`", "'")
