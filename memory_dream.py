@@ -1097,7 +1097,7 @@ CUES = {
     "lesson": """how_to_apply lesson lessons gotcha gotchas pitfall pitfalls waiting remember watch_out beware
         from_now_on going_forward immer niemals lehre leçon leçons toujours jamais lección siempre lição sempre nunca
         教训 必须 不要 次回 教訓 必ず 다음 교훈 반드시 금지""",
-    "pointer": """see in read under at details notes more siehe voir dans ver en em 见 見 参照 참고 →""",
+    "pointer": """see in read under look_at details notes more siehe voir dans ver en em 见 見 参照 참고 →""",
     "standing": "always standing must first current now open immer aktuell toujours siempre sempre всегда 当前 必ず",
     "pinned": "pinned critical urgent important wichtig kritisch importante 重要 必读 중요 필수 ⭐ ★ 📌 ⚠ 🚨 🔴 ❗ ⛔",
     "given up": "rejected abandoned archived outdated verworfen veraltet rejeté rejetées descartado 放弃 却下 기각",
@@ -1294,7 +1294,7 @@ SECRET_HEADING = pattern(rf"{SECRET_NAME}(?: value| \(.*)?\W*\Z")
 NAME_LENGTH = 40  # Characters before a value that are read as its name.
 HARMLESS_NAME = pattern(
     r"(?:(?:pub|public|publishable|site|host|primary|foreign|cache|idempotency|file|record|object)[ _-]?keys?"
-    r"|[ _-](?:id|name|hash|sha|path|file)|mkdir -p|\.js\?\w+)\W*\Z"
+    r"|[ _-](?:id|name|hash|sha|path|file)|mkdir -p|\.js\?\w+|:\d{12}:secret)\W*\Z"
 )
 VAGUE_NAME = pattern(r"(?:\bpass|(?<!api.)\bkeys?|-p |\n- )\W*\Z")  # As in "tests pass": a commit may follow.
 COMMIT_HASH = pattern(r"[\da-f]{7,12}|[\da-f]{40}")
@@ -1315,7 +1315,8 @@ KNOWN_SHAPE = pattern(
     r"|(?=.*[-_./])(?:[^\dA-Z]+|[^\da-z]+)"  # Joined words in one case.
     r"|[$%{<]+[A-Z\d_]+[%}>]?|\$\{\w+(?::.*)?\}?|[A-Z\d]+_[A-Z\d_]+=.*"  # A variable.
     r"|(?:[a-z_.]{5,}[(\[]|[\w)-]+\]\(|\w+://|[~.]+/[a-z.]{3}).*|[\w./@~*-]+\.[a-z]{2,4}(?::[\d-]+)?"  # Code or a path.
-    r"|[\d:.TZ-]+|0x[\da-fA-F]+|SHA256:.*"  # A time, a wallet or a fingerprint.
+    r"|[\d:.TZ-]+|0x[\da-fA-F]+"  # A time or a wallet.
+    r"|(?:SHA256:|arn:aws|AAAA[BCE]\w{3}[a-zA-Z\d+/]{40}).*"  # A fingerprint, the name of a resource, or a public key.
 )
 LEAST_ODDITIES = 2  # One is common in names, such as `sha256`. Each word that can be said excuses one more.
 SAMPLE_LENGTH = 64  # More would cost time and tell nothing new.
@@ -4035,6 +4036,11 @@ class World:
         except OSError as error:
             return Unchecked(f"{code(place.profile, 400)} cannot be read ({error.strerror}).")
 
+    def was_in_a_snapshot(self, file: str) -> bool:
+        """A snapshot is taken with every patch, so it knows of notes that were retired before git saw them."""
+        folders = (folder for kind in ("manual", "automatic") for folder in snapshots(self.place, kind))
+        return any(os.path.lexists(os.path.join(folder, file)) for folder in folders)
+
     def worktree_stores(self) -> list[str]:
         return worktree_stores(self.place.root) if self.place.root and self.use_git else []
 
@@ -4924,7 +4930,8 @@ def find_conflicts(corpus: Corpus, close: list[Pair], instructions: dict[Memory,
         one, other = pair.one, pair.other
         if one not in own or is_record(one) or (other in own and (is_record(other) or are_split(one, other))):
             continue
-        if clash.how == "value" and are_two_things(one, other, series):
+        is_own_number = clash.ours.says.values <= set(name_words(one))  # As "worker 1" is in `worker_1`.
+        if clash.how == "value" and (is_own_number or are_two_things(one, other, series)):
             continue
         leads = opens_with(one, clash.ours) and (other not in own or opens_with(other, clash.theirs))
         if clash.how == "setting":  # The weakest sign: further down, two uses of one form look the same.
@@ -5079,7 +5086,7 @@ class Overlaps(NamedTuple):
 
 @shared
 def spelled_instructions(store: Store) -> dict[Memory, str]:
-    return {memory: spelled(memory) for memory, source in store.instructions.items() if source.kind != "scoped"}
+    return {memory: spelled(memory) for memory in store.instructions}
 
 
 @shared
@@ -5450,6 +5457,8 @@ def new_targets(store: Store, fixes: Sequence[Fix], homes: Mapping[str, str]) ->
     for fix in fixes:
         if isinstance(fix, Relink):
             targets[fix.file].update(dict.fromkeys(fix.links, homes.get(fix.to, fix.to)))
+        elif isinstance(fix, Retire) and fix.into:  # In the kept note, a link to that note would lead to itself.
+            targets[fix.file].update(dict.fromkeys(links_by_note(store, fix.file).get(fix.into, ()), ""))
     inherited = set()  # An entry passes to the note that is kept, unless that has one.
     for file, home in homes.items():
         for origin in dict.fromkeys(origin for origin, _ in store.links.referrers.get(file, ())):
@@ -6259,7 +6268,8 @@ def why_index_is_retired(store: Store) -> str:
     opening = "\n".join(text.split("\n")[:BANNER_LINES]).partition("\n##")[0]
     footer = "".join(re.findall(r"\n(?:---+)?\n(.*\bthis (?:index|file)\b.*)\Z", text[-CONTEXT:], re.IGNORECASE))
     if banner := RETIRED_INDEX.search(re.sub(r"(?m)^[-*+|] .*", "", f"{opening}\n{footer}")):
-        return f"the index says {code(banner[0].lstrip('# '), 80)}"
+        words = banner.string[banner.start() : word_around(banner.string, banner.end())[1]].partition("\n")[0]
+        return f"the index says {code(words.lstrip('# '), 80)}"
     return ""
 
 
@@ -6281,6 +6291,8 @@ def why_not_copied(store: Store, twin: Store, file: str) -> str:
         return f"git shows that it was {fate.describe()}, and a copy would undo that"
     if path := (former_notes(world) or {}).get(nfc(posixpath.basename(file)).casefold()):
         return f"the repo has had it as {code(path)}, on some branch or in another store"
+    if world.was_in_a_snapshot(file):
+        return "a snapshot shows that the repo store had it, and a copy would undo its removal"
     if mask_for(store).hides(f"{file} {document.text}") or any(find_secrets(document.text)):
         return "it looks like it holds a secret"
     if any(find_hidden_text(document.text)):
@@ -7143,13 +7155,23 @@ def dead_import(store: Store, source: Instruction, link: Link) -> Finding:
     )
 
 
+def points_onward(old: Memory, new: Memory) -> bool:
+    opening = old.body[:CONTEXT]
+    return old.is_note and holds(opening, stem(new.key)) and says(opening, "gone")
+
+
 @rule("backlinks", WARNING, RESOLVE, "Record it on both sides, or on neither.", needs=linked_memories)
 def one_sided_supersede(store: Store) -> Iterator[Finding]:
-    """`supersedes` and `superseded-by` disagree."""
+    """`supersedes` and `superseded-by` disagree.
+
+    A note that names its replacement in its first lines has said enough.
+    """
     stated = [(m, relation, store.links.named(relation.target)) for m in store.everything for relation in m.relations]
     known = {(memory.key, relation.kind, other.key) for memory, relation, other in stated if other}
     for memory, relation, other in stated:
-        if other and relation.mutual and (other.key, OPPOSITE[relation.kind], memory.key) not in known:
+        if not other or not relation.mutual or (relation.kind == "supersedes" and points_onward(other, memory)):
+            continue
+        if (other.key, OPPOSITE[relation.kind], memory.key) not in known:
             message = (
                 f"It says `{relation.kind}` {code(other.key)}, which has no `{OPPOSITE[relation.kind]}` back to it."
             )
@@ -7665,17 +7687,30 @@ def topic_cluster(store: Store) -> Iterator[Finding]:
             yield Finding(first, None, first, f"It and {listing(others)} {evidence}.", others, identity=sorted(keys))
 
 
+def is_still_needed(store: Store, memory: Memory, source: Memory) -> bool:
+    """Whether a memory has a job that its source does not do, though their words are the same."""
+    if memory.fact:  # It may be a note's only entry, or lead into items of its own.
+        index, links = inline_text(store)[0].markdown, memory.markdown.links + memory.markdown.names
+        last_line = (memory.line or 1) + memory.text.count("\n") - 1
+        nth = index.block_at(index.line_starts[last_line - 1])
+        if any(store.links.resolve(memory.file, link) for link in links) or any(family(index, nth)):
+            return True
+    # A brief order holds for all files, and a rule with `paths:` only for some.
+    is_wider = store.instructions[source].kind == "scoped" and len(memory.body.split()) < FEWEST_RUNS
+    return is_wider or memory.pinned or memory in in_conflict(store)
+
+
 def restatements(store: Store) -> dict[Memory, Origin]:
-    origins = compared(store).origins
-    return {memory: origins[memory] for memory in origins if memory not in in_conflict(store) and not memory.pinned}
+    origins = compared(store).origins.items()
+    return {memory: origin for memory, origin in origins if not is_still_needed(store, memory, origin.source)}
 
 
-@rule("duplicates", WARNING, PRUNE, "Delete it: the agent has that text anyway.")
+@rule("duplicates", WARNING, PRUNE, "Delete it: that file keeps the text.")
 def restated(store: Store) -> Iterator[Finding]:
     """All or most of a memory stands in CLAUDE.md, a rule, a skill or the README.
 
     Your own CLAUDE.md, rules and skills count too. The patch deletes a note only if every sentence of it is in a file
-    of the project. A short memory that adds a reason or a detail is kept.
+    of the project. A short memory is kept if it adds a reason or a detail, or repeats only a rule with `paths:`.
     """
     for memory, (source, start) in restatements(store).items():
         found = partial(about, memory, related=[source.key], identity=[memory.file, *identity_of(memory)])
@@ -7795,8 +7830,8 @@ def is_claim(dated: Dated) -> bool:
         return bool(CHECK_ALONE.search(opening)) and not says(f"{opening} {rest}", "done", "settled")
     if dated.cue == "state":
         outcome = " ".join(cue_words(rest)[:2])
-        is_over = says(outcome, "done") and not says(rest, "not done")
-        return not is_over and not STORY.search(opening)
+        has_ended = says(outcome, "done") and not says(rest, "not done")
+        return not has_ended and not STORY.search(opening)
     label = label_around(dated)
     if says(label, "state", "open items"):
         return not says(label, "done")
@@ -7891,17 +7926,29 @@ IN_PROGRESS = pattern(
     r"|\A\W*(?:TODO\b|WIP\b(?! limit)|(?i:work in progress|waiting|blocked) on"
     r"|(?i:currently) [a-z]+ing\b(?<!using)(?<!running)|正在)"
 )
+TASK = pattern(r"\A\D{1,20}\d[\d.]*")
 STATUS_LINE = pattern(r"(?im)^[ \t>*#-]{0,9}(?:status|statut|état|estado|stand|状态|状態|상태)\b[^\n]{0,80}")
 
 
+def is_closed_below(memory: Memory) -> bool:
+    """Whether a note opens with a numbered task, such as "Phase 3", and a later heading says that it is done."""
+    first, *later = [heading.title for heading in memory.markdown.headings] or [""]
+    task = TASK.findall(first)
+    return bool(task) and any(TASK.findall(title) == task and is_over(title) for title in later)
+
+
+def is_over(words: str) -> bool:
+    return says(words[:CONTEXT], "done") and not open_work(words[:CONTEXT])
+
+
 def says_in_progress(memory: Memory, hooks: list[str]) -> str:
-    """The words in which a memory calls itself work in progress. Its status, if it gives one, has the last word."""
+    """The words in which a memory calls itself work in progress. Its status, then its description, overrule others."""
     status = memory.meta.get("status", "").replace("_", " ")
     if not status and (line := STATUS_LINE.search(memory.text[: RECALLED_BYTES // 2])):
         status = line[0]
     if IN_PROGRESS.search(status):
         return status.replace("**", "")
-    if says(status, "done"):
+    if says(status, "done") or is_over(memory.description):
         return ""
     opening = [line.partition(". ")[0] for line in memory.body[:CONTEXT].split("\n") if line]
     said = [memory.description, *hooks, *opening[: 2 if memory.body.startswith("#") else 1]]
@@ -7915,13 +7962,14 @@ def says_in_progress(memory: Memory, hooks: list[str]) -> str:
 def leftover(store: Store) -> Iterator[Finding]:
     """Work in progress has been untouched for `--stale-days`.
 
-    It must call itself that at its start, in its status, in its description or in its hook. A fact in the index is as
-    old as the index. Notes of the types `user` and `feedback` only talk about such work, and are left alone.
+    It must call itself that at its start, in its status, in its description or in its hook, and not go on to say that
+    it is done. A fact in the index is as old as the index. Notes of the types `user` and `feedback` only talk about
+    such work, and are left alone.
     """
     for memory in [*store.current, *inline_facts(store)]:
         age = store.age(memory)
         is_old_work = age > store.settings.stale_days and not memory.is_advice and not memory.pinned
-        if is_old_work and (words := says_in_progress(memory, hooks_of(store, memory))):
+        if is_old_work and (words := says_in_progress(memory, hooks_of(store, memory))) and not is_closed_below(memory):
             message = f"It says {code(words, 120)}, and is untouched for {age:,} days."
             yield about(memory, message, identity=[memory.file, *identity_of(memory)])
 
