@@ -2058,8 +2058,8 @@ FILE_SUFFIXES = SCRIPT_SUFFIXES | word_set("""
     cpp hpp cs csproj java kt kts swift m scala dart ex exs lua r ipynb tf proto graphql gradle lock mk svg png pdf
 """)
 PATH_CHARACTERS = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_./-"
-# A suffix or a closing slash tells it from "and/or".
-PATH_END = pattern(r"(?a)/[\w.-]{1,80}(?:\.[A-Za-z]\w{0,7}(?![\w/<{-]|\.\w)|/(?=[\s`,;)]|\.(?!\S)|\Z))")
+# A suffix, the ending of `Dockerfile` or a closing slash tells it from "and/or".
+PATH_END = pattern(r"(?a)/[\w.-]{1,80}(?:(?:\.[A-Za-z]\w{0,7}|file)(?![\w/<{-]|\.\w)|/(?=[\s`,;)]|\.(?!\S)|\Z))")
 NOT_A_START = ("](", *"\\~$@:*>}%+")  # What follows these is a link's target, or only the end of something.
 ARGUMENT = pattern(
     r"(?a)(?<![^ `])(?:\.[/\\])?\w[\w.\\-]{0,80}(?:\.[A-Za-z]\w{0,7}|(?:/[\w-]{1,80})+)(?=(?:/\.\.\.)?(?!\S))"
@@ -2129,7 +2129,7 @@ def path_mentions(memory: Memory) -> Iterator[Mention]:
         window = max(0, match.start() - CONTEXT)
         before = text[window : match.start()].rstrip(PATH_CHARACTERS)
         start = window + len(before)
-        if start not in whole and not before.removesuffix("**").endswith(NOT_A_START):
+        if start not in whole and not before.removesuffix("**").removesuffix(" @").endswith(NOT_A_START):
             yield Mention(memory, "word", text[start : match.end()], start, match.end())
 
 
@@ -3420,13 +3420,19 @@ def runnables(source: Source) -> set[Name]:
     if kind == "script":
         names = re.findall(r'"([^"]+)"\s*:', "".join(NPM_SCRIPTS.findall(source.data.decode("latin-1"))))
     elif kind == "target":
-        names = " ".join(re.findall(r"(?m)^([\w .-]+):(?!=)", source.data.decode("latin-1"))).split()
+        names = " ".join(re.findall(r"(?m)^([\w .%-]+):(?!=)", source.data.decode("latin-1"))).split()
     elif kind == "recipe":
         names = re.findall(r"(?m)^(?:@|alias )?([\w-]+)[^\n:]*:", source.data.decode("latin-1"))
     elif kind == "command":
         namespaced = source.path.rpartition("commands/")[2].removesuffix(".md").replace("/", ":")
         names = [*COMMAND_FILE.findall(source.path), namespaced]
     return {Name(kind, name) for name in names}
+
+
+def fits_pattern(name: Name, rule: Name) -> bool:
+    """In a Makefile, `deploy-%` is a rule for many targets."""
+    head, wildcard, tail = rule.text.partition("%")
+    return bool(wildcard) and name.kind == rule.kind and name.text.startswith(head) and name.text.endswith(tail)
 
 
 def occurrences(word: bytes, data: bytes) -> Iterator[int]:
@@ -3453,8 +3459,8 @@ def lacking(names: Collection[Name], sources: Iterable[Source]) -> set[Name]:
             symbols.difference_update(source.data.translate(NAME_BYTES).split())
         else:
             symbols = {symbol for symbol in symbols if not has_word(source.data, symbol)}
-        if others:
-            others -= runnables(source)
+        if others and (defined := runnables(source)):
+            others = {name for name in others - defined if not any(fits_pattern(name, rule) for rule in defined)}
     return others | {Name("symbol", symbol.decode()) for symbol in symbols}
 
 
@@ -4122,16 +4128,22 @@ def other_project(world: World) -> str:
     return listing([user for user in users if nfc(real(user)) != nfc(own)] or (siblings if is_nested else []))
 
 
+def should_be_there(project: Repo, file: str) -> bool:
+    """Whether a name is a file's that every checkout has. Without a suffix, only git tells `@README` from `@alice`."""
+    is_file = is_file_name(file) or (project.history and project.prefix + file in project.history.removals)
+    return bool(is_file) and not project.files.get(project.prefix + file) and not project.ignored([file])
+
+
 def dead_imports(world: World) -> Iterator[tuple[Instruction, Link]]:
     """The imports in the project's instructions that load nothing. One from a home folder is each user's choice."""
+    project = world.project
     for source in world.instructions:
-        if source.kind == "always" and world.project and inside(source.path, world.place.root):
+        if source.kind == "always" and project and inside(source.path, project.root):
             for link in Markdown(source.document.text).imports():
                 path = import_path(source.path, link)
-                if is_file_name(link.target) and inside(path, world.place.root) and not os.path.exists(path):
-                    file = relative(path, world.project.root)[:-1]
-                    if not world.project.files.get(world.project.prefix + file) and not world.project.ignored([file]):
-                        yield source, link
+                is_absent = inside(path, project.root) and not os.path.exists(path)
+                if is_absent and should_be_there(project, relative(path, project.root)[:-1]):
+                    yield source, link
 
 
 def project_path(world: World, origin: str, target: str) -> str:
