@@ -467,14 +467,9 @@ ESCAPED_BRACKET = pattern(r"\\(?=[()])")
 NOT_LOCAL = pattern(r"(?i)[a-z][a-z0-9+.-]*:|[/~\\]|www\.|.*[<>{}*$]")
 FROM_ROOT = pattern(r"/[^/<>{}*$][^<>{}*$]*\.md\Z")  # It may lead to a note, but is never called dead.
 HIDDEN = "\0"  # Stands in for code, so that offsets hold. No text file has it.
+SPAN, BLOCK, COMMENT = range(3)  # What is no prose: code in a line, code on lines of its own, and comments.
 FENCE_LENGTH = 3
 LONGEST_MARK = 20  # Characters of a fence, or of the quotes and bullets before one, that are looked at.
-
-
-class Span(NamedTuple):
-    kind: str
-    start: int
-    end: int
 
 
 class Heading(NamedTuple):
@@ -505,23 +500,23 @@ def block_end(text: str, start: int, opener: str) -> int:
     return closer.end() if closer else len(text)
 
 
-def find_hidden(text: str) -> Iterator[Span]:
-    """Yield each code "span", code "block" and "comment"."""
+def find_hidden(text: str) -> Iterator[tuple[int, int, int]]:
+    """Yield the kind, the start and the end of each SPAN, BLOCK and COMMENT."""
     position, last_closer = 0, text.rfind("-->")
     while match := OPENER.search(text, position):
         opener, start, position = match[0], match.start(), match.end()
         if match[1]:
-            yield Span("span", start, position)
+            yield SPAN, start, position
         elif opener == "<!--":
             if last_closer >= start + 2:
                 position = text.index("-->", start + 2) + 3
-                yield Span("comment", start, position)
+                yield COMMENT, start, position
         elif len(opener) >= FENCE_LENGTH and (end := block_end(text, start, opener)):
             position = end
-            yield Span("block", start, end)
+            yield BLOCK, start, end
         elif span := CODE_SPAN.match(text, start):
             position = span.end()
-            yield Span("span", start, position)
+            yield SPAN, start, position
 
 
 def parse_link(text: str, use: re.Match[str], definition: re.Match[str]) -> Link:
@@ -540,27 +535,31 @@ class Markdown:
         self.text = text
 
     @cached_property
-    def hidden(self) -> list[Span]:
-        return list(find_hidden(self.text))
+    def packed(self) -> array[int]:
+        """What `find_hidden` yields. As tuples it would take more memory than the text."""
+        return array("i", chain.from_iterable(find_hidden(self.text)))
 
-    def without(self, *kinds: str) -> str:
+    def hidden(self, *kinds: int) -> list[tuple[int, int, int]]:
+        numbers = iter(self.packed)
+        return [(kind, start, end) for kind, start, end in zip(numbers, numbers, numbers) if kind in kinds]
+
+    def without(self, *kinds: int) -> str:
         parts, done = [], 0
-        for kind, start, end in self.hidden:
-            if kind in kinds:
-                parts += [self.text[done:start], blank(self.text[start:end], " " if kind == "comment" else HIDDEN)]
-                done = end
+        for kind, start, end in self.hidden(*kinds):
+            parts += [self.text[done:start], blank(self.text[start:end], " " if kind == COMMENT else HIDDEN)]
+            done = end
         return "".join(parts) + self.text[done:]
 
     @cached_property
     def visible(self) -> str:
-        return self.without("comment") if "<!--" in self.text else self.text
+        return self.without(COMMENT) if "<!--" in self.text else self.text
 
     @property
     def prose(self) -> str:
         return prose_of(self)
 
     def spans(self) -> list[tuple[int, str]]:
-        return [(start, self.text[start:end].strip("` ")) for kind, start, end in self.hidden if kind == "span"]
+        return [(start, self.text[start:end].strip("` ")) for _, start, end in self.hidden(SPAN)]
 
     @cached_property
     def line_starts(self) -> list[int]:
@@ -612,7 +611,7 @@ class Markdown:
         ends = {match.end() for match in NOTE_SUFFIX.finditer(self.text)} - taken
         if not ends:
             return []
-        text, found = self.without("comment", "block"), []
+        text, found = self.without(COMMENT, BLOCK), []
         for form in (INLINE_LINK, WIKI_LINK):
             text = form.sub(lambda match: " " * len(match[0]), text)
         if self.definitions:
@@ -645,7 +644,7 @@ class Markdown:
 
 @lru_cache(maxsize=2048)  # Kept with each text, these would double the memory that a large store takes.
 def prose_of(markdown: Markdown) -> str:
-    return markdown.without("comment", "block", "span")
+    return markdown.without(COMMENT, BLOCK, SPAN)
 
 
 def around(text: str, start: int, end: int) -> tuple[str, str]:
@@ -717,7 +716,7 @@ class Outline:
         self.titles = {heading.start for heading in markdown.headings if MERGED.match(heading.title)}
         if len(tops) == 1 and not FORBIDS.match(tops[0].title):
             self.titles.add(tops[0].start)
-        solid = [Edit(start, end, HIDDEN * (end - start)) for kind, start, end in markdown.hidden if kind != "span"]
+        solid = [Edit(start, end, HIDDEN * (end - start)) for _, start, end in markdown.hidden(BLOCK, COMMENT)]
         self.text = Document(markdown.text).edited(solid).text if solid else markdown.text
         for line in LINE.finditer(self.text):
             kind, rank = self.classify(line)
@@ -845,8 +844,8 @@ def unloaded_lines(text: str) -> set[int]:
     lines = set(range(1, len(front.removesuffix("\n").split("\n")) + 1)) if front else set()
     if "<!--" in text:
         markdown = Markdown(text)
-        for kind, start, end in markdown.hidden:
-            if kind == "comment" and not "".join(around(markdown.visible, start, end)).strip():
+        for _, start, end in markdown.hidden(COMMENT):
+            if not "".join(around(markdown.visible, start, end)).strip():
                 lines.update(range(markdown.line_at(start), markdown.line_at(end - 1) + 1))
     return lines
 
@@ -1678,10 +1677,9 @@ def find_facts(text: str) -> list[tuple[int, str]]:
     """What a reader could not make up again: code, URLs, paths and numbers with units, each with its offset."""
     markdown = Markdown(text)
     facts = markdown.spans() + [(match.start(), match[0]) for match in FACT.finditer(markdown.prose)]
-    for kind, start, end in markdown.hidden:
-        if kind == "block":
-            lines = re.finditer(r"(?m)^[ \t]*(?![ \t]|```|~~~)([^\n]{4,})", text[start:end])
-            facts += [(start + line.start(1), line[1].strip()) for line in lines]
+    for _, start, end in markdown.hidden(BLOCK):
+        lines = re.finditer(r"(?m)^[ \t]*(?![ \t]|```|~~~)([^\n]{4,})", text[start:end])
+        facts += [(start + line.start(1), line[1].strip()) for line in lines]
     return sorted(fact for fact in facts if re.search(r"\w", fact[1]))
 
 
@@ -2080,6 +2078,7 @@ RUNNERS = {
     "recipe": pattern(r"(?:^|[;&$] )just ([A-Za-z][\w-]*)(?![\w=*<{./-])"),
     "command": pattern(r"^/([a-z][a-z0-9:-]*[a-z0-9])(?: |$)"),
 }
+MAY_RUN = pattern(r"(?:npm|yarn|bun|make|just) |\A/|\A[a-z-]+:")  # Few code spans are worth those four searches.
 # `name`, `Owner.name` or `<Name />`, and then perhaps `?`, `<T>`, `(a, b)` or an arity.
 REFERENCE = pattern(r"(?a)[@$<]?([A-Za-z_]\w*(?:(?:[.#]|::|->)\w+)*)(?:[?!]| ?/?>|<[\w, ]+>)?(?:\(.*\)|/\d)?")
 # In a longer span: what is called, what is set at its start, an element, and what follows a file's name.
@@ -2134,9 +2133,10 @@ def path_mentions(memory: Memory) -> Iterator[Mention]:
 
 
 def command_mentions(memory: Memory, command: str, start: int, end: int) -> Iterator[Mention]:
-    for kind, runner in RUNNERS.items():
-        for name in " ".join(runner.findall(command)).split():
-            yield Mention(memory, kind, name, start, end)
+    if MAY_RUN.search(command):
+        for kind, runner in RUNNERS.items():
+            for name in " ".join(runner.findall(command)).split():
+                yield Mention(memory, kind, name, start, end)
 
 
 def name_mentions(memory: Memory) -> Iterator[Mention]:
@@ -2151,10 +2151,9 @@ def name_mentions(memory: Memory) -> Iterator[Mention]:
         for name in names:
             if COMPOUND.search(name) or (reference and span.startswith(f"{name}(")):
                 yield Mention(memory, "symbol", name, start, end)
-    for kind, start, end in memory.markdown.hidden:
-        if kind == "block":
-            for line in BLOCK_LINE.finditer(memory.markdown.text, start, end):
-                yield from command_mentions(memory, line[1], *line.span(1))
+    for _, start, end in memory.markdown.hidden(BLOCK):
+        for line in BLOCK_LINE.finditer(memory.markdown.text, start, end):
+            yield from command_mentions(memory, line[1], *line.span(1))
 
 
 PLACES_READ = 20  # Of one note's mentions of one thing.
@@ -2232,7 +2231,7 @@ def entry_fields(lines: list[str]) -> Iterator[tuple[int, str, str]]:
 
     Any other line has the key "". So have the further lines of an insight, whose layout must stay.
     """
-    key, code_free = "", Markdown("\n".join(lines)).without("block").split("\n")
+    key, code_free = "", Markdown("\n".join(lines)).without(BLOCK).split("\n")
     for nth, line in enumerate(lines):
         if ENTRY_FIELD.match(code_free[nth]):
             for piece in NEXT_FIELD.split(line):
@@ -3541,18 +3540,18 @@ def dropped_names(olds: list[Source], now: bytes, symbols: set[bytes]) -> Iterat
                 yield Name("symbol", symbol.decode()), old
 
 
-def vanished_names(project: Repo, former: dict[str, list[Source]], names: Collection[Name]) -> dict[Name, Source]:
-    """Those of the names that the former code defined and that no file has now, each with the last to define it.
-
-    The search narrows in stages: the lines that went, the files that changed, and only then the whole project.
-    """
+def last_holders(project: Repo, former: dict[str, list[Source]], names: Collection[Name]) -> dict[Name, Source]:
+    """Those of the names that the former code defined and that none of its files has now, with the last to do so."""
     changed = {source.path: source.data for source in present_code(project, former)}
     symbols = {name.text.encode() for name in names if name.kind == "symbol"}
     dropped = [pair for path, olds in former.items() for pair in dropped_names(olds, changed.get(path, b""), symbols)]
     holders = {name: old for name, old in sorted(dropped, key=lambda pair: -pair[1].until.depth) if name in names}
-    others = present_code(project, filterfalse(changed.__contains__, project.files))
-    everywhere = chain(starmap(Source, changed.items()), others, code_in_submodules(project))
-    return {name: holders[name] for name in lacking(holders, everywhere)}
+    return {name: holders[name] for name in lacking(holders, starmap(Source, changed.items()))}
+
+
+def other_code(project: Repo, searched: Collection[str]) -> Iterator[Source]:
+    yield from present_code(project, (path for path in project.files if path not in searched))
+    yield from code_in_submodules(project)
 
 
 # --- Finding the stores -----------------------------------------------------------------------------------------------
@@ -5537,7 +5536,7 @@ def draft_hook(note: Memory, room: int) -> str:
     """The description, else the first sentence, after any label that turns its meaning."""
     if note.description:
         return shortened(plain_text(note.description), room)
-    markdown = Markdown(note.markdown.without("comment", "block")[:LONGEST_VALUE])
+    markdown = Markdown(note.markdown.without(COMMENT, BLOCK)[:LONGEST_VALUE])
     for block in markdown.blocks:
         text = " ".join(markdown.text_of(block).split())
         if block.kind in ("text", "item") and re.search(r"\w", text):
@@ -6340,8 +6339,8 @@ def renamed_entries(store: Store) -> dict[str, Link]:
 
 @shared
 def commented_out(store: Store) -> set[str | None]:
-    text, hidden = store.index_markdown.text, store.index_markdown.hidden
-    comments = Markdown("\n".join(text[start + len("<!--") : end] for kind, start, end in hidden if kind == "comment"))
+    text, hidden = store.index_markdown.text, store.index_markdown.hidden(COMMENT)
+    comments = Markdown("\n".join(text[start + len("<!--") : end] for _, start, end in hidden))
     return {store.links.resolve(store.index_file, link) for link in {Link(x.kind, x.target) for x in comments.links}}
 
 
@@ -7217,24 +7216,39 @@ class Absence(NamedTuple):
     fate: Change | None  # None if git never saw it.
 
 
-def paths_in(store: Store, project: Repo, memory: Memory) -> Iterator[Mention]:
-    """The mentions that could be paths in this project. A link to a Markdown file is left to `broken-link`."""
+def paths_in(store: Store, project: Repo, memory: Memory) -> Iterator[tuple[Mention, str]]:
+    """Each mention that could be a path in this project, and that path. A link to Markdown is left to `broken-link`."""
     for mention in path_mentions(memory):
         token = mention.token
         if mention.kind == "link":
             is_of_store = token.lower().endswith(".md") or store.world.repo.events.get(link_path(memory.file, token))
             token = "" if is_of_store else project_path(store.world, memory.file, token) or token
         if (path := repo_path(token, project)) and not is_generated(path):
-            yield mention._replace(path=path)
+            yield mention, path
+
+
+class CitedPaths(NamedTuple):
+    citers: dict[str, list[Memory]]  # Of each path.
+    files: set[str]  # The paths that are plainly given as files.
+    missing: list[Mention]
 
 
 @shared
-def cited_paths(store: Store, project: Repo) -> list[Mention]:
+def cited_paths(store: Store, project: Repo) -> CitedPaths:
     """In the index, a note's name is an entry instead."""
     own = store.links.entries[store.index_file]
     entries = {(store.index_file, entry.link.at) for entry in own if entry.listed or "/" not in entry.link.target}
-    mentions = (paths_in(store, project, memory) for memory in [*store.current, *store.index_as_note])
-    return [mention for mention in chain(*mentions) if (mention.memory.key, mention.start) not in entries]
+    is_there = cache(lambda path: project.has(path) or store.world.has(path))
+    cited = CitedPaths(defaultdict(list), set(), [])
+    for memory in [*store.current, *store.index_as_note]:
+        for mention, path in paths_in(store, project, memory):
+            if (memory.key, mention.start) not in entries:
+                cited.citers[path].append(memory)
+                if mention.kind == "span" and is_file_name(path):
+                    cited.files.add(path)
+                if not is_there(path):
+                    cited.missing.append(mention._replace(path=path))
+    return cited
 
 
 def former_path(mention: Mention, project: Repo, history: History) -> str:
@@ -7273,25 +7287,17 @@ def is_written_after(store: Store, memory: Memory, former: str) -> bool:
 
 
 def describes_another_tree(store: Store, project: Repo) -> str:
-    mentions = cited_paths(store, project)
-    files = {mention.path for mention in mentions if mention.kind == "span" and is_file_name(mention.path)}
-    present = files - absent_paths(store, project)
+    _, files, missing = cited_paths(store, project)
+    present = files - {mention.path for mention in missing}
     if len(files) >= FEW_CITED and len(present) < FEW_PRESENT * len(files):
         return f"Only {len(present)} of the {len(files)} cited files are in this project, so it describes another tree."
     return ""
 
 
 @shared
-def absent_paths(store: Store, project: Repo) -> set[str]:
-    paths = {mention.path for mention in cited_paths(store, project)}
-    return {path for path in paths if not project.has(path) and not store.world.has(path)}
-
-
-@shared
 def absences(store: Store, project: Repo) -> list[Absence]:
     """Each memory's first mention of each path that is not there, though neither it nor git gives a reason why."""
-    absent, history = absent_paths(store, project), project.history
-    missing = (mention for mention in cited_paths(store, project) if mention.path in absent)
+    missing, history = cited_paths(store, project).missing, project.history
     former = {mention: former_path(mention, project, history) if history else "" for mention in missing}
     kept = [mention for mention, path in former.items() if path != LIVES_ON and (path or is_checkable(mention))]
     if describes_another_tree(store, project):
@@ -7326,15 +7332,15 @@ def new_path_fix(store: Store, project: Repo, mention: Mention, fate: Change) ->
     markdown = store.markdown(file)
     links = {link.start: link for link in markdown.links}
     labels = [match.span() for match in INLINE_LINK.finditer(markdown.prose)]
-    for place in paths_in(store, project, Memory(markdown, file, file)):
-        if place.path != mention.path or tells_of_the_past(place):
+    for place, path in paths_in(store, project, Memory(markdown, file, file)):
+        if path != mention.path or tells_of_the_past(place):
             continue
         if place.kind == "link":
             edits += retargeted(file, links[place.start], store_relative(store.world, now))
         elif not any(start < place.start < end for start, end in labels):
             token = nfc(place.token).replace("\\", "/")
             lead = "./" if token.startswith("./") else ""  # A shell needs it.
-            edits.append(Edit(place.start, place.end, lead + now + token.partition(place.path)[2]))
+            edits.append(Edit(place.start, place.end, lead + now + token.partition(path)[2]))
     return Replace(file, edits) if edits else None
 
 
@@ -7430,24 +7436,39 @@ def held_since(
             yield mention, source
 
 
+def named_as_current(memories: Iterable[Memory], names: Collection[Name]) -> Iterator[Mention]:
+    """Each memory's first mention of each of the names, unless it tells of that as history."""
+    for memory in memories:
+        for name, mentions in grouped(name_mentions(memory), name_of).items():
+            if name in names and is_guidance(mentions, ANY_SIGN):
+                yield mentions[0]
+
+
 def lost_names(store: Store, project: Repo, history: History) -> Iterator[tuple[Mention, Source]]:
-    """Each name in guidance that went from the code after it was written, with the last version seen to have it."""
+    """Each name in guidance that went from the code after it was written, with the last version seen to have it.
+
+    The search narrows in stages: the lines that went, the files that changed, and only then the whole project.
+    """
     written, citers = {}, defaultdict(list)
     for memory in [*store.current, *store.index_as_note]:
-        names = grouped(name_mentions(memory), name_of) if record_score(memory) + ANY_SIGN < RECORD else {}
+        names = set(map(name_of, name_mentions(memory))) if record_score(memory) + ANY_SIGN < RECORD else ()
         if names and (commits := writings(store, history, memory)):
             written[memory] = commits
-            for name, mentions in names.items():
-                citers[name].append(mentions)
+            for name in names:
+                citers[name].append(memory)
     if not written:
         return
     depths = sorted({commit.depth for commits in written.values() for commit in commits})
     sought = citers.keys() - store.world.users_commands
-    holders = vanished_names(project, former_code(history, depths, {name.kind for name in sought}), sought)
-    suspects = [same[0] for name in citers if name in holders for same in citers[name] if is_guidance(same, ANY_SIGN)]
-    repo = store.world.repo
-    versions = repo.versions({mention.memory.file: VERSIONS_READ[-1] for mention in suspects})
-    suspects.sort(key=lambda mention: (mention.memory.file, mention.memory.line or 0, mention.start))
+    former = former_code(history, depths, {name.kind for name in sought})
+    holders = last_holders(project, former, sought)
+    suspects = list(named_as_current({memory for name in holders for memory in citers[name]}, holders))
+    gone = lacking(set(map(name_of, suspects)), other_code(project, former))
+    suspects = [mention for mention in suspects if name_of(mention) in gone]
+    versions = store.world.repo.versions({mention.memory.file: VERSIONS_READ[-1] for mention in suspects})
+    suspects.sort(
+        key=lambda mention: (mention.memory.file, mention.memory.line or 0, mention.memory.key, mention.start)
+    )
     since = {each: first_naming(each, written[each.memory], versions[each.memory.file]) for each in suspects}
     yield from held_since(history, since, holders)
 
@@ -8011,10 +8032,10 @@ def commits_since(store: Store, memories: Collection[Memory]) -> Counter[Memory]
     project, counts = store.world.project, Counter[Memory]()
     if not memories or not project or not project.history:
         return counts
-    citers = defaultdict(set)
-    for mention in cited_paths(store, project):
-        if mention.memory in memories and len(files := ending_in(mention.path, project.by_name)) == 1:
-            citers[files[0]].add(mention.memory)
+    citers: dict[str, set[Memory]] = defaultdict(set)
+    for path, citing in cited_paths(store, project).citers.items():
+        if len(files := ending_in(path, project.by_name)) == 1:
+            citers[files[0]].update(memory for memory in citing if memory in memories)
     days = {memory: str(store.last_touched(memory)[0]) for memory in memories}
     first = min(days.values())
     for commit in project.history.commits:
