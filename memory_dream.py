@@ -101,6 +101,7 @@ MAX_FILES = 100_000
 MAX_DEPTH = 40  # Folders within a store.
 MAX_COMMITS = 10_000
 GIT_SECONDS = 60
+KEPT_VIEWS = 2000  # Of each kind of view of a text. Kept for every note, each kind would take as much as the store.
 KEPT_SNAPSHOTS = 20  # Of each kind: those asked for, and automatic ones.
 CONTEXT = 240  # Characters read on each side of a match, so that one huge line costs no more than many short ones.
 NEAR = 60  # Characters on each side of a date or a link that can say what it is for.
@@ -642,7 +643,7 @@ class Markdown:
         return self.text[block.start : block.end].rstrip("\n") + "\n"
 
 
-@lru_cache(maxsize=2048)  # Kept with each text, these would double the memory that a large store takes.
+@lru_cache(maxsize=KEPT_VIEWS)
 def prose_of(markdown: Markdown) -> str:
     return markdown.without(COMMENT, BLOCK, SPAN)
 
@@ -4757,23 +4758,30 @@ def name_words(memory: Memory) -> list[str]:
     return re.split("[-_ ]", without_type(stem(memory.key).lower()))
 
 
+@lru_cache(maxsize=KEPT_VIEWS)
 def spelled(memory: Memory) -> str:
     """The wording by which memories are compared, a sentence a line. Numbers mostly tell when and not what."""
     return NUMERAL.sub("", wording(sentence_lines(memory.markdown.visible)))
 
 
-def frames_of(text: str) -> list[frozenset[str]]:
-    """What each sentence is about. "Use A for B" is about B, so that it meets "Use C for B"."""
-    return [frozenset(line.split()) - NOT_FRAME for line in CHOICE.sub("", text).split("\n")]
+@lru_cache(maxsize=SAMPLE)
+def vocabulary(memory: Memory) -> frozenset[str]:
+    return frozenset(spelled(memory).split()) - NOT_FRAME
+
+
+def frames_of(memory: Memory) -> array[int]:
+    """A hash of what each sentence is about. "Use A for B" is about B, so that it meets "Use C for B"."""
+    lines = CHOICE.sub("", spelled(memory)).split("\n")
+    return array("q", [hash(frozenset(line.split()) - NOT_FRAME) for line in lines])
 
 
 class Corpus:
     """How rare each word is in a store, and which memories are worth comparing. All pairs would take minutes."""
 
-    def __init__(self, texts: dict[Memory, str]) -> None:
-        self.texts = texts
-        sample = list(texts.values())[:: len(texts) // SAMPLE + 1]
-        holders = Counter(chain.from_iterable(set(text.split()) for text in sample))
+    def __init__(self, memories: list[Memory]) -> None:
+        self.size = len(memories)
+        sample = memories[:: self.size // SAMPLE + 1]
+        holders = Counter(chain.from_iterable(map(vocabulary, sample)))
         total = len(sample) + 10  # As if there were a few more, so that shared words still count in a store of two.
         rarities = [math.log(total / (held + 0.5)) for held in range(total)]
         self.rarity = dict(zip(holders, map(rarities.__getitem__, holders.values())))
@@ -4782,28 +4790,27 @@ class Corpus:
         self.holders = holders
         self.vectors: dict[Memory, Vector] = {}
         self.frames: dict[Memory, array[int]] = {}  # A hash for each sentence.
-        self.filed: dict[str, list[Memory]] = defaultdict(list)
+        self.filed: dict[str, tuple[Memory, ...]] = {}
         self.pairs: list[Pair] = []
-        for memory in sorted(texts, key=lambda memory: -len(memory.text)):
+        for memory in sorted(memories, key=lambda memory: -len(memory.text)):
             self.add(memory)
 
     def add(self, memory: Memory) -> None:
         """Pair a memory with those before it that have most of its rare words."""
-        frames = frames_of(self.texts[memory])
-        self.frames[memory] = array("q", map(hash, frames))
-        crowds = [self.filed[word] for word in self.rare_words(set().union(*frames))]
-        met = Counter(chain.from_iterable(crowd[-CROWD:] for crowd in crowds))
+        self.frames[memory] = frames_of(memory)
+        words = self.rare_words(vocabulary(memory))
+        crowds = [self.filed.get(word, ()) for word in words]
+        met = Counter(chain.from_iterable(crowds))
         fewest = min(FEWEST_MET, len(crowds) / FEWEST_MET)
         often = [other for other, times in met.items() if times >= fewest]
         for other in sorted(often, key=met.__getitem__)[-NEIGHBOURS:]:
             self.pairs.append(Pair(memory, other, cosine(self.vector(memory), self.vector(other))))
-        for crowd in crowds:
-            crowd.append(memory)
+        self.filed.update(zip(words, [(*crowd[1 - CROWD :], memory) for crowd in crowds]))
 
-    def rare_words(self, words: set[str]) -> list[str]:
+    def rare_words(self, words: frozenset[str]) -> list[str]:
         """Ties go by the alphabet, so that two copies choose alike."""
-        most = max(RARE_WORDS, FILINGS // len(self.texts))
-        if len(self.texts) < SAMPLE:  # Every word was counted, so the others are known to lead nowhere.
+        most = max(RARE_WORDS, FILINGS // self.size)
+        if self.size < SAMPLE:  # Every word was counted, so the others are known to lead nowhere.
             words &= self.common
         elif len(rare := words - self.common) >= most:
             return sorted(rare)[:most]
@@ -4815,7 +4822,7 @@ class Corpus:
     def vector(self, memory: Memory) -> Vector:
         """Each word by its rarity, and twice that if it is also in the name or the description."""
         if memory not in self.vectors:
-            weights = self.weights(set(self.texts[memory].split()) - NOT_FRAME)
+            weights = self.weights(vocabulary(memory))
             for word in weights.keys() & wording(" ".join([memory.description, *name_words(memory)])).split():
                 weights[word] *= 2
             if len(self.vectors) > SAMPLE:  # Only the latest are kept, as they take much memory.
@@ -4825,7 +4832,7 @@ class Corpus:
 
     def stress(self, memory: Memory) -> Vector:
         """Each word by its rarity and by how often it is used: TF-IDF."""
-        uses = Counter(filterfalse(NOT_FRAME.__contains__, self.texts[memory].split()))
+        uses = Counter(filterfalse(NOT_FRAME.__contains__, spelled(memory).split()))
         return vector_of({word: weight * (1 + math.log(uses[word])) for word, weight in self.weights(uses).items()})
 
 
@@ -4918,29 +4925,31 @@ def sentences_of(memory: Memory) -> Sentences:
     return Sentences(memory.markdown.visible)
 
 
-def disputes(frames: dict[Memory, array[int]], alike: list[Pair]) -> Iterator[tuple[Pair, Clash]]:
-    """Each disagreement between memories that are alike, or between sentences that have one frame."""
-    sentences = lru_cache(maxsize=SAMPLE)(sentences_of)
-    for pair in alike:
-        one, other = sorted(pair.members, key=attrgetter("file", "line", "key"))
-        for clash in clashes(sentences(one), sentences(other)):
-            yield Pair(one, other, pair.similarity), clash
-    for (one, other), places in echoes(frames).items():
+def disputes(corpus: Corpus, close: list[Pair], instructions: list[Memory]) -> Iterator[tuple[Pair, Clash]]:
+    """Each disagreement between memories that are alike, or between sentences that have one frame.
+
+    A record tells what was, and so contradicts nothing.
+    """
+    own, sentences = corpus.frames, lru_cache(maxsize=SAMPLE)(sentences_of)
+    for pair in close:
+        if pair.similarity >= ALIKE and not any(map(is_record, pair.members)):
+            one, other = sorted(pair.members, key=attrgetter("file", "line", "key"))
+            for clash in clashes(sentences(one), sentences(other)):
+                yield Pair(one, other, pair.similarity), clash
+    for (one, other), places in echoes(own | {source: frames_of(source) for source in instructions}).items():
+        if one not in own or is_record(one) or (other in own and (is_record(other) or are_split(one, other))):
+            continue
         ours, theirs = zip(*places)
         for clash in clashes(map(sentences(one).at, ours), map(sentences(other).at, theirs)):
             yield Pair(one, other, 0.0), clash
 
 
-def find_conflicts(corpus: Corpus, close: list[Pair], instructions: dict[Memory, str]) -> Iterator[Pair]:
-    """The disputes that are worth a warning. A record tells what was, and so contradicts nothing."""
-    series = Counter(map(series_name, corpus.texts))
+def find_conflicts(corpus: Corpus, close: list[Pair], instructions: list[Memory]) -> Iterator[Pair]:
+    """The disputes that are worth a warning."""
     own = corpus.frames
-    alike = [pair for pair in close if pair.similarity >= ALIKE and not any(map(is_record, pair.members))]
-    frames = own | {source: array("q", map(hash, frames_of(text))) for source, text in instructions.items()}
-    for pair, clash in disputes(frames, alike):
+    series = Counter(map(series_name, own))
+    for pair, clash in disputes(corpus, close, instructions):
         one, other = pair.one, pair.other
-        if one not in own or is_record(one) or (other in own and (is_record(other) or are_split(one, other))):
-            continue
         is_own_number = clash.ours.says.values <= set(name_words(one))  # As "worker 1" is in `worker_1`.
         if clash.how == "value" and (is_own_number or are_two_things(one, other, series)):
             continue
@@ -4992,34 +5001,32 @@ def likeness(pair: Pair, rival: float, corpus: Corpus) -> str:
     return "same" if cosine(corpus.stress(one), corpus.stress(other)) >= SAME_STRESS else "close"
 
 
-def copy_key(memory: Memory, uses: Counter[str]) -> object:
-    """What is equal in two copies: the body, or all the text where the body is a placeholder."""
+def copy_key(memory: Memory, uses: Counter[int]) -> int:
+    """A hash of what is equal in two copies: the body, or all the text where the body is a placeholder."""
     body = memory.untitled_body
-    if len(body) > CONTEXT or (uses[body] <= PLACEHOLDER_USES and len(content_words(body)) > 2):
-        return body
-    if len(content_words(memory.text)) > 1:
-        return " ".join(memory.text.split())
-    return memory
+    if len(body) > CONTEXT or (uses[hash(body)] <= PLACEHOLDER_USES and len(content_words(body)) > 2):
+        return hash(body)
+    return hash(tuple(memory.text.split()) if len(content_words(memory.text)) > 1 else memory)
 
 
 def find_copies(memories: list[Memory]) -> dict[Memory, Memory]:
     """Each exact copy with its first original, so that equal notes cost no more than different ones."""
-    uses = Counter(memory.untitled_body for memory in memories)
+    uses = Counter(hash(memory.untitled_body) for memory in memories)
     copies = {}
     for first, *others in grouped(memories, lambda m: (copy_key(m, uses), m.meta.get("user_id"))).values():
         copies.update({other: first for other in others if not are_split(first, other)})
     return copies
 
 
-def find_pairs(texts: dict[Memory, str], instructions: dict[Memory, str]) -> list[Pair]:
+def find_pairs(memories: list[Memory], instructions: list[Memory]) -> list[Pair]:
     """Every conflict with a memory or an instruction, then every pair of memories that is close, closest first."""
-    copies = find_copies(list(texts))
-    corpus = Corpus({memory: text for memory, text in texts.items() if memory not in copies})
+    copies = find_copies(memories)
+    corpus = Corpus([memory for memory in memories if memory not in copies])
     close = [pair for pair in corpus.pairs if pair.similarity >= CLOSE and not are_split(pair.one, pair.other)]
     close.sort(key=attrgetter("similarity"), reverse=True)
     pairs = list(find_conflicts(corpus, close, instructions))
     pairs += [Pair(copy, original, 1.0, "same") for copy, original in copies.items()]
-    for first, *others in grouped(texts, lambda memory: memory.key.lower()).values():
+    for first, *others in grouped(memories, lambda memory: memory.key.lower()).values():
         pairs += [Pair(other, first, 1.0, "same") for other in others if other.keyed]
     ranked = defaultdict(list)
     for pair in close:
@@ -5066,17 +5073,17 @@ def first_repeated(memory: Memory, source: list[Sentence]) -> Sentence | None:
     return first
 
 
-def find_origins(texts: dict[Memory, str], sources: dict[Memory, str]) -> Iterator[tuple[Memory, Origin]]:
+def find_origins(memories: list[Memory], sources: list[Memory]) -> Iterator[tuple[Memory, Origin]]:
     """Each memory of which all or most stands in one source. A run counts for the first source that has it."""
     said_by: dict[tuple[str, str, str], Memory] = {}
     known = set(NOT_FRAME)
-    for source, text in reversed(sources.items()):
-        words = text.split()
+    for source in reversed(sources):
+        words = spelled(source).split()
         said_by.update(zip(word_runs(words), repeat(source)))
         known.update(words)
     sentences = lru_cache(maxsize=None)(lambda source: list(sentences_of(source)))
-    for memory, text in texts.items():
-        words = text.split()
+    for memory in memories:
+        words = spelled(memory).split()
         if not any(map(said_by.get, word_runs(words, len(words) // PROBES + 1))):
             continue
         source, shared = Counter(filter(None, map(said_by.get, word_runs(words)))).most_common(1)[0]
@@ -5096,13 +5103,8 @@ class Overlaps(NamedTuple):
 
 
 @shared
-def spelled_instructions(store: Store) -> dict[Memory, str]:
-    return {memory: spelled(memory) for memory in store.instructions}
-
-
-@shared
-def inline_facts(store: Store) -> dict[Memory, str]:
-    """Each item and paragraph that the index has of its own, and its wording. One under "Never:" starts with that."""
+def inline_facts(store: Store) -> list[Memory]:
+    """Each item and paragraph that the index has of its own. One under "Never:" starts with that."""
     facts = []
     for index in inline_text(store):
         markdown = index.markdown
@@ -5114,19 +5116,18 @@ def inline_facts(store: Store) -> dict[Memory, str]:
                 if labels and FORBIDS.search(labels[-1]):
                     text, line = labels[-1] + text, line - labels[-1].count("\n")
                 facts.append(fact._replace(markdown=Markdown(text), line=line))
-    return {fact: spelled(fact) for fact in facts}
+    return facts
 
 
-def always_loaded(store: Store) -> dict[Memory, str]:
-    texts = spelled_instructions(store)
-    return {memory: texts[memory] for memory in texts if store.instructions[memory].kind == "always"}
+def always_loaded(store: Store) -> list[Memory]:
+    return [memory for memory, source in store.instructions.items() if source.kind == "always"]
 
 
 @shared
 def compared(store: Store) -> Overlaps:
-    texts, facts = {memory: spelled(memory) for memory in store.current}, inline_facts(store)
-    pairs = find_pairs(texts, always_loaded(store) | facts)
-    return Overlaps(pairs, dict(find_origins(texts | facts, spelled_instructions(store))))
+    facts = inline_facts(store)
+    pairs = find_pairs(store.current, always_loaded(store) + facts)
+    return Overlaps(pairs, dict(find_origins(store.current + facts, list(store.instructions))))
 
 
 def needs_no_heading(store: Store, pair: Pair) -> bool:
