@@ -101,7 +101,7 @@ MAX_FILES = 100_000
 MAX_DEPTH = 40  # Folders within a store.
 MAX_COMMITS = 10_000
 GIT_SECONDS = 60
-KEPT_VIEWS = 2000  # Of each kind of view of a text. Kept for every note, each kind would take as much as the store.
+KEPT_VIEWS = 1000  # Of each kind of view of a text. Kept for every note, each kind would take as much as the store.
 KEPT_SNAPSHOTS = 20  # Of each kind: those asked for, and automatic ones.
 CONTEXT = 240  # Characters read on each side of a match, so that one huge line costs no more than many short ones.
 NEAR = 60  # Characters on each side of a date or a link that can say what it is for.
@@ -925,7 +925,7 @@ def split_fields(lines: list[str], first_line: int) -> Iterator[Field]:
         match = FRONT_KEY.match(line)
         indent = len(line) - len(line.lstrip())
         if match and not (field.lines and indent > depth):
-            depth, field = indent, Field(number, match[2].lower().replace("-", "_"), [])
+            depth, field = indent, Field(number, sys.intern(match[2].lower().replace("-", "_")), [])
             if match[3]:
                 field.lines.append(match[3].rstrip())
             yield field
@@ -1499,7 +1499,7 @@ def character_pairs(match: re.Match[str]) -> str:
     return f" {pairs or run} not " if negations else f" {pairs or run} "
 
 
-@lru_cache(maxsize=20_000)
+@lru_cache(maxsize=4096)
 def spell_out(run: bytes) -> bytes:
     """The words in a run of characters from outside ASCII."""
     text = unicodedata.normalize("NFKC", run.decode()).lower()
@@ -3010,18 +3010,18 @@ class Git:
                 found[name], start = output[end : end + int(size[0])], end + int(size[0]) + 1
         return found
 
-    def documents_at(self, revision: str, prefix: str, wanted: Callable[[str], bool]) -> dict[str, Document]:
+    def files_at(self, revision: str, prefix: str) -> dict[str, str]:
+        """The blob of each file that a folder held."""
         answer = self.run("cat-file", "--batch-check", stdin=revision.replace("\n", " ") + "^{commit}\n") or b""
         if answer.split()[1:2] != [b"commit"]:
             raise Refusal(f"git knows no revision {revision} in {self.top}; give a commit, or `snapshot`")
         tree = self.text("ls-tree", "-r", "-z", answer.split()[0].decode(), "--", literal(prefix))
-        rows = ((path[len(prefix) :], blob) for blob, path in re.findall(r"100\d+ blob (\w+)\t([^\0]+)\0", tree))
-        names = {file: blob for file, blob in rows if wanted(file)}
-        contents = self.blobs(names.values())
-        documents = {file: decode(contents[blob]) for file, blob in names.items() if blob in contents}
-        if len(documents) < len(names):
-            raise Refusal(f"this clone lacks the store's contents at {revision}; fetch them, or use a snapshot")
-        return documents
+        return {path[len(prefix) :]: blob for blob, path in re.findall(r"100\d+ blob (\w+)\t([^\0]+)\0", tree)}
+
+    def documents(self, files: Mapping[str, str]) -> dict[str, Document]:
+        """Those of the files whose blobs this clone has."""
+        contents = self.blobs(files.values())
+        return {file: decode(contents[blob]) for file, blob in files.items() if blob in contents}
 
 
 # --- The history ------------------------------------------------------------------------------------------------------
@@ -3294,12 +3294,12 @@ class Repo:
                 self.known_fates[path] = change
         return {path: change for path in full if (change := self.known_fates.get(full[path]))}
 
-    def versions(self, most: Mapping[str, int]) -> dict[str, list[Document | None]]:
+    def versions(self, most: Mapping[str, int]) -> dict[str, list[bytes | None]]:
         """The latest versions of files, up to a number for each. None stands for one that was not read."""
         blobs = {file: [version.blob for version in self.events.get(nfc(file), ())] for file in most}
         wanted = (blob for file in most for blob in blobs[file][: most[file]] if blob.strip("0"))
-        documents = {blob: decode(data) for blob, data in self.git.blobs(wanted).items()} if self.git else {}
-        return {file: [documents.get(blob) for blob in blobs[file]] for file in most}
+        contents = self.git.blobs(wanted) if self.git else {}
+        return {file: [contents.get(blob) for blob in blobs[file]] for file in most}
 
     def texts(self, store: str, suffix: str | tuple[str, ...] = "", holding: str = "") -> Iterator[tuple[str, str]]:
         """The path and text of each file, but for the store's and for what this tool printed about it."""
@@ -3885,6 +3885,12 @@ def snapshots(place: Place, kind: str) -> list[str]:
     return [folder for folder in folders if os.path.basename(folder)[:SERIAL_DIGITS].isdigit()]
 
 
+def is_in_a_snapshot(place: Place, file: str) -> bool:
+    """A snapshot is taken with every patch, so it knows of notes that were retired before git saw them."""
+    folders = snapshots(place, "manual") + snapshots(place, "automatic")
+    return any(os.path.lexists(os.path.join(folder, file)) for folder in folders)
+
+
 REPORT_IDS = pattern(r"(?m)^<!-- memory-dream ids \d+ (\w+):([ \w:]*)-->$")
 REPORT_SIZES = pattern(r"(?m)^<!-- memory-dream memories (\w+): (\d+) -->$")
 REPORT_RUN = pattern(r"(?m)^<!-- memory-dream run ([\w ,-]*) -->$")
@@ -4041,11 +4047,6 @@ class World:
             return read_folder(Place(place.profile, "", "profile"))
         except OSError as error:
             return Unchecked(f"{code(place.profile, 400)} cannot be read ({error.strerror}).")
-
-    def was_in_a_snapshot(self, file: str) -> bool:
-        """A snapshot is taken with every patch, so it knows of notes that were retired before git saw them."""
-        folders = (folder for kind in ("manual", "automatic") for folder in snapshots(self.place, kind))
-        return any(os.path.lexists(os.path.join(folder, file)) for folder in folders)
 
     def worktree_stores(self) -> list[str]:
         return worktree_stores(self.place.root) if self.place.root and self.use_git else []
@@ -4309,12 +4310,13 @@ def open_store(place: Place, settings: Settings) -> Store:
     return Store(World(place, settings.use_git), settings, read_documents(place))
 
 
-def substance(document: Document | None) -> object:
+def substance(version: bytes | None) -> object:
     """What a version of a note says. Tools keep counters and stamps in its other keys."""
-    if not document:
+    if version is None:
         return object()
-    front = parse_frontmatter(document.text)
-    return document.text[front.end :].split(), [front.meta.get(key) for key in SUBSTANCE_KEYS]
+    text = decode(version).text
+    front = parse_frontmatter(text)
+    return text[front.end :].split(), [front.meta.get(key) for key in SUBSTANCE_KEYS]
 
 
 @shared
@@ -4388,6 +4390,7 @@ MIXED_LIST_ITEMS = 3  # and at least this many. So many are also asked of advice
 HUB_LINKS, HUB_LINE_LINKS = 5, 3  # A note that names this many unlisted notes, or this many on one line, lists them.
 HAS_LIST = pattern(r"\n[ \t]*[-*+•|\d][^\n]*?(?:\[|\.[mM][dD])")
 SENDS = pattern(r"(?i)\b(?:see(?: also)?|related|memory|note|siehe|voir)[:* ]+(?:`[\w-]+`(?:,| and) )*\Z")
+STEM_IN_CODE = pattern(r"`((?i:user|feedback|project|reference)[_ -][^`.\n]{0,200})`")
 LINKING = pattern(r"\[|\.[mM][dD]")
 
 
@@ -4409,11 +4412,13 @@ def other_titles(memory: Memory) -> list[str]:
 
 def stem_links(markdown: Markdown) -> list[Link]:
     """The code spans that are a note's name without `.md`. A type prefix and a word such as "see" tell it from code."""
-    stems = ((start, span) for start, span in markdown.spans() if TYPE_PREFIX.match(span) and "." not in span)
+    if not STEM_IN_CODE.search(markdown.text):
+        return []
+    text = markdown.without(BLOCK, COMMENT)
     return [
-        Link("stem", span, span, start, start + len(span) + 2, start + 1)
-        for start, span in stems
-        if markdown.text.startswith(f"`{span}`", start) and SENDS.search(markdown.text, max(0, start - CONTEXT), start)
+        Link("stem", match[1], match[1], *match.span(), match.start(1))
+        for match in STEM_IN_CODE.finditer(text)
+        if SENDS.search(text, max(0, match.start() - CONTEXT), match.start())
     ]
 
 
@@ -4671,7 +4676,7 @@ def former_index(store: Store) -> FormerIndex:
     unreached = store.notes.keys() - store.links.indexed
     removal = UNCOMMITTED_DELETION
     for version, (commit, _) in zip(versions, store.world.repo.events.get(nfc(store.index_file), ())):
-        text = version.text if version else ""
+        text = decode(version or b"").text
         new = list(filterfalse(seen.__contains__, text.split("\n")))
         seen.update(new)
         for line in lines_naming(store, new, unreached - former.keys()):
@@ -4706,6 +4711,7 @@ CROWD = 8  # Under each word a memory meets this many others, those nearest in l
 FEWEST_MET = 3  # drops those that it meets fewer times than this,
 NEIGHBOURS = 3  # and is compared in full with the best of the rest.
 TEMPLATE = 8  # A sentence that stands in more places than this is a form, and its values are meant to differ.
+FRAME_PARTS = 10  # The most passes in which sentences are counted.
 SENTENCES_COMPARED = 40  # Of two memories that are alike, each with each. Later ones must have equal frames.
 
 SUBJECT_WORDS = 4  # A later sentence needs this many to name its own subject, and fewer the more alike the notes are.
@@ -4764,7 +4770,6 @@ def spelled(memory: Memory) -> str:
     return NUMERAL.sub("", wording(sentence_lines(memory.markdown.visible)))
 
 
-@lru_cache(maxsize=SAMPLE)
 def vocabulary(memory: Memory) -> frozenset[str]:
     return frozenset(spelled(memory).split()) - NOT_FRAME
 
@@ -4781,31 +4786,30 @@ class Corpus:
     def __init__(self, memories: list[Memory]) -> None:
         self.size = len(memories)
         sample = memories[:: self.size // SAMPLE + 1]
-        holders = Counter(chain.from_iterable(map(vocabulary, sample)))
+        self.vocabulary = lru_cache(maxsize=SAMPLE if self.size < SAMPLE else 1)(vocabulary)
+        self.holders = Counter(chain.from_iterable(map(self.vocabulary, sample)))
         total = len(sample) + 10  # As if there were a few more, so that shared words still count in a store of two.
-        rarities = [math.log(total / (held + 0.5)) for held in range(total)]
-        self.rarity = dict(zip(holders, map(rarities.__getitem__, holders.values())))
-        self.unseen = rarities[0]  # The rarity of a word that the sample lacks.
-        self.common = {word for word, held in holders.items() if held > 1}
-        self.holders = holders
+        self.rarities = [math.log(total / (held + 0.5)) for held in range(total)]  # By the number of holders.
+        self.common = {word for word, held in self.holders.items() if held > 1}
         self.vectors: dict[Memory, Vector] = {}
         self.frames: dict[Memory, array[int]] = {}  # A hash for each sentence.
-        self.filed: dict[str, tuple[Memory, ...]] = {}
         self.pairs: list[Pair] = []
+        filed: dict[str, tuple[Memory, ...]] = {}
         for memory in sorted(memories, key=lambda memory: -len(memory.text)):
-            self.add(memory)
+            self.add(memory, filed)
 
-    def add(self, memory: Memory) -> None:
-        """Pair a memory with those before it that have most of its rare words."""
+    def add(self, memory: Memory, filed: dict[str, tuple[Memory, ...]]) -> None:
+        """Pair a memory with those before it that have most of its rare words, and file it under those."""
         self.frames[memory] = frames_of(memory)
-        words = self.rare_words(vocabulary(memory))
-        crowds = [self.filed.get(word, ()) for word in words]
+        words = self.rare_words(self.vocabulary(memory))
+        crowds = [filed.get(word, ()) for word in words]
         met = Counter(chain.from_iterable(crowds))
         fewest = min(FEWEST_MET, len(crowds) / FEWEST_MET)
         often = [other for other, times in met.items() if times >= fewest]
         for other in sorted(often, key=met.__getitem__)[-NEIGHBOURS:]:
             self.pairs.append(Pair(memory, other, cosine(self.vector(memory), self.vector(other))))
-        self.filed.update(zip(words, [(*crowd[1 - CROWD :], memory) for crowd in crowds]))
+        alone = (memory,)  # Most words are new, and can share this.
+        filed.update(zip(words, [crowd[1 - CROWD :] + alone for crowd in crowds]))
 
     def rare_words(self, words: frozenset[str]) -> list[str]:
         """Ties go by the alphabet, so that two copies choose alike."""
@@ -4817,12 +4821,12 @@ class Corpus:
         return sorted(sorted(words), key=self.holders.__getitem__)[:most]
 
     def weights(self, words: Collection[str]) -> dict[str, float]:
-        return dict(zip(words, map(self.rarity.get, words, repeat(self.unseen))))
+        return {word: self.rarities[self.holders.get(word, 0)] for word in words}
 
     def vector(self, memory: Memory) -> Vector:
         """Each word by its rarity, and twice that if it is also in the name or the description."""
         if memory not in self.vectors:
-            weights = self.weights(vocabulary(memory))
+            weights = self.weights(self.vocabulary(memory))
             for word in weights.keys() & wording(" ".join([memory.description, *name_words(memory)])).split():
                 weights[word] *= 2
             if len(self.vectors) > SAMPLE:  # Only the latest are kept, as they take much memory.
@@ -4905,11 +4909,17 @@ def clashes(ours: Iterable[Sentence], theirs: Iterable[Sentence]) -> Iterator[Cl
             yield Clash(one, other, how)
 
 
+def repeated_frames(texts: Collection[array[int]]) -> Iterator[int]:
+    """The frames that stand in a few places. They are counted a part at a time, to bound the memory."""
+    parts = min(FRAME_PARTS, len(texts) // KEPT_VIEWS + 1)
+    for part in range(parts):
+        uses = Counter([frame for text in texts for frame in text if frame % parts == part])
+        yield from (frame for frame, times in uses.items() if 1 < times <= TEMPLATE)
+
+
 def echoes(frames: dict[Memory, array[int]]) -> dict[tuple[Memory, Memory], list[tuple[int, int]]]:
     """The statement index: for each pair of texts, the numbers of their sentences that have one frame."""
-    ordered = sorted(chain.from_iterable(frames.values()))
-    repeated = set(compress(ordered, map(eq, ordered, ordered[1:]))) - {hash(frozenset())}
-    repeated -= set(compress(ordered, map(eq, ordered, ordered[TEMPLATE:])))
+    repeated = set(repeated_frames(frames.values())) - {hash(frozenset())}
     places: dict[int, list[tuple[Memory, int]]] = defaultdict(list)
     found = defaultdict(list)
     for memory, hashes in frames.items():
@@ -6303,7 +6313,7 @@ def why_not_copied(store: Store, twin: Store, file: str) -> str:
         return f"git shows that it was {fate.describe()}, and a copy would undo that"
     if path := (former_notes(world) or {}).get(nfc(posixpath.basename(file)).casefold()):
         return f"the repo has had it as {code(path)}, on some branch or in another store"
-    if world.was_in_a_snapshot(file):
+    if is_in_a_snapshot(store.place, file):
         return "a snapshot shows that the repo store had it, and a copy would undo its removal"
     if mask_for(store).hides(f"{file} {document.text}") or any(find_secrets(document.text)):
         return "it looks like it holds a secret"
@@ -6795,24 +6805,24 @@ def hook_fault(text: str, entry: Entry, note: Memory) -> str:
     return ""
 
 
-def is_hook_older(store: Store, file: str, entry: Entry, note: Memory) -> bool:
+def is_hook_older(store: Store, file: str, entry: Entry, versions: list[bytes | None]) -> bool:
     """Whether a hook is known to be older than its note's description: by their dates, else by their commits."""
+    note, repo = store.notes[entry.key], store.world.repo
     days = [max((day for day, _, _ in find_dates(text)), default=None) for text in (entry.hook, note.description)]
     if days[0] and days[1]:  # A date that was still to come is a plan, and tells nothing of when it was written.
         return days[0] < days[1] <= store.last_touched(note)[0]
-    listed, written = map(store.world.repo.last_change, (file, note.file))
+    listed, written = map(repo.last_change, (file, note.file))
     is_saved_later = store.documents[file].mtime > store.documents[note.file].mtime + CHECKOUT_SECONDS
     if not listed or not written or listed.day >= written.day or is_saved_later:
         return False
-    repo = store.world.repo
-    versions = zip(repo.events[nfc(note.file)], repo.versions({note.file: VERSIONS_READ[-1]})[note.file])
-    then = next((document for (commit, _), document in versions if commit.depth >= listed.depth), None)
-    return not then or parse_note(note.file, then.text).description != note.description
+    past = zip(repo.events[nfc(note.file)], versions)
+    then = next((data for (commit, _), data in past if commit.depth >= listed.depth), None)
+    return not then or parse_note(note.file, decode(then).text).description != note.description
 
 
-def new_hook(store: Store, file: str, entry: Entry, note: Memory) -> Fix | None:
-    """Put the note's description in place of a hook that is empty or older."""
-    text = store.documents[file].text
+def new_hook(store: Store, file: str, entry: Entry) -> Fix | None:
+    """Put the note's description in place of a hook."""
+    text, note = store.documents[file].text, store.notes[entry.key]
     old = text[entry.link.end : entry.end].lstrip("*_")  # Those close the link's emphasis.
     start = entry.end - len(old)
     hook = draft_hook(note, max(SHORTEST_HOOK, ENTRY_LENGTH - len(" — ") - (start - entry.item.start)))
@@ -6820,9 +6830,7 @@ def new_hook(store: Store, file: str, entry: Entry, note: Memory) -> Fix | None:
         return None
     # A hook often says more than the one thing on which the two differ.
     dropped = set(filter(str.isalpha, content_words(entry.hook) - content_words(f"{entry.link.label} {hook}")))
-    if entry.hook and (len(dropped) > SPARE_WORDS or not is_hook_older(store, file, entry, note)):
-        return None
-    return Replace(file, [Edit(start, entry.end, f" — {hook}")])
+    return Replace(file, [Edit(start, entry.end, f" — {hook}")]) if len(dropped) <= SPARE_WORDS else None
 
 
 @rule("index", INFO, INDEX_CLEANUP, "Make the hook agree with the note.")
@@ -6832,11 +6840,16 @@ def hook_mismatch(store: Store) -> Iterator[Finding]:
     The hook is the text after the link. Other differences in wording are normal. The patch takes the description,
     and is offered only if the hook is empty or known to be older.
     """
+    faults = []
     for file, entry in store.links.all_entries():
         note, text = store.notes.get(entry.key), store.documents[file].text
         is_kept_up = file == store.index_file or not is_record(store.pages[file])
         if note and entry.listed and is_kept_up and (message := hook_fault(text, entry, note)):
-            yield at_entry(store, file, entry, message, note.file, fix=new_hook(store, file, entry, note))
+            faults.append((file, entry, message))
+    versions = store.world.repo.versions({entry.key: VERSIONS_READ[-1] for _, entry, _ in faults if entry.hook})
+    for file, entry, message in faults:
+        may_go = not entry.hook or is_hook_older(store, file, entry, versions[entry.key])
+        yield at_entry(store, file, entry, message, entry.key, fix=new_hook(store, file, entry) if may_go else None)
 
 
 @rule("index", INFO, None, "Make `name:` and the filename agree.")
@@ -7417,9 +7430,9 @@ def writings(store: Store, history: History, memory: Memory) -> list[Commit]:
     return list(islice((commit for commit in history.commits if commit.time <= saved), 1))
 
 
-def first_naming(mention: Mention, commits: list[Commit], versions: Sequence[Document | None]) -> int:
+def first_naming(mention: Mention, commits: list[Commit], versions: Sequence[bytes | None]) -> int:
     """The depth of the history at which a memory began to name something. An edit elsewhere in it checks no name."""
-    naming = (commit for commit, version in zip(commits, versions) if version and mention.token in version.text)
+    naming = (commit for commit, version in zip(commits, versions) if version and mention.token in decode(version).text)
     return max((commit.depth for commit in naming), default=commits[0].depth)
 
 
@@ -7799,6 +7812,7 @@ LABEL_LINE = pattern(r"#+ .{0,120}|\W{0,4}\*\*[^*]{0,100}(?::\*\*|\*\* ?:)")
 
 
 DATE_CUES = ("as of", "state", "checked", "event", "expiry", "until", "deadline")
+CLAIM_SEVERITIES = {"project": WARNING, "other": INFO}  # By the type of the memory.
 EXPIRY_KEYS = ("expires", "expires_at", "expiry", "valid_until", "expiration_date")
 
 
@@ -7832,10 +7846,8 @@ def cue_beside(before: str, after: str) -> str:
     return last_meaning(MUST_BY.sub("due", ASIDE.sub("", lead)), DATE_CUES)
 
 
-@shared
-def past_dates(store: Store) -> list[Dated]:
+def past_dates(store: Store) -> Iterator[Dated]:
     """The dates before today, outside code, links and filenames."""
-    found = []
     for memory in store.current + inline_text(store):
         text = memory.markdown.prose
         for day, start, end in find_dates(text):
@@ -7843,8 +7855,7 @@ def past_dates(store: Store) -> list[Dated]:
             in_link = re.search(r"\[\[[^\]]*\Z|\]\([^)]*\Z", before[-NEAR:])
             in_name = re.fullmatch("[A-Za-z][_/-]", before[-2:]) or re.match(r"[_/-][A-Za-z]|\.md", after)
             if day < store.settings.today and not in_link and not in_name:
-                found.append(Dated(memory, day, start, end, before, after, cue_beside(before, after)))
-    return found
+                yield Dated(memory, day, start, end, before, after, cue_beside(before, after))
 
 
 def label_around(dated: Dated) -> str:
@@ -7887,6 +7898,23 @@ def is_due(dated: Dated) -> bool:
     return not is_moved and not says(f"{opening} {rest}", "done", "settled")
 
 
+class Overdue(NamedTuple):
+    limits: list[Dated]  # Deadlines and expiries.
+    claims: list[Dated]
+
+
+@shared
+def overdue_dates(store: Store) -> Overdue:
+    found = Overdue([], [])
+    for dated in past_dates(store):
+        is_old = (store.settings.today - dated.day).days > store.settings.stale_days
+        if is_due(dated):
+            found.limits.append(dated)
+        elif is_old and dated.memory.type in CLAIM_SEVERITIES and is_claim(dated):
+            found.claims.append(dated)
+    return found
+
+
 def first_on_each_line(findings: Iterable[Finding]) -> Iterator[Finding]:
     return (same[0] for same in grouped(findings, lambda finding: (finding.identity[0], finding.line)).values())
 
@@ -7900,11 +7928,8 @@ def stale_claim(store: Store) -> Iterator[Finding]:
     could be swapped the later reading is taken. In a memory with no type this is info.
     """
     findings = []
-    for dated in past_dates(store):
-        age = (store.settings.today - dated.day).days
-        severity = {"project": WARNING, "other": INFO}.get(dated.memory.type)
-        if not severity or age <= store.settings.stale_days or not is_claim(dated) or is_due(dated):
-            continue
+    for dated in overdue_dates(store).claims:
+        age, severity = (store.settings.today - dated.day).days, CLAIM_SEVERITIES[dated.memory.type]
         # Its own date makes every claim look a little like a record, so it takes twice the signs to excuse it.
         if record_score(dated.memory, (dated.start, dated.end), ["section"]) < 2 * RECORD:
             findings.append(dated.finding(f"A claim from {age:,} days ago", severity=severity))
@@ -7942,11 +7967,10 @@ def expired(store: Store) -> Iterator[Finding]:
                 field = parse_frontmatter(store.documents[memory.file].text).fields.get(key)
                 line = field.line if field else memory.line
                 findings.append(pruned(within(memory, line, memory.meta[key], f"It expired on {day}."), memory))
-    for dated in past_dates(store):
-        if is_due(dated):
-            finding = dated.finding("This date has passed")
-            is_whole = dated.cue != "deadline" and dated.memory not in inline_text(store) and is_all_it_says(dated)
-            findings.append(pruned(finding, dated.memory) if is_whole else finding)
+    for dated in overdue_dates(store).limits:
+        finding = dated.finding("This date has passed")
+        is_whole = dated.cue != "deadline" and dated.memory not in inline_text(store) and is_all_it_says(dated)
+        findings.append(pruned(finding, dated.memory) if is_whole else finding)
     return first_on_each_line(findings)
 
 
@@ -8112,7 +8136,7 @@ def last_change(store: Store, file: str) -> tuple[date, str, float]:
     return store.last_touched(note)[0], note.meta.get("modified", ""), store.documents[file].mtime
 
 
-def added_lines(store: Store, own: str, theirs: Document, versions: list[Document | None]) -> Fix | None:
+def added_lines(store: Store, own: str, theirs: Document, versions: list[bytes | None]) -> Fix | None:
     """Take over what the profile's copy adds, if it changes nothing else and the repo never had those lines."""
     from difflib import SequenceMatcher
 
@@ -8129,7 +8153,7 @@ def added_lines(store: Store, own: str, theirs: Document, versions: list[Documen
             edits.append(Edit(offsets[at], offsets[at], added))
         elif action != "equal":
             return None
-    earlier = (version.text for version in versions if version)
+    earlier = (decode(version).text for version in versions if version)
     were_removed = any(edit.text.strip() in text for text in earlier for edit in edits if edit.text.strip())
     if were_removed or essence(ours)[1:] != essence(theirs)[1:] or any(find_hidden_text(theirs.text)):
         return None
@@ -8364,13 +8388,15 @@ def past_store(store: Store, since: str) -> tuple[Store, str]:
         return earlier, f"snapshot {os.path.basename(taken[-1])}"
     if not repo.git:
         raise Refusal(f"{place.path} is not in git, so there is no revision {since}; {remedy}")
-    documents = repo.git.documents_at(since, repo.prefix, is_note_path if store.format.has_index else place.file.__eq__)
-    if not documents:
+    files = repo.git.files_at(since, repo.prefix)
+    is_own = is_note_path if store.format.has_index else place.file.__eq__
+    own = {file: files.pop(file) for file in list(files) if is_own(file)}
+    if not own:
         raise Refusal(f"git holds nothing of {place.path} at {since}; {remedy}")
-    others = {}
-    if not place.file and not store.world.is_shared:
-        with suppress(Refusal):  # A partial clone lacks large files, which are not searched anyway.
-            others = repo.git.documents_at(since, repo.prefix, lambda file: file not in documents)
+    if len(documents := repo.git.documents(own)) < len(own):
+        raise Refusal(f"this clone lacks the store's contents at {since}; fetch them, or use a snapshot")
+    sizes = {} if place.file or store.world.is_shared else repo.git.sizes(files.values())
+    others = repo.git.documents({f: blob for f, blob in files.items() if sizes.get(blob, math.inf) <= MAX_TEXT_BYTES})
     return earlier_version(store, documents, {file: other.text for file, other in others.items()}), since
 
 
@@ -9341,7 +9367,7 @@ def is_linked_since(store: Store, file: str, record: dict[str, Any], kept: Colle
 def what_undo_keeps(store: Store, record: dict[str, Any]) -> dict[str, str]:
     """The notes whose copies or lines others may now rely on, each with the reason."""
     last = store.world.repo.versions({record["index"]: 1})[record["index"]][:1]
-    committed = "".join(version.text for version in last if version)
+    committed = "".join(decode(version).text for version in last if version)
     kept = {file: "its line was committed since" for file, line in record["lines"].items() if line in committed}
     continued = (file for file, line in record["lines"].items() if f"{line}\n " in store.index.text)
     kept |= dict.fromkeys(continued, "its entry was added to since")
