@@ -5076,10 +5076,10 @@ def first_repeated(memory: Memory, source: list[Sentence]) -> Sentence | None:
     """Where the first sentence of a memory comes from, if all of them come from the source."""
     first = None
     for ours in Sentences(memory.body):
-        theirs = next((sentence for sentence in source if repeats(ours.says, sentence.says)), None)
+        theirs = [sentence for sentence in source if repeats(ours.says, sentence.says)]
         if not theirs:
             return None
-        first = first or theirs
+        first = first or min(theirs, key=lambda sentence: len(sentence.says.frame))
     return first
 
 
