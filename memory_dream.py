@@ -1316,7 +1316,7 @@ KNOWN_SHAPE = pattern(
     r"|[$%{<]+[A-Z\d_]+[%}>]?|\$\{\w+(?::.*)?\}?|[A-Z\d]+_[A-Z\d_]+=.*"  # A variable.
     r"|(?:[a-z_.]{5,}[(\[]|[\w)-]+\]\(|\w+://|[~.]+/[a-z.]{3}).*|[\w./@~*-]+\.[a-z]{2,4}(?::[\d-]+)?"  # Code or a path.
     r"|[\d:.TZ-]+|0x[\da-fA-F]+"  # A time or a wallet.
-    r"|(?:SHA256:|arn:aws|AAAA[BCE]\w{3}[a-zA-Z\d+/]{40}).*"  # A fingerprint, the name of a resource, or a public key.
+    r"|(?:SHA256:|arn:aws|AAAA[BC]3Nza|AAAAE2Vj).*"  # A fingerprint, the name of a resource, or a public key.
 )
 LEAST_ODDITIES = 2  # One is common in names, such as `sha256`. Each word that can be said excuses one more.
 SAMPLE_LENGTH = 64  # More would cost time and tell nothing new.
@@ -2057,8 +2057,8 @@ FILE_SUFFIXES = SCRIPT_SUFFIXES | word_set("""
     cpp hpp cs csproj java kt kts swift m scala dart ex exs lua r ipynb tf proto graphql gradle lock mk svg png pdf
 """)
 PATH_CHARACTERS = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_./-"
-# A suffix, the ending of `Dockerfile` or a closing slash tells it from "and/or".
-PATH_END = pattern(r"(?a)/[\w.-]{1,80}(?:(?:\.[A-Za-z]\w{0,7}|file)(?![\w/<{-]|\.\w)|/(?=[\s`,;)]|\.(?!\S)|\Z))")
+# A suffix or a closing slash tells it from "and/or".
+PATH_END = pattern(r"(?a)/[\w.-]{1,80}(?:\.[A-Za-z]\w{0,7}(?![\w/<{-]|\.\w)|/(?=[\s`,;)]|\.(?!\S)|\Z))")
 NOT_A_START = ("](", *"\\~$@:*>}%+")  # What follows these is a link's target, or only the end of something.
 ARGUMENT = pattern(
     r"(?a)(?<![^ `])(?:\.[/\\])?\w[\w.\\-]{0,80}(?:\.[A-Za-z]\w{0,7}|(?:/[\w-]{1,80})+)(?=(?:/\.\.\.)?(?!\S))"
@@ -2129,7 +2129,7 @@ def path_mentions(memory: Memory) -> Iterator[Mention]:
         window = max(0, match.start() - CONTEXT)
         before = text[window : match.start()].rstrip(PATH_CHARACTERS)
         start = window + len(before)
-        if start not in whole and not before.removesuffix("**").removesuffix(" @").endswith(NOT_A_START):
+        if start not in whole and not before.removesuffix("**").endswith(NOT_A_START):
             yield Mention(memory, "word", text[start : match.end()], start, match.end())
 
 
@@ -3429,10 +3429,12 @@ def runnables(source: Source) -> set[Name]:
     return {Name(kind, name) for name in names}
 
 
-def fits_pattern(name: Name, rule: Name) -> bool:
-    """In a Makefile, `deploy-%` is a rule for many targets."""
-    head, wildcard, tail = rule.text.partition("%")
-    return bool(wildcard) and name.kind == rule.kind and name.text.startswith(head) and name.text.endswith(tail)
+def undefined(names: set[Name], defined: set[Name]) -> set[Name]:
+    """In a Makefile, `deploy-%` is a rule for many targets, but `%` alone is only a fallback."""
+    for kind, text in defined:
+        if "%" in text and text != "%":
+            names = {name for name in names if name.kind != kind or not fnmatchcase(name.text, text.replace("%", "*"))}
+    return names - defined
 
 
 def occurrences(word: bytes, data: bytes) -> Iterator[int]:
@@ -3459,8 +3461,8 @@ def lacking(names: Collection[Name], sources: Iterable[Source]) -> set[Name]:
             symbols.difference_update(source.data.translate(NAME_BYTES).split())
         else:
             symbols = {symbol for symbol in symbols if not has_word(source.data, symbol)}
-        if others and (defined := runnables(source)):
-            others = {name for name in others - defined if not any(fits_pattern(name, rule) for rule in defined)}
+        if others:
+            others = undefined(others, runnables(source))
     return others | {Name("symbol", symbol.decode()) for symbol in symbols}
 
 
@@ -3887,8 +3889,7 @@ def snapshots(place: Place, kind: str) -> list[str]:
 
 def is_in_a_snapshot(place: Place, file: str) -> bool:
     """A snapshot is taken with every patch, so it knows of notes that were retired before git saw them."""
-    folders = snapshots(place, "manual") + snapshots(place, "automatic")
-    return any(os.path.lexists(os.path.join(folder, file)) for folder in folders)
+    return any(os.path.lexists(os.path.join(folder, file)) for folder in snapshots(place, "automatic"))
 
 
 REPORT_IDS = pattern(r"(?m)^<!-- memory-dream ids \d+ (\w+):([ \w:]*)-->$")
@@ -4129,22 +4130,16 @@ def other_project(world: World) -> str:
     return listing([user for user in users if nfc(real(user)) != nfc(own)] or (siblings if is_nested else []))
 
 
-def should_be_there(project: Repo, file: str) -> bool:
-    """Whether a name is a file's that every checkout has. Without a suffix, only git tells `@README` from `@alice`."""
-    is_file = is_file_name(file) or (project.history and project.prefix + file in project.history.removals)
-    return bool(is_file) and not project.files.get(project.prefix + file) and not project.ignored([file])
-
-
 def dead_imports(world: World) -> Iterator[tuple[Instruction, Link]]:
     """The imports in the project's instructions that load nothing. One from a home folder is each user's choice."""
-    project = world.project
     for source in world.instructions:
-        if source.kind == "always" and project and inside(source.path, project.root):
+        if source.kind == "always" and world.project and inside(source.path, world.place.root):
             for link in Markdown(source.document.text).imports():
                 path = import_path(source.path, link)
-                is_absent = inside(path, project.root) and not os.path.exists(path)
-                if is_absent and should_be_there(project, relative(path, project.root)[:-1]):
-                    yield source, link
+                if is_file_name(link.target) and inside(path, world.place.root) and not os.path.exists(path):
+                    file = relative(path, world.project.root)[:-1]
+                    if not world.project.files.get(world.project.prefix + file) and not world.project.ignored([file]):
+                        yield source, link
 
 
 def project_path(world: World, origin: str, target: str) -> str:
@@ -4960,7 +4955,8 @@ def find_conflicts(corpus: Corpus, close: list[Pair], instructions: list[Memory]
     series = Counter(map(series_name, own))
     for pair, clash in disputes(corpus, close, instructions):
         one, other = pair.one, pair.other
-        is_own_number = clash.ours.says.values <= set(name_words(one))  # As "worker 1" is in `worker_1`.
+        # As "worker 1" is in `worker_1`, beside `worker_2`.
+        is_own_number = in_series(one, other) and clash.ours.says.values <= set(name_words(one))
         if clash.how == "value" and (is_own_number or are_two_things(one, other, series)):
             continue
         leads = opens_with(one, clash.ours) and (other not in own or opens_with(other, clash.theirs))
@@ -5137,7 +5133,8 @@ def always_loaded(store: Store) -> list[Memory]:
 def compared(store: Store) -> Overlaps:
     facts = inline_facts(store)
     pairs = find_pairs(store.current, always_loaded(store) + facts)
-    return Overlaps(pairs, dict(find_origins(store.current + facts, list(store.instructions))))
+    sources = sorted(store.instructions, key=lambda source: store.instructions[source].kind == "scoped")
+    return Overlaps(pairs, dict(find_origins(store.current + facts, sources)))
 
 
 def needs_no_heading(store: Store, pair: Pair) -> bool:
@@ -5469,6 +5466,14 @@ def entries_in(entries: list[Entry], block: Block) -> list[Entry]:
     return entries[bisect_left(entries, (block.start,)) : bisect_left(entries, (block.end,))]
 
 
+def links_to_keeper(store: Store, fix: Retire) -> Iterator[Link]:
+    """After a merge these would lead to their own note. One to a heading is still of use, and so is a mere name."""
+    text = store.documents[fix.file].text
+    for link in links_by_note(store, fix.file).get(fix.into, ()):
+        if link.kind in ("link", "wiki") and not text.startswith("#", link.at + len(link.target)):
+            yield link
+
+
 def new_targets(store: Store, fixes: Sequence[Fix], homes: Mapping[str, str]) -> dict[str, dict[Link, str]]:
     """For each file, the links that the fixes aim elsewhere, or with "" nowhere."""
     targets: dict[str, dict[Link, str]] = defaultdict(dict)
@@ -5479,8 +5484,8 @@ def new_targets(store: Store, fixes: Sequence[Fix], homes: Mapping[str, str]) ->
     for fix in fixes:
         if isinstance(fix, Relink):
             targets[fix.file].update(dict.fromkeys(fix.links, homes.get(fix.to, fix.to)))
-        elif isinstance(fix, Retire) and fix.into:  # In the kept note, a link to that note would lead to itself.
-            targets[fix.file].update(dict.fromkeys(links_by_note(store, fix.file).get(fix.into, ()), ""))
+        elif isinstance(fix, Retire) and fix.into:
+            targets[fix.file].update(dict.fromkeys(links_to_keeper(store, fix), ""))
     inherited = set()  # An entry passes to the note that is kept, unless that has one.
     for file, home in homes.items():
         for origin in dict.fromkeys(origin for origin, _ in store.links.referrers.get(file, ())):
@@ -7180,9 +7185,10 @@ def dead_import(store: Store, source: Instruction, link: Link) -> Finding:
     )
 
 
-def points_onward(old: Memory, new: Memory) -> bool:
-    opening = old.body[:CONTEXT]
-    return old.is_note and holds(opening, stem(new.key)) and says(opening, "gone")
+def points_onward(store: Store, old: Memory, new: Memory) -> bool:
+    early = (link for link in old.markdown.links + old.markdown.names if link.start < old.body_start + CONTEXT)
+    leads_there = any(store.links.resolve(old.file, link) == new.key for link in early)
+    return old.is_note and leads_there and says(old.body[:CONTEXT], "gone")
 
 
 @rule("backlinks", WARNING, RESOLVE, "Record it on both sides, or on neither.", needs=linked_memories)
@@ -7194,7 +7200,7 @@ def one_sided_supersede(store: Store) -> Iterator[Finding]:
     stated = [(m, relation, store.links.named(relation.target)) for m in store.everything for relation in m.relations]
     known = {(memory.key, relation.kind, other.key) for memory, relation, other in stated if other}
     for memory, relation, other in stated:
-        if not other or not relation.mutual or (relation.kind == "supersedes" and points_onward(other, memory)):
+        if not other or not relation.mutual or (relation.kind == "supersedes" and points_onward(store, other, memory)):
             continue
         if (other.key, OPPOSITE[relation.kind], memory.key) not in known:
             message = (
@@ -7757,11 +7763,14 @@ def restated(store: Store) -> Iterator[Finding]:
     """All or most of a memory stands in CLAUDE.md, a rule, a skill or the README.
 
     Your own CLAUDE.md, rules and skills count too. The patch deletes a note only if every sentence of it is in a file
-    of the project. A short memory is kept if it adds a reason or a detail, or repeats only a rule with `paths:`.
+    of the project, other than a rule with `paths:`. A short memory that adds a reason or a detail is kept.
     """
     for memory, (source, start) in restatements(store).items():
         found = partial(about, memory, related=[source.key], identity=[memory.file, *identity_of(memory)])
-        if start:
+        if store.instructions[source].kind == "scoped":
+            step = "Delete it, unless it says more than that rule, or holds beyond its `paths:`."
+            yield found(f"Most of it stands in {code(source.key)}.", step=step)
+        elif start:
             fix = None if source.key.startswith(("~", "../")) else removal(memory)
             yield found(f"It only repeats {code(f'{source.key}:{source.line_at(start.offset)}')}.", fix=fix)
         else:
@@ -7984,19 +7993,22 @@ IN_PROGRESS = pattern(
     r"|\A\W*(?:TODO\b|WIP\b(?! limit)|(?i:work in progress|waiting|blocked) on"
     r"|(?i:currently) [a-z]+ing\b(?<!using)(?<!running)|正在)"
 )
-TASK = pattern(r"\A\D{1,20}\d[\d.]*")
+TASK = pattern(r"\A\D{1,20}\d[\w.]*")
 STATUS_LINE = pattern(r"(?im)^[ \t>*#-]{0,9}(?:status|statut|état|estado|stand|状态|状態|상태)\b[^\n]{0,80}")
+
+
+def declares_done(text: str) -> bool:
+    """Whether a clause is just a word for done, unlike "Closed beta" and "3 services done", and nothing is open."""
+    clauses = re.split(r"[.,:;()—–，。：]| - ", text.lower())
+    bare = (re.sub(r"\b(?:all|now|verified|\w*\d[\w-]*)\b|#", "", clause) for clause in clauses)
+    return any(spaced(cue_words(clause)) in cues_for("done") for clause in bare) and not open_work(text)
 
 
 def is_closed_below(memory: Memory) -> bool:
     """Whether a note opens with a numbered task, such as "Phase 3", and a later heading says that it is done."""
-    first, *later = [heading.title for heading in memory.markdown.headings] or [""]
+    first, *later = [heading.title[:CONTEXT] for heading in memory.markdown.headings] or [""]
     task = TASK.findall(first)
-    return bool(task) and any(TASK.findall(title) == task and is_over(title) for title in later)
-
-
-def is_over(words: str) -> bool:
-    return says(words[:CONTEXT], "done") and not open_work(words[:CONTEXT])
+    return bool(task) and any(TASK.findall(title) == task and declares_done(TASK.sub("", title)) for title in later)
 
 
 def says_in_progress(memory: Memory, hooks: list[str]) -> str:
@@ -8006,7 +8018,7 @@ def says_in_progress(memory: Memory, hooks: list[str]) -> str:
         status = line[0]
     if IN_PROGRESS.search(status):
         return status.replace("**", "")
-    if says(status, "done") or is_over(memory.description):
+    if says(status, "done") or declares_done(memory.description[:CONTEXT]):
         return ""
     opening = [line.partition(". ")[0] for line in memory.body[:CONTEXT].split("\n") if line]
     said = [memory.description, *hooks, *opening[: 2 if memory.body.startswith("#") else 1]]
@@ -8027,7 +8039,8 @@ def leftover(store: Store) -> Iterator[Finding]:
     for memory in [*store.current, *inline_facts(store)]:
         age = store.age(memory)
         is_old_work = age > store.settings.stale_days and not memory.is_advice and not memory.pinned
-        if is_old_work and (words := says_in_progress(memory, hooks_of(store, memory))) and not is_closed_below(memory):
+        words = says_in_progress(memory, hooks_of(store, memory)) if is_old_work else ""
+        if words and ("status" in memory.meta or not is_closed_below(memory)):
             message = f"It says {code(words, 120)}, and is untouched for {age:,} days."
             yield about(memory, message, identity=[memory.file, *identity_of(memory)])
 
