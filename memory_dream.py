@@ -1097,7 +1097,7 @@ CUES = {
     "lesson": """how_to_apply lesson lessons gotcha gotchas pitfall pitfalls waiting remember watch_out beware
         from_now_on going_forward immer niemals lehre leçon leçons toujours jamais lección siempre lição sempre nunca
         教训 必须 不要 次回 教訓 必ず 다음 교훈 반드시 금지""",
-    "pointer": """see in read under look_at details notes more siehe voir dans ver en em 见 見 参照 참고 →""",
+    "pointer": """see in read under at details notes more siehe voir dans ver en em 见 見 参照 참고 →""",
     "standing": "always standing must first current now open immer aktuell toujours siempre sempre всегда 当前 必ず",
     "pinned": "pinned critical urgent important wichtig kritisch importante 重要 必读 중요 필수 ⭐ ★ 📌 ⚠ 🚨 🔴 ❗ ⛔",
     "given up": "rejected abandoned archived outdated verworfen veraltet rejeté rejetées descartado 放弃 却下 기각",
@@ -7186,9 +7186,11 @@ def dead_import(store: Store, source: Instruction, link: Link) -> Finding:
 
 
 def points_onward(store: Store, old: Memory, new: Memory) -> bool:
-    early = (link for link in old.markdown.links + old.markdown.names if link.start < old.body_start + CONTEXT)
-    leads_there = any(store.links.resolve(old.file, link) == new.key for link in early)
-    return old.is_note and leads_there and says(old.body[:CONTEXT], "gone")
+    """Whether a note opens with a clause such as "Replaced by [[new]]"."""
+    markdown = old.markdown
+    early = (link for link in markdown.links + markdown.names if link.start < old.body_start + CONTEXT)
+    passages = (passage_at(markdown, x.start, x.end) for x in early if store.links.resolve(old.file, x) == new.key)
+    return old.is_note and any(says(f"{passage.before} {passage.after}", "gone") for passage in passages)
 
 
 @rule("backlinks", WARNING, RESOLVE, "Record it on both sides, or on neither.", needs=linked_memories)
