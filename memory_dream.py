@@ -4706,7 +4706,7 @@ CROWD = 8  # Under each word a memory meets this many others, those nearest in l
 FEWEST_MET = 3  # drops those that it meets fewer times than this,
 NEIGHBOURS = 3  # and is compared in full with the best of the rest.
 TEMPLATE = 8  # A sentence that stands in more places than this is a form, and its values are meant to differ.
-FRAME_PARTS = 10  # The most passes in which sentences are counted.
+TEXTS_A_PASS, MOST_PASSES = 1000, 10  # Sentences are counted in one more pass for each so many texts.
 SENTENCES_COMPARED = 40  # Of two memories that are alike, each with each. Later ones must have equal frames.
 
 SUBJECT_WORDS = 4  # A later sentence needs this many to name its own subject, and fewer the more alike the notes are.
@@ -4781,6 +4781,7 @@ class Corpus:
     def __init__(self, memories: list[Memory]) -> None:
         self.size = len(memories)
         sample = memories[:: self.size // SAMPLE + 1]
+        # In a large store, a memory's words are rarely asked for again.
         self.vocabulary = lru_cache(maxsize=SAMPLE if self.size < SAMPLE else 1)(vocabulary)
         self.holders = Counter(chain.from_iterable(map(self.vocabulary, sample)))
         total = len(sample) + 10  # As if there were a few more, so that shared words still count in a store of two.
@@ -4906,7 +4907,7 @@ def clashes(ours: Iterable[Sentence], theirs: Iterable[Sentence]) -> Iterator[Cl
 
 def repeated_frames(texts: Collection[array[int]]) -> Iterator[int]:
     """The frames that stand in a few places. They are counted a part at a time, to bound the memory."""
-    parts = min(FRAME_PARTS, len(texts) // KEPT_VIEWS + 1)
+    parts = min(MOST_PASSES, len(texts) // TEXTS_A_PASS + 1)
     for part in range(parts):
         uses = Counter([frame for text in texts for frame in text if frame % parts == part])
         yield from (frame for frame, times in uses.items() if 1 < times <= TEMPLATE)
