@@ -1753,7 +1753,8 @@ def normalised(text: str) -> Markdown:
 
 # --- Notes ------------------------------------------------------------------------------------------------------------
 
-TYPE_PREFIX = pattern(r"(?i)(user|feedback|project|reference)[_ -]+")
+NOTE_TYPES = "user|feedback|project|reference"
+TYPE_PREFIX = pattern(rf"(?i)({NOTE_TYPES})[_ -]+")
 DATE_KEYS = ("last_verified", "updated", "modified", "date")
 NOT_CONTENT_KEYS = ("name", "description", "type", "supersedes", "superseded_by", *DATE_KEYS, *BOOKKEEPING_KEYS)
 OPPOSITE = {"supersedes": "superseded-by", "superseded-by": "supersedes"}
@@ -4385,7 +4386,7 @@ MIXED_LIST_ITEMS = 3  # and at least this many. So many are also asked of advice
 HUB_LINKS, HUB_LINE_LINKS = 5, 3  # A note that names this many unlisted notes, or this many on one line, lists them.
 HAS_LIST = pattern(r"\n[ \t]*[-*+•|\d][^\n]*?(?:\[|\.[mM][dD])")
 SENDS = pattern(r"(?i)\b(?:see(?: also)?|related|memory|note|siehe|voir)[:* ]+(?:`[\w-]+`(?:,| and) )*\Z")
-STEM_IN_CODE = pattern(r"`((?i:user|feedback|project|reference)[_ -][^`.\n]{0,200})`")
+STEM_IN_CODE = pattern(rf"`((?i:{NOTE_TYPES})[_ -][^`.\n]{{0,200}})`")
 LINKING = pattern(r"\[|\.[mM][dD]")
 
 
@@ -5073,10 +5074,10 @@ def first_repeated(memory: Memory, source: list[Sentence]) -> Sentence | None:
     """Where the first sentence of a memory comes from, if all of them come from the source."""
     first = None
     for ours in Sentences(memory.body):
-        theirs = [sentence for sentence in source if repeats(ours.says, sentence.says)]
+        theirs = next((sentence for sentence in source if repeats(ours.says, sentence.says)), None)
         if not theirs:
             return None
-        first = first or min(theirs, key=lambda sentence: len(sentence.says.frame))
+        first = first or theirs
     return first
 
 
@@ -5088,7 +5089,8 @@ def find_origins(memories: list[Memory], sources: list[Memory]) -> Iterator[tupl
         words = spelled(source).split()
         said_by.update(zip(word_runs(words), repeat(source)))
         known.update(words)
-    sentences = lru_cache(maxsize=None)(lambda source: list(sentences_of(source)))
+    # The shortest come first, as the first sentence to hold another is then the closest to it.
+    sentences = cache(lambda source: sorted(sentences_of(source), key=lambda sentence: len(sentence.says.frame)))
     for memory in memories:
         words = spelled(memory).split()
         if not any(map(said_by.get, word_runs(words, len(words) // PROBES + 1))):
@@ -6851,11 +6853,13 @@ def hook_mismatch(store: Store) -> Iterator[Finding]:
         note, text = store.notes.get(entry.key), store.documents[file].text
         is_kept_up = file == store.index_file or not is_record(store.pages[file])
         if note and entry.listed and is_kept_up and (message := hook_fault(text, entry, note)):
-            faults.append((file, entry, message))
-    versions = store.world.repo.versions({entry.key: VERSIONS_READ[-1] for _, entry, _ in faults if entry.hook})
-    for file, entry, message in faults:
-        may_go = not entry.hook or is_hook_older(store, file, entry, versions[entry.key])
-        yield at_entry(store, file, entry, message, entry.key, fix=new_hook(store, file, entry) if may_go else None)
+            faults.append((entry, at_entry(store, file, entry, message, note.file, fix=new_hook(store, file, entry))))
+    replacing = [entry for entry, finding in faults if finding.fix and entry.hook]
+    versions = store.world.repo.versions({entry.key: VERSIONS_READ[-1] for entry in replacing})
+    for entry, finding in faults:
+        if finding.fix and entry.hook and not is_hook_older(store, finding.file, entry, versions[entry.key]):
+            finding = finding._replace(fix=None)
+        yield finding
 
 
 @rule("index", INFO, None, "Make `name:` and the filename agree.")
@@ -7203,9 +7207,9 @@ def one_sided_supersede(store: Store) -> Iterator[Finding]:
     stated = [(m, relation, store.links.named(relation.target)) for m in store.everything for relation in m.relations]
     known = {(memory.key, relation.kind, other.key) for memory, relation, other in stated if other}
     for memory, relation, other in stated:
-        if not other or not relation.mutual or (relation.kind == "supersedes" and points_onward(store, other, memory)):
+        if not other or not relation.mutual or (other.key, OPPOSITE[relation.kind], memory.key) in known:
             continue
-        if (other.key, OPPOSITE[relation.kind], memory.key) not in known:
+        if relation.kind != "supersedes" or not points_onward(store, other, memory):
             message = (
                 f"It says `{relation.kind}` {code(other.key)}, which has no `{OPPOSITE[relation.kind]}` back to it."
             )
@@ -7439,9 +7443,9 @@ def writings(store: Store, history: History, memory: Memory) -> list[Commit]:
     return list(islice((commit for commit in history.commits if commit.time <= saved), 1))
 
 
-def first_naming(mention: Mention, commits: list[Commit], versions: Sequence[bytes | None]) -> int:
+def first_naming(mention: Mention, commits: list[Commit], texts: Sequence[str]) -> int:
     """The depth of the history at which a memory began to name something. An edit elsewhere in it checks no name."""
-    naming = (commit for commit, version in zip(commits, versions) if version and mention.token in decode(version).text)
+    naming = (commit for commit, text in zip(commits, texts) if mention.token in text)
     return max((commit.depth for commit in naming), default=commits[0].depth)
 
 
@@ -7489,10 +7493,11 @@ def lost_names(store: Store, project: Repo, history: History) -> Iterator[tuple[
     gone = lacking(set(map(name_of, suspects)), other_code(project, former))
     suspects = [mention for mention in suspects if name_of(mention) in gone]
     versions = store.world.repo.versions({mention.memory.file: VERSIONS_READ[-1] for mention in suspects})
+    texts = {file: [decode(version or b"").text for version in own] for file, own in versions.items()}
     suspects.sort(
         key=lambda mention: (mention.memory.file, mention.memory.line or 0, mention.memory.key, mention.start)
     )
-    since = {each: first_naming(each, written[each.memory], versions[each.memory.file]) for each in suspects}
+    since = {each: first_naming(each, written[each.memory], texts[each.memory.file]) for each in suspects}
     yield from held_since(history, since, holders)
 
 
