@@ -37,9 +37,8 @@ import sys
 import time
 import unicodedata
 import zlib
-from array import array
 from bisect import bisect_left, bisect_right
-from collections import Counter, defaultdict, deque, namedtuple
+from collections import Counter, defaultdict, namedtuple
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from datetime import date, datetime, timedelta, timezone
@@ -49,18 +48,16 @@ from itertools import (
     accumulate,
     chain,
     combinations,
-    compress,
     count,
     dropwhile,
     filterfalse,
-    groupby,
     islice,
     product,
     repeat,
     starmap,
     takewhile,
 )
-from operator import add, attrgetter, eq, mul, not_
+from operator import add, attrgetter, itemgetter, mul, not_
 
 __all__ = ["__version__", "main"]
 __version__ = "1.1.0"
@@ -121,6 +118,7 @@ if TYPE_CHECKING:
     from typing import Any, AnyStr, NamedTuple, TypeVar, Union, cast
 
     T = TypeVar("T")
+    JsonObject = dict[str, Any]
 else:  # Importing `typing`, whose `NamedTuple` compiles every annotation, would take a sixth of a --nudge.
 
     def cast(kind: str, value: Any) -> Any:
@@ -151,6 +149,10 @@ class Edit(NamedTuple):
     start: int
     end: int
     text: str = ""
+
+
+def at_end(text: str, added: str) -> Edit:
+    return Edit(len(text), len(text), added)
 
 
 class Document:
@@ -197,7 +199,7 @@ class Document:
 
 
 class Link(NamedTuple):
-    kind: str  # "link" for [a](b) and [a][b], "wiki" for [[b]], "name" for b.md, "stem" for `b`, "import" for @b.
+    kind: str  # "link" for [a](b) and [a][b], "wiki" for [[b]], "name" for b.md, "import" for @b.
     target: str  # As written, without its #anchor.
     label: str = ""
     start: int = 0  # A link that stands in no text, such as a name that a user gives, has no offsets.
@@ -210,7 +212,7 @@ class Block(NamedTuple):
 
     start: int
     end: int
-    kind: str  # "title", "heading", "label", "header" (of a table), "item", "row", "definition", "divider" or "text".
+    kind: str  # "heading", "label", "header" (of a table), "item", "row", "divider" or "text".
     rank: int  # It governs the blocks of a higher rank that follow it.
     parents: tuple[Block, ...]  # Those that govern it, the outermost first.
 
@@ -226,16 +228,6 @@ class Entry(NamedTuple):
     hook: str
     item: Block
     key: str = ""  # Of the note that it names.
-
-
-class Flaw(NamedTuple):
-    """Something malformed that a parser read past. Ids hash `message`, so its wording is stored data."""
-
-    line: int | None
-    subject: str
-    message: str
-    severity: str = WARNING
-    step: str = ""
 
 
 class Relation(NamedTuple):
@@ -262,18 +254,11 @@ class Relink(NamedTuple):
 
 
 class Retire(NamedTuple):
-    """A fix: remove a note, after moving what only it says into another, and mend every link to it."""
+    """A fix: remove a note, after appending it to another if one is given, and mend every link to it."""
 
     file: str
     into: str = ""
     heading: str = "Merged from"
-
-
-class Move(NamedTuple):
-    """A fix: give a note another path, and mend every link to it and in it."""
-
-    file: str
-    into: str
 
 
 class AddLine(NamedTuple):
@@ -287,10 +272,6 @@ class MakeRoom(NamedTuple):
     """A fix: move items of the index into a sub-index."""
 
     file: str
-
-
-if TYPE_CHECKING:
-    Fix = Union[Replace, Relink, Retire, Move, AddLine, MakeRoom]
 
 
 class Unchecked(NamedTuple):
@@ -322,6 +303,11 @@ class Finding(NamedTuple):
         return self.cause and checksum(self.rule, self.cause)
 
 
+def malformed(line: int | None, subject: str, message: str, severity: str = WARNING, step: str = "") -> Finding:
+    """A flaw that a parser read past, in a file that it does not know. Ids hash `message`, so that is stored data."""
+    return Finding("", line, subject, message, severity=severity, step=step)
+
+
 class Action(NamedTuple):
     """One thing that --apply-safe adds or holds back."""
 
@@ -330,6 +316,12 @@ class Action(NamedTuple):
     status: str  # "planned", "applied" or "held".
     reason: str
     line: str = ""
+
+
+if TYPE_CHECKING:
+    Documents = dict[str, Document]  # By their paths from the store's folder.
+    Fix = Union[Replace, Relink, Retire, AddLine, MakeRoom]
+    Outcome = Iterable[Union[Finding, Unchecked]]  # What a rule yields.
 
 
 class Place(NamedTuple):
@@ -346,7 +338,12 @@ class Place(NamedTuple):
 
     @property
     def path(self) -> str:
-        return "-" if self.file == "-" else os.path.join(self.folder, self.file) if self.file else self.folder
+        if self.file == "-":
+            return self.file
+        return self.at(self.file) if self.file else self.folder
+
+    def at(self, file: str) -> str:
+        return os.path.join(self.folder, file)
 
 
 class Settings(NamedTuple):
@@ -382,15 +379,6 @@ def pattern(source: AnyStr) -> re.Pattern[AnyStr]:
     return cast("re.Pattern[AnyStr]", LazyPattern(source))
 
 
-def cues(spaced: str, unspaced: str = "") -> str:
-    """A pattern for any cue in two lists: whole words (`_` for a space), and cues in scripts that need no gaps."""
-    words = "|".join(spaced.split()).replace("_", "[ -]")
-    source = rf"(?<![A-Za-zÀ-ÿ0-9_])(?i:{words})(?![A-Za-zÀ-ÿ0-9_])"
-    if unspaced:
-        source += rf"|(?![ -z])(?:{'|'.join(unspaced.split())})"
-    return f"(?:{source})"
-
-
 def word_set(words: str) -> frozenset[str]:
     return frozenset(words.split())
 
@@ -406,19 +394,9 @@ def grouped(items: Iterable[T], key: Callable[[T], Any]) -> dict[Any, list[T]]:
     return dict(groups)
 
 
-def connected(pairs: list[T], ends: Callable[[T], tuple[str, str]]) -> list[list[T]]:
-    """Group the pairs that share an end, directly or through others."""
-    leaders: dict[str, str] = {}
-
-    def leader(key: str) -> str:
-        while leaders.setdefault(key, key) != key:
-            leaders[key] = leaders[leaders[key]]  # So that the way is shorter next time.
-            key = leaders[key]
-        return key
-
-    for one, other in map(ends, pairs):
-        leaders[leader(one)] = leader(other)
-    return list(grouped(pairs, lambda pair: leader(ends(pair)[0])).values())
+def distinct(items: Iterable[T], key: Callable[[T], Any]) -> list[T]:
+    """The first item with each key."""
+    return [same[0] for same in grouped(items, key).values()]
 
 
 # --- Encodings --------------------------------------------------------------------------------------------------------
@@ -536,13 +514,11 @@ class Markdown:
         self.text = text
 
     @cached_property
-    def packed(self) -> array[int]:
-        """What `find_hidden` yields. As tuples it would take more memory than the text."""
-        return array("i", chain.from_iterable(find_hidden(self.text)))
+    def all_hidden(self) -> list[tuple[int, int, int]]:
+        return list(find_hidden(self.text))
 
     def hidden(self, *kinds: int) -> list[tuple[int, int, int]]:
-        numbers = iter(self.packed)
-        return [(kind, start, end) for kind, start, end in zip(numbers, numbers, numbers) if kind in kinds]
+        return [part for part in self.all_hidden if part[0] in kinds]
 
     def without(self, *kinds: int) -> str:
         parts, done = [], 0
@@ -588,18 +564,14 @@ class Markdown:
             return {}
         return {match[1].lower(): match for match in DEFINITION.finditer(self.prose)}
 
-    def references(self, start: int = 0, end: int = sys.maxsize) -> Iterator[tuple[re.Match[str], re.Match[str]]]:
-        """Each `[text][label]` in a part of the text, with its definition."""
-        if self.definitions:
-            for use in REFERENCE_LINK.finditer(self.prose, start, end):
-                if definition := self.definitions.get((use[2] or use[1]).lower()):
-                    yield use, definition
-
     @cached_property
     def links(self) -> list[Link]:
         """The links to local files and to notes, in order."""
-        inline = [(match, match) for match in INLINE_LINK.finditer(self.prose)]
-        found = [parse_link(self.text, use, definition) for use, definition in chain(inline, self.references())]
+        found = [parse_link(self.text, use, use) for use in INLINE_LINK.finditer(self.prose)]
+        if self.definitions:
+            for use in REFERENCE_LINK.finditer(self.prose):
+                if definition := self.definitions.get((use[2] or use[1]).lower()):
+                    found.append(parse_link(self.text, use, definition))
         found = [x for x in found if x.target and (not NOT_LOCAL.match(x.target) or FROM_ROOT.match(x.target))]
         for match in WIKI_LINK.finditer(self.prose):
             found.append(Link("wiki", match[1].rstrip(), match[2] or match[1], *match.span(), match.start(1)))
@@ -613,10 +585,8 @@ class Markdown:
         if not ends:
             return []
         text, found = self.without(COMMENT, BLOCK), []
-        for form in (INLINE_LINK, WIKI_LINK):
+        for form in (INLINE_LINK, WIKI_LINK, DEFINITION):
             text = form.sub(lambda match: " " * len(match[0]), text)
-        if self.definitions:
-            text = DEFINITION.sub(lambda match: " " * len(match[0]), text)
         for word in dict.fromkeys(word_around(text, end) for end in sorted(ends)):
             for match in FILENAME.finditer(text, *word):
                 start, end = match.span()
@@ -689,20 +659,16 @@ def link_target(origin: str, file: str) -> str:
 
 LINE = pattern(
     r"(?m)^(?P<indent>[ \t]*)(?=(?P<divider>(?:---+|===+|\*\*\*+|___+)[ \t]*$)|(?P<row>\|)"
-    r"|(?P<item>(?:[-*+•]|\d{1,9}[.)])[ \t\xa0])|(?P<definition>\[[^\[\]\n^]{1,99}\]:[ \t]*\S)|)(?P<words>\S[^\n]*)\n?"
+    r"|(?P<item>(?:[-*+•]|\d{1,9}[.)])[ \t\xa0])|)(?P<words>\S[^\n]*)\n?"
 )
 BOLD_LINE = pattern(r"\W{0,4}(?:\*\*[^*]+\*\*|__[^_]+__)\W{0,3}")
-CAPTION = pattern(r"[^\n\0.!?。\[]{1,60}\n\n? {0,3}(?:[-*+•]|\d{1,9}[.)])[ \t]")  # A few words above a list.
-LEAD_IN = pattern(r"[^\n\0]{1,100}\n\n? {0,3}(?:(?:[-*+•]|\d{1,9}[.)])[ \t]|\0)")  # A sentence above a list or code.
-FOOTNOTE = pattern(r"(?m)^ {0,3}\[\^([^\[\]\n]{1,99})\]:")
-GOVERNING = ("title", "heading", "label", "header", "item")
+GOVERNING = ("heading", "label", "header", "item")
 TABLE_RULE = pattern(r"\|[ :|-]+$")
 SENTENCE_END = pattern(r"[.!?。:：][*_)\"” ]*\n\Z")
 BARE_ENTRY = pattern(r"[^\w\n]{0,6}(?:\[|@|[\w./-]+\.md\b)")
-FORBIDS = pattern(r"(?i)\b(?:never|not?|don.t|avoid|nie|nicht|jamais|nunca|não)\b|不|禁|금지")
 MERGED = pattern(r"(?:Superseded text, m|M)erged from (.*)")
 CONFLICT_MARKERS = pattern(r"(?m)^(?:<{7}|>{7})(?: |$)")
-# Headings rank by their level. Then come labels, lead-ins and table headers, and items by their indent.
+# Headings rank by their level. Then come labels, paragraphs and table headers, and items by their indent.
 LABEL_RANK, LEAD_RANK, ITEM_RANK = 7, 8, 9
 
 
@@ -712,11 +678,6 @@ class Outline:
     def __init__(self, markdown: Markdown) -> None:
         self.blocks: list[Block] = []
         self.levels = {heading.start: heading.level for heading in markdown.headings}
-        # A title names a text, and says nothing of the lines below it. Nor does the heading of a merge.
-        tops = [heading for heading in markdown.headings if heading.level == 1]
-        self.titles = {heading.start for heading in markdown.headings if MERGED.match(heading.title)}
-        if len(tops) == 1 and not FORBIDS.match(tops[0].title):
-            self.titles.add(tops[0].start)
         solid = [Edit(start, end, HIDDEN * (end - start)) for _, start, end in markdown.hidden(BLOCK, COMMENT)]
         self.text = Document(markdown.text).edited(solid).text if solid else markdown.text
         for line in LINE.finditer(self.text):
@@ -730,21 +691,19 @@ class Outline:
 
     def classify(self, line: re.Match[str]) -> tuple[str, int]:
         """The kind and the rank of a block that starts with this line."""
-        start, words = line.start(), line["words"]
-        if start in self.levels:
-            return "title" if start in self.titles else "heading", self.levels[start]
-        if kind := next(filter(line.group, ("item", "row", "divider", "definition")), None):
-            return kind, LABEL_RANK if kind == "divider" else ITEM_RANK + len(line["indent"])
+        words = line["words"]
+        if line.start() in self.levels:
+            return "heading", self.levels[line.start()]
+        if line["divider"]:
+            return "divider", LABEL_RANK
+        if kind := next(filter(line.group, ("item", "row")), None):
+            return kind, ITEM_RANK + len(line["indent"])
         if words.rstrip("*_ ").endswith((":", "：")) or BOLD_LINE.fullmatch(words):
             return "label", LABEL_RANK
-        follows_list = self.blocks and self.blocks[-1].kind in ("item", "row")
         if words.startswith(HIDDEN):
             return "text", ITEM_RANK
-        return "text", LABEL_RANK if follows_list or self.is_caption(line.start("words")) else LEAD_RANK
-
-    def is_caption(self, start: int) -> bool:
-        """Whether a text that is no label may yet take the place of one."""
-        return self.text.startswith("**", start) or bool(CAPTION.match(self.text, start))
+        follows_list = self.blocks and self.blocks[-1].kind in ("item", "row")
+        return "text", LABEL_RANK if follows_list or words.startswith("**") else LEAD_RANK
 
     def continued_as(self, line: re.Match[str], kind: str) -> str:
         """The kind of the last block with this line in it; empty if the line starts a block."""
@@ -765,16 +724,16 @@ class Outline:
         return "" if is_list or SENTENCE_END.search(self.text, max(0, last.end - LONGEST_MARK), last.end) else kind
 
     def add(self, start: int, end: int, kind: str, rank: int) -> None:
-        parents: tuple[Block, ...] = ()
+        """A paragraph governs only a list that it leads into."""
+        parents: list[Block] = []
         if self.blocks:
             last = self.blocks[-1]
-            is_led = last.kind == "text" and (kind == "item" or self.text.startswith(HIDDEN, start))
-            introduces = is_led and (self.is_caption(last.start) or LEAD_IN.match(self.text, last.start))
-            governs = last.rank < rank and (introduces or last.kind in GOVERNING) and len(last.parents) < MAX_DEPTH
-            parents = (*last.parents, last) if governs else last.parents
+            parents += last.parents
+            if (kind == "item" or last.kind in GOVERNING) and last.kind != "divider" and len(parents) < MAX_DEPTH:
+                parents.append(last)
         while parents and (parents[-1].rank >= rank or (parents[-1].kind == "header" and kind != "row")):
-            parents = parents[:-1]
-        self.blocks.append(Block(start, end, kind, rank, parents))
+            parents.pop()
+        self.blocks.append(Block(start, end, kind, rank, tuple(parents)))
 
 
 # --- The index --------------------------------------------------------------------------------------------------------
@@ -783,9 +742,7 @@ SEPARATORS = " \t·•|;,/、；"
 DECORATION = SEPARATORS + ":：—–-→"
 ITEM_LEAD = pattern(r"\W*(?:\d+[.)] |[xX]\] )?\W*(?:\w[^:：|]{0,60}(?:[:：|—→]|\*\*| - )\W*)?")
 NEXT_LEAD = pattern(r"(?:\s[·•|/]|[·•;、；]|\A\W*,)[\s*_]*\Z")
-PREDICATE = pattern(r"[*_]* (?:is|are|was|gets) ")  # The name before it is the subject of a sentence.
 LONGEST_LEAD = 100  # More characters than these before a link make a sentence, not a label.
-UNWRAPPED = pattern(r"\n(?![ \t]+[^\s*+\[-])")  # A line break that does not continue an item.
 
 
 def parse_entries(markdown: Markdown) -> list[Entry]:
@@ -802,8 +759,6 @@ def split_item(text: str, links: list[Link], item: Block) -> Iterator[Entry]:
         listed = bool(ITEM.match(lead)) and not any(map(str.isalpha, lead))
     else:
         listed = len(lead) < LONGEST_LEAD and bool(ITEM_LEAD.fullmatch(lead))
-    if first.kind != "link" and PREDICATE.match(text, first.end):
-        listed = False
     heads = [listed]
     for previous, link in zip(links, links[1:]):
         gap = text[previous.end : link.start][-LONGEST_LEAD:]
@@ -813,13 +768,6 @@ def split_item(text: str, links: list[Link], item: Block) -> Iterator[Entry]:
         stop = next(stops, end) if head else link.end
         hook = " ".join(text[link.end : stop].split()).lstrip("*_").lstrip(DECORATION).rstrip(SEPARATORS)
         yield Entry(link.start, stop, link, head, len(links) == 1, hook, item)
-
-
-def line_of_its_own(text: str, entry: Entry) -> str:
-    """An entry as one line that can stand anywhere in an index."""
-    if entry.alone and entry.item.kind == "item":
-        return " ".join(text[entry.item.start : entry.item.end].split())
-    return f"- {text[entry.link.start : entry.link.end]} — {entry.hook}".removesuffix(" — ")
 
 
 class Load(NamedTuple):
@@ -833,6 +781,10 @@ class Load(NamedTuple):
     @property
     def fullness(self) -> float:
         return max(self.lines / LOADED_LINES, self.units / LOADED_UNITS)
+
+    @property
+    def size(self) -> str:
+        return f"{self.lines:,} of {LOADED_LINES} lines and {self.units:,} of {LOADED_UNITS:,} characters"
 
 
 def utf16_length(text: str) -> int:
@@ -890,7 +842,7 @@ class Field(NamedTuple):
 class Frontmatter(NamedTuple):
     meta: dict[str, str]  # Keys from every level, in lower case, with `_` for `-`.
     fields: dict[str, Field]
-    flaws: list[Flaw]
+    flaws: list[Finding]
     end: int = 0
 
 
@@ -955,9 +907,9 @@ def parse_frontmatter(text: str) -> Frontmatter:
     for field in fields:
         add_field(front, field)
     if not closer:
-        return front._replace(flaws=[Flaw(opening_line, "---", "The frontmatter has no closing `---`.")])
+        return front._replace(flaws=[malformed(opening_line, "---", "The frontmatter has no closing `---`.")])
     if not fields or (front.meta.get("name") == "" and not front.meta.get("description")):
-        front.flaws.append(Flaw(opening_line, "---", "The frontmatter is blank, so recall has nothing to go by."))
+        front.flaws.append(malformed(opening_line, "---", "The frontmatter is blank, so recall has nothing to go by."))
     return front
 
 
@@ -965,7 +917,7 @@ def add_field(front: Frontmatter, field: Field) -> None:
     key, raw = field.key, " ".join(field.lines).strip()
     if not key:
         if not any(flaw.subject == "---" for flaw in front.flaws):
-            front.flaws.append(Flaw(field.line, "---", "YAML would reject this line of the frontmatter."))
+            front.flaws.append(malformed(field.line, "---", "YAML would reject this line of the frontmatter."))
         return
     value, fault = parse_value(raw)
     if raw.startswith("- ") and key != "description":
@@ -973,7 +925,7 @@ def add_field(front: Frontmatter, field: Field) -> None:
     if fault == CUT_VALUE and key not in PROSE_KEYS:
         value, fault = value.partition(" #")[0], ""
     if fault:
-        front.flaws.append(Flaw(field.line, key, f"The value of `{key}` {fault}."))
+        front.flaws.append(malformed(field.line, key, f"The value of `{key}` {fault}."))
     if not front.meta.get(key):
         front.meta[key], front.fields[key] = value.strip(), field
 
@@ -1079,7 +1031,6 @@ CUES = {
         déplacé déplacée remplacé remplacée n'existe_plus eliminado eliminada eliminados borrado borrada renombrado
         movido movida ya_no removido removida removidos renomeado não_existe 删 刪 移除 废弃 廢棄 改名 重命名 已迁移
         迁移到 迁移至 不存在 没有了 取代 削除 廃止 삭제 제거 폐기 대체 통합됨 이전됨 이동됨 통합했 이전했 이동했""",
-    "former": "old legacy before from was alt vorher ancien avant antes antiguo antigo 旧 原 以前 이전 기존",
     "denied": """no not never without create recreate restore delete remove replaces e.g. such_as like planned was old
         legacy instead_of kein keine nicht alte alten statt ancien ancienne sans antiguo antigua antigo antiga sin sem
         não 旧 旧的 例如 기존""",
@@ -1100,9 +1051,6 @@ CUES = {
     "pointer": """see in read under at details notes more siehe voir dans ver en em 见 見 参照 참고 →""",
     "standing": "always standing must first current now open immer aktuell toujours siempre sempre всегда 当前 必ず",
     "pinned": "pinned critical urgent important wichtig kritisch importante 重要 必读 중요 필수 ⭐ ★ 📌 ⚠ 🚨 🔴 ❗ ⛔",
-    "given up": "rejected abandoned archived outdated verworfen veraltet rejeté rejetées descartado 放弃 却下 기각",
-    "in use": "active enabled",
-    "out of use": "inactive disabled deprecated retired",
     "as of": """as_of as_at stand projektstand zwischenstand sachstand datenstand au à_jour à_jour_depuis en_date
         a_fecha a_día al_día 截至 截止 기준일""",
     "state": """status state progress currently current so_far snapshot in_production last_updated last_verified
@@ -1142,18 +1090,13 @@ def spaced(words: list[str]) -> str:
 
 
 @cache
-def cues_for(*meanings: str) -> list[str]:
-    return [spaced(cue_words(cue)) for meaning in meanings for cue in CUES[meaning].split()]
-
-
-@cache
 def cues_by_first_word(*meanings: str) -> dict[str, list[str]]:
-    return grouped(cues_for(*meanings), lambda cue: cue.split()[0])
+    return grouped(meanings_by_cue(*meanings), lambda cue: cue.split()[0])
 
 
 @cache
 def meanings_by_cue(*meanings: str) -> dict[str, str]:
-    return {cue: meaning for meaning in meanings for cue in cues_for(meaning)}
+    return {spaced(cue_words(cue)): meaning for meaning in meanings for cue in CUES[meaning].split()}
 
 
 def times_said(text: str, *meanings: str) -> int:
@@ -1387,12 +1330,16 @@ def mask_secrets(text: str) -> str:
     return text
 
 
+def secret_values(texts: Iterable[str]) -> list[str]:
+    return [text[start:end] for text in texts for _, start, end in find_secrets(text)]
+
+
 class Mask:
     """Stars out known secrets wherever they stand, in any letter case, whole or in part."""
 
-    def __init__(self, secrets: Iterable[str]) -> None:
-        self.pieces = set()
-        for word in chain.from_iterable(secret.split() for secret in secrets):
+    def __init__(self, secrets: list[str]) -> None:
+        self.secrets, self.pieces = secrets, set()
+        for word in " ".join(secrets).split():
             pieces = {word[start : start + PIECE] for start in range(len(word) - PIECE + 1)}
             # A piece that is a plain word would be starred out of sentences.
             self.pieces |= {piece.lower() for piece in pieces if not (piece.isalpha() and piece[1:].islower())}
@@ -1465,19 +1412,10 @@ SWITCHES = singulars("""
     monthly monday tuesday wednesday thursday friday saturday sunday two three four five six seven eight nine ten
     stündlich täglich wöchentlich monatlich
 """)
-SECONDS = {
-    unit: seconds
-    for units, seconds in (
-        ("ms", 0.001),
-        ("s sec secs second seconds", 1),
-        ("m min mins minute minutes", 60),
-        ("h hour hours", 3600),
-        ("d day days", 86400),
-        ("week weeks", 604800),
-    )
-    for unit in units.split()
-}
-UNITS = word_set("month months k b kb mb gb tb kib mib gib tib bytes px rps qps x").union(SECONDS)
+UNITS = word_set("""
+    ms s sec secs second seconds m min mins minute minutes h hour hours d day days week weeks month months
+    k b kb mb gb tb kib mib gib tib bytes px rps qps x
+""")
 NOT_FRAME = STOP_WORDS | NEGATIONS | SWITCHES | singulars(" ".join(UNITS) + " instead rather")
 
 UNSPACED = pattern("[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af]+")
@@ -1488,7 +1426,7 @@ UNSPACED_NEGATION = pattern(
 MOOD = pattern("必须|必須|务必|一定要|总是|始终|必ず|^반드시$|^항상$|(?<=.)(?:하지|한다|합니다|하세요|지)$")
 NOT_ASCII = pattern(rb"([\x80-\xff][\x80-\xff]*)")  # With `+`, the search for the first byte is much slower.
 SOFT_BREAK = pattern(r"\n(?=[a-z]| {1,4}[a-z])")
-WORD_BYTES = bytes(byte if byte > 127 or chr(byte).isalnum() or byte in b"_\n" else 32 for byte in range(256)).lower()
+WORD_BYTES = bytes(byte if byte > 127 or chr(byte).isalnum() or byte in b"_" else 32 for byte in range(256))
 
 
 def character_pairs(match: re.Match[str]) -> str:
@@ -1509,157 +1447,37 @@ def spell_out(run: bytes) -> bytes:
 
 
 def wording(text: str) -> str:
-    """The words of a text in lower case and without a final "s", with spaces between them and the line breaks kept."""
+    """The words of a text in lower case and without a final "s", with spaces between them."""
     data = text.replace("’", "'").encode(errors="replace").lower().replace(b"n't", b" not")
     parts = NOT_ASCII.split(b" " + data + b" ")
     parts[1::2] = map(spell_out, parts[1::2])
-    return b"".join(parts).translate(WORD_BYTES).replace(b"\n", b" \n ").replace(b"s ", b" ").decode()
+    return b"".join(parts).translate(WORD_BYTES).replace(b"s ", b" ").decode()
 
 
 def content_words(text: str) -> frozenset[str]:
     return frozenset(wording(text).split()) - STOP_WORDS
 
 
-def telling_words(text: str) -> list[str]:
-    """What a text is about: its words without the negations, the switches, the units and the small words."""
-    return list(filterfalse(NOT_FRAME.__contains__, wording(text).split()))
-
-
-def sentence_lines(text: str) -> str:
-    """The same text at the same offsets, with one sentence a line."""
-    return SOFT_BREAK.sub(" ", text).replace(". ", ".\n").replace("。", "\n")
-
-
 # --- Statements -------------------------------------------------------------------------------------------------------
 
-# Only a match with a `number` is an amount. The digits of a date, of "step 2" and of `web-1` name something.
-NUMBER = pattern(
-    r"(?ai)\b(?:step|phase|stage|part|round|sprint|rule|note|item|issue|task|pr|no|number) \d+|\d{4}[-/.]\d[\d/.-]*"
-    r"|(?<![\w.#§-])v?(?P<number>\d{1,20}(?:[.,:/-]\d{1,9}){0,5})"
-    rf"(?: ?(?P<unit>{'|'.join(sorted(UNITS))})\b)?"
-)
-REMINDER = pattern(
-    r"(?i)\b(?:(?:don['’]t|do not|never) (?:forget|hesitate)|vergiss nicht|n['’]oubliez? pas|no olvides|não esqueça)\b"
-)
-SUBJUNCTIVE = pattern(r"(?i)(?:no|nunca|não|jamás) ")  # After these the verb changes: "usa", but "no uses".
-CLAUSE_BREAK = pattern(r"[,;] | and ")
-CONTRAST = pattern(r"(?i), not |\b(?:instead of|rather than|over|before|after) ")
-# The one token that a sentence chooses: what is to be used, what something is, or the named place where it is.
-SETTING = pattern(
-    r"(?i)\b(?:uses?|using|prefers?|via) \S+|\b(?:is|are) (?:`\S+|\S+(?<!ed|ly)(?<!ing)$)"
-    r"|\b(?:in|on|to|with) (?:`|[a-z-]+-\d)\S*"
-)
-REASON = pattern(r",? (?:because|weil|parce que|porque) | [—–] (?!only |except |unless |but |if |when |for |[io]n )")
-SUBJECT_BEFORE_REASON = 3  # Fewer words before a dash are a label.
-LIST_LENGTH = 30  # The most sentences between an item and the heading that governs it.
-NEARLY_SAME_FRAME = 0.75  # The share of their words that two sentences need for one to deny the other.
+
+SENTENCE = pattern(r"(?m)^(?![#|]).*\w.*")
 
 
 class Statement(NamedTuple):
     """A sentence, taken apart into what it is about and what it says of that."""
 
+    offset: int
+    text: str
     frame: frozenset[str]
     values: frozenset[str]
     negated: bool
-    rejected: frozenset[str]  # What it puts second: "npm" in "Use pnpm, not npm".
 
-
-class Sentence(NamedTuple):
-    offset: int
-    text: str
-    says: Statement
-
-
-def amount(match: re.Match[str]) -> str:
-    """One spelling for equal amounts, such as "60 s" and "1 minute"."""
-    number, unit = match["number"].replace(",", ""), (match["unit"] or "").lower()
-    if unit in SECONDS and number.replace(".", "", 1).isdigit():
-        return f"{float(number) * SECONDS[unit]:g} s"
-    return number + unit.removesuffix("s")
-
-
-@lru_cache(maxsize=1024)
-def parse_statement(sentence: str, forbidden: bool = False) -> Statement:
-    sentence = REMINDER.sub("", sentence)
-    values, rest = set(), sentence
-    numbers = [match for match in NUMBER.finditer(sentence) if match["number"]]
-    for match in reversed(numbers):
-        rest = rest[: match.start()] + rest[match.end() :]
-        subject = []
-        if len(numbers) > 1:  # Then each goes with the first word of its clause.
-            subject = telling_words(CLAUSE_BREAK.split(sentence[: match.start()])[-1])[:1]
-        values.add(" ".join([*subject, amount(match)]))
-    claim, *second = CONTRAST.split(rest, maxsplit=1)
-    rejected = frozenset(chain.from_iterable(map(telling_words, second)))
-    words = content_words(rest)
-    negations = NEGATIONS & (content_words(claim) if second else words)
-    # Two negations count as none. The Portuguese "no" means "in the", and then stands in both sentences.
-    return Statement(words - NOT_FRAME, words & SWITCHES | values, forbidden or len(negations) == 1, rejected)
-
-
-class Sentences:
-    """The sentences of a text. Each is taken apart only when it is asked for, as most never are."""
-
-    def __init__(self, text: str) -> None:
-        self.lines = sentence_lines(text).split("\n")
-        self.lengths = [0, *accumulate(map(len, self.lines))]
-
-    def is_forbidden(self, nth: int) -> bool:
-        """Whether an item stands under a heading that is a bare negation, such as "Never do this"."""
-        for line in reversed(self.lines[max(0, nth - LIST_LENGTH) : nth]):
-            if line.startswith("#") or (line.rstrip("*").endswith(":") and not ITEM.match(line)):
-                heading = parse_statement(line[:CONTEXT])
-                return heading.negated and len(heading.frame) < 2
-        return False
-
-    def at(self, nth: int) -> Sentence:
-        line = self.lines[nth][: 4 * CONTEXT]
-        item = ITEM.match(line)
-        text = line[item.end() if item else 0 :].strip()
-        return Sentence(self.lengths[nth] + nth, text, parse_statement(text, bool(item) and self.is_forbidden(nth)))
-
-    def __iter__(self) -> Iterator[Sentence]:
-        for nth, line in enumerate(self.lines):
-            has_words = line.strip("0123456789. ") and not line.startswith(("# ", "##"))  # "1." only numbers an item.
-            if has_words and any((sentence := self.at(nth)).says):
-                yield sentence
-
-
-def without_reason(sentence: Sentence) -> Sentence:
-    """Two opposite rules rarely give the same reason."""
-    if not (reason := REASON.search(sentence.text)):
-        return sentence
-    text = sentence.text[: reason.start()]
-    says = parse_statement(text, sentence.says.negated and not parse_statement(sentence.text).negated)
-    return Sentence(sentence.offset, text, says) if len(says.frame) >= SUBJECT_BEFORE_REASON else sentence
-
-
-def diverge(one: frozenset[str], other: frozenset[str]) -> bool:
-    """Whether each has something that the other lacks."""
-    return not (one <= other or other <= one)
-
-
-def disagreement(one: Sentence, other: Sentence) -> str:
-    """How two sentences on one subject differ: by "order", "negation", "value" or "setting".
-
-    It is empty if they differ in no such way or in two, for then both can be true.
-    """
-    ours, theirs = one.says, other.says
-    if ours.values != theirs.values:
-        alike = ours.frame == theirs.frame and ours.negated == theirs.negated
-        return "value" if alike and len(ours.values) == len(theirs.values) else ""
-    if ours.negated != theirs.negated:
-        first, second = ours.frame, theirs.frame
-        if SUBJUNCTIVE.match(one.text) or SUBJUNCTIVE.match(other.text):
-            first, second = (frozenset(word.rstrip("ae") for word in frame) for frame in (first, second))
-        alike = len(first & second) >= NEARLY_SAME_FRAME * len(first | second)
-        return "negation" if alike and ours.rejected == theirs.rejected else ""
-    if ours.frame == theirs.frame:
-        return "order" if diverge(ours.rejected, theirs.rejected) else ""
-    if ours.negated or len(ours.frame & theirs.frame) < max(2, len(ours.frame) / 2):
-        return ""
-    rests = {frozenset(telling_words(SETTING.sub("", said.text.rstrip("."), count=1))) for said in (one, other)}
-    return "setting" if len(rests) == 1 and diverge(ours.frame, theirs.frame) else ""
+    def denies(self, other: Statement) -> bool:
+        """Two statements with one frame that differ both by a negation and by a value can both be true."""
+        if self.negated != other.negated:
+            return self.values == other.values
+        return not (self.values <= other.values or other.values <= self.values)
 
 
 # --- Facts ------------------------------------------------------------------------------------------------------------
@@ -1711,7 +1529,7 @@ class Memory(NamedTuple):
     keyed: bool = False  # The latest memory with its key replaces the others.
     pinned: bool = False  # It is never merged away or pruned.
     fact: str = ""  # Of a fact written in the index, which has no key of its own: its words.
-    flaws: Sequence[Flaw] = ()
+    flaws: Sequence[Finding] = ()
     cited: Sequence[tuple[str, int]] = ()  # The files that it says it is about, each with its line.
     relations: Sequence[Relation] = ()
     section: str = ""  # Of a typed entry,
@@ -1741,7 +1559,7 @@ class Parsed(NamedTuple):
 
     memories: Sequence[Memory] = ()
     summary: str = ""
-    flaws: Sequence[Flaw] = ()
+    flaws: Sequence[Finding] = ()
     partial: str = ""  # Why it may not be the whole store,
     whole_under: float = math.inf  # unless the limit that was asked for is over this.
 
@@ -1761,9 +1579,9 @@ OPPOSITE = {"supersedes": "superseded-by", "superseded-by": "supersedes"}
 ARCHIVE_FOLDER = pattern(r"(?i)(?:^|/)_?(?:archives?|archived|attic|old|history|retired|deprecated)/")
 TEMPLATE_PATH = pattern(r"(?i)(?:^|/)(?:_?templates?/|_template|_*template_*\.md$)|\.template\.md$")
 RETIRED_STATES = ("superseded", "archived", "deprecated", "obsolete", "retired")
-RETIRED_WORDS = cues(
-    "superseded obsolete deprecated archived retired outdated veraltet überholt obsolète obsolet[oa]",
-    "已废弃 已过时 已归档 已作废 廃止 폐기됨 대체됨",
+RETIRED_WORDS = (
+    r"(?:(?i:superseded|obsolete|deprecated|archived|retired|outdated|veraltet|überholt|obsolète|obsolet[oa])(?![a-z])"
+    "|已废弃|已过时|已归档|已作废|廃止|폐기됨|대체됨)"
 )
 # "Superseded by", "ARCHIVED" and "Deprecated (2026-03-04)" mark the note. "Deprecated: the v1 API" is what it is about.
 RETIRED_BANNER = pattern(
@@ -1806,7 +1624,7 @@ def parse_note(file: str, text: str) -> Memory:
     head += "\n" * (text.count("\n", 0, end) - head.count("\n"))
     if not end:
         message = "It has no frontmatter, so recall has only its filename."
-        flaws = [Flaw(1, file, message, INFO, "Add `name`, `description` and `type`.")]
+        flaws = [malformed(1, file, message, INFO, "Add `name`, `description` and `type`.")]
     prefix = TYPE_PREFIX.match(stem(file) + "_")
     note_type = (meta.get("type") or (prefix[1] if prefix else "other")).lower()
     dates = [parse_date(meta[key]) for key in DATE_KEYS if key in meta]
@@ -1829,9 +1647,7 @@ def parse_note(file: str, text: str) -> Memory:
 
 def why_retired(note: Memory) -> str:
     status = note.meta.get("status", "").lower()
-    if ARCHIVE_FOLDER.search(note.file) or note.meta.get("archived", "").lower() == "true":
-        return "archived"
-    if status.startswith("archived"):
+    if ARCHIVE_FOLDER.search(note.file) or note.meta.get("archived", "").lower() == "true" or status == "archived":
         return "archived"
     opening = [note.description, *note.body[:CONTEXT].split("\n")[:3]]
     is_replaced = any(relation.kind == "superseded-by" for relation in note.relations)
@@ -1845,8 +1661,7 @@ def why_unlisted(note: Memory) -> str:
     name = stem(note.file).lower()
     if name.partition(".")[0] == "readme":
         return "it is a README"
-    has_blanks = name.endswith("template") and re.search(r"\{\{|<[a-z -]+>|YYYY", note.text)
-    if note.type == "template" or TEMPLATE_PATH.search(note.file) or has_blanks:
+    if note.type == "template" or TEMPLATE_PATH.search(note.file):
         return "it is a template"
     if not {"draft", "drafts", "scratch", "tmp"}.isdisjoint(note.file.lower().split("/")):
         return "it is a draft"
@@ -1887,7 +1702,6 @@ def essence(document: Document) -> tuple[str, ...]:
 # --- Guidance or record -----------------------------------------------------------------------------------------------
 
 RECORD = 2  # Text whose signs add up to this tells what happened: two hints, or one plain statement.
-SCOPES = ("note", "section", "line")
 STAMP_SPACING = 500  # A log has a date, a commit or a pull request at least once in this many characters.
 FEW_STAMPS = 3  # Any note may have fewer.
 BRIEF_NOTE = 1000  # In fewer characters, a note that opens with its outcome has room for little else.
@@ -1895,6 +1709,7 @@ OPEN_SPACING = 2000  # A log of finished work may use a word for open work once 
 HINT_SPACING = 500  # and hint at it once in this many.
 
 OPEN_CUES = ("not done", "open items", "future")
+
 NOTHING_OPEN = pattern(
     r"(?i)\b(?:no(?:thing)? (?:remaining|outstanding|pending|open|next|follow)|next\.?js"
     r"|(?:next|open|remaining|todo|follow)[\w -]{0,12}[*:\s]{2,6}(?:none|nothing)\b)"
@@ -1905,7 +1720,6 @@ STAMP = pattern(
     r"[#0-9](?:(?<=2)0\d\d(?:[-/.]\d\d?[-/.]\d| ?[年년])|[./]20\d\d|(?<=#)\d{2,5}\b|[0-9a-f]{3,11}\b(?<=[0-9a-f]{7}))"
 )
 TITLE = pattern(r"(?im)^(?:#|\W{0,9}(?:status|statut|estado|stand|状态|状態|상태)\b).*")
-VERDICT = pattern(r"\A\W*(\w{2,13})[*:(（ ]*(?:[.。]|(?:\w\w )?[\d./]{0,6}20\d\d)")  # As in "Resolved 2026-03-04."
 ARROW = pattern(f"[ *]*(?:→|->)[ *]*{HIDDEN}")
 # Words of removal tell what the code does, and not what became of it, in a condition, a passive or a relative clause.
 BEHAVIOUR = pattern(
@@ -1915,14 +1729,13 @@ BEHAVIOUR = pattern(
 )
 CLAUSE_BOUND = pattern(r"[.;|](?<!\.[a-zA-Z]\.) |[。；]")  # "e.g." ends no clause.
 ORDER = pattern(r"(?m)(?:^[-* ]*|\. )(?:Run|Use|Keep|Check|Avoid|Prefer|Make sure|Put|Call|Ask|Pick up) ")
-LOG_ENTRY = pattern(r"\W*20\d\d-\d\d-\d\d[* ]*(?:[:—–\n]|- )")  # A date alone leads its line or makes its heading.
+LOG_ENTRY = pattern(r"\W*20\d\d-\d\d-\d\d[* ]*(?:[:—–\n]|- |\Z)")  # A date alone leads its line or makes its heading.
 WHY = pattern(r"\W*Why\W*:")
 # A verb in the past tense and its object, as in "We split `a.py`". Without an object it may be "Defined in `a.py`".
 DEED = pattern(
-    r"(?i)(?:\A\W*|: |\b(?P<doer>we|i) )(?:(?!embed )[a-z]{2,}[a-df-z]ed|split|rewrote|wrote|built|made|took|broke)"
+    r"(?i)(?:\A\W*|: |\b(?:we|i) )(?:(?!embed )[a-z]{2,}[a-df-z]ed|split|rewrote|wrote|built|made|took|broke)"
     r" (?:out |up )?(?:the |an? |\0|\Z)"
 )
-GOES_ON_NOW = pattern(r"\s*(?:is|are|must|should|can|when|if|(?!as |across )\w+s) ")  # "Shared `a.py` holds it."
 COMMAND = pattern(r"\[ \]|(?<![a-z,] )\b(?i:always|never|do not|don't)\b")  # A task, or a rule.
 
 
@@ -1930,7 +1743,6 @@ class Passage(NamedTuple):
     """What the signs read of one place in a memory. Code is hidden in all but `line`."""
 
     heading: str  # With the label that leads into the list, if the place is in one.
-    column: str  # The heading of its column, in a table.
     line: str
     before: str  # In its clause, however that is wrapped.
     after: str
@@ -1939,7 +1751,7 @@ class Passage(NamedTuple):
 
 class Sign(NamedTuple):
     name: str
-    scope: str  # The test of a "note" is given the Memory; that of a "section" or a "line", the Passage.
+    scope: str  # The test of a "note" is given the Memory; that of a "place", the Passage.
     test: Callable[[Any], object]
     weight: int
     reason: str
@@ -1947,7 +1759,6 @@ class Sign(NamedTuple):
 
 def opens_with_outcome(note: Memory) -> bool:
     titles = TITLE.findall(note.text, note.body_start, note.body_start + CONTEXT)
-    titles += VERDICT.findall(note.body[:CONTEXT])
     return says(" . ".join([note.description[:CONTEXT], note.meta.get("status", ""), *titles]), "done", "delivered")
 
 
@@ -1961,9 +1772,7 @@ def is_said_to_be_gone(passage: Passage) -> bool:
 
 
 def is_deed(passage: Passage) -> bool:
-    if not (deed := DEED.search(passage.before)):
-        return False
-    return bool(deed["doer"] or STAMP.search(passage.line)) or not GOES_ON_NOW.match(passage.after)
+    return bool(DEED.search(passage.before))
 
 
 def is_in_the_past(passage: Passage) -> bool:
@@ -1971,9 +1780,7 @@ def is_in_the_past(passage: Passage) -> bool:
 
 
 def is_log_entry(passage: Passage) -> bool:
-    """A rule may bear the date on which it was made."""
-    is_dated = LOG_ENTRY.match(passage.line) or LOG_ENTRY.match(passage.heading)
-    return bool(is_dated) and not COMMAND.search(passage.line) and not ORDER.search(passage.line)
+    return bool(LOG_ENTRY.match(passage.line) or LOG_ENTRY.match(passage.heading))
 
 
 SIGNS = (
@@ -1981,18 +1788,17 @@ SIGNS = (
     Sign("outcome", "note", opens_with_outcome, 1, "it opens by saying that work is done"),
     Sign("stamps", "note", is_stamped, 1, "it is dense with dates, commits and pull requests"),
     Sign("reference", "note", lambda n: n.type == "reference", -1, "it is kept for looking things up"),
-    Sign("gone-heading", "section", lambda p: says(p.heading, "gone"), 4, "the heading says that things are gone"),
-    Sign("dated-heading", "section", lambda p: STAMP.search(p.heading), 1, "the heading has a date or a commit"),
-    Sign("done-heading", "section", lambda p: says(p.heading, *OVER_CUES), 2, "the heading tells of what was done"),
-    Sign("old-column", "line", lambda p: says(p.column, "gone", "former"), 3, "its column tells of what was"),
-    Sign("gone", "line", is_said_to_be_gone, 3, "it is said to be gone"),
-    Sign("denied", "line", lambda p: last_meaning(p.before, ["denied"], "article"), 3, "it is old or an example"),
-    Sign("arrow", "line", lambda p: ARROW.match(p.after), 3, "an arrow leads to what replaced it"),
-    Sign("why", "line", lambda p: WHY.match(p.line), 2, "it is the story behind a rule"),
-    Sign("deed", "line", is_deed, 2, "it tells what someone did"),
-    Sign("log", "line", is_log_entry, 2, "it is an entry of a log"),
-    Sign("stamp", "line", lambda p: STAMP.search(p.line), 1, "the line has a date, a commit or a pull request"),
-    Sign("past", "line", is_in_the_past, 1, "the clause is in the past tense"),
+    Sign("gone-heading", "place", lambda p: says(p.heading, "gone"), 4, "the heading says that things are gone"),
+    Sign("dated-heading", "place", lambda p: STAMP.search(p.heading), 1, "the heading has a date or a commit"),
+    Sign("done-heading", "place", lambda p: says(p.heading, *OVER_CUES), 2, "the heading tells of what was done"),
+    Sign("gone", "place", is_said_to_be_gone, 3, "it is said to be gone"),
+    Sign("denied", "place", lambda p: last_meaning(p.before, ["denied"], "article"), 3, "it is old or an example"),
+    Sign("arrow", "place", lambda p: ARROW.match(p.after), 3, "an arrow leads to what replaced it"),
+    Sign("why", "place", lambda p: WHY.match(p.line), 2, "it is the story behind a rule"),
+    Sign("deed", "place", is_deed, 2, "it tells what someone did"),
+    Sign("log", "place", is_log_entry, 2, "it is an entry of a log"),
+    Sign("stamp", "place", lambda p: STAMP.search(p.line), 1, "the line has a date, a commit or a pull request"),
+    Sign("past", "place", is_in_the_past, 1, "the clause is in the past tense"),
 )
 
 
@@ -2001,11 +1807,10 @@ def passage_at(markdown: Markdown, start: int, end: int) -> Passage:
     before = prose[max(block.start, start - CONTEXT) : start].replace("\n", " ")
     after = prose[end : min(block.end, end + CONTEXT)].replace("\n", " ")
     after, sequel, *_ = [*CLAUSE_BOUND.split(after.lstrip(HIDDEN)), ""]
-    above = {parent.kind: prose[parent.start : parent.end][-4 * CONTEXT :] for parent in block.parents}
-    column = "".join(above.get("header", "").split("|")[before.count("|") :][:1])
-    heading = f"{markdown.heading_above(start)}\n{above.get('label', '')[-CONTEXT:]}"
+    labels = (prose[above.start : above.end][-CONTEXT:] for above in block.parents if above.kind == "label")
+    heading = "\n".join([markdown.heading_above(start), *labels])
     line = " ".join(around(markdown.text, start, end))
-    return Passage(heading, column, line, CLAUSE_BOUND.split(before.rstrip(HIDDEN))[-1], after, sequel)
+    return Passage(heading, line, CLAUSE_BOUND.split(before.rstrip(HIDDEN))[-1], after, sequel)
 
 
 @lru_cache(maxsize=MAX_FILES)
@@ -2013,17 +1818,9 @@ def note_signs(note: Memory) -> tuple[Sign, ...]:
     return tuple(sign for sign in SIGNS if sign.scope == "note" and sign.test(note))
 
 
-def signs_at(note: Memory, span: tuple[int, int], scopes: Collection[str] = SCOPES) -> list[Sign]:
-    passage = passage_at(note.markdown, *span)
-    return [sign for sign in SIGNS if sign.scope != "note" and sign.scope in scopes and sign.test(passage)]
-
-
-def record_score(note: Memory, span: tuple[int, int] | None = None, scopes: Collection[str] = SCOPES) -> int:
-    """How much a memory, or the place in it with this start and end, reads as a record: see RECORD."""
-    signs = list(note_signs(note)) if "note" in scopes else []
-    if span:
-        signs += signs_at(note, span, scopes)
-    return sum(sign.weight for sign in signs)
+def record_score(note: Memory, signs: Iterable[Sign] = ()) -> int:
+    """How much a memory, or a place in it that has these signs, reads as a record: see RECORD."""
+    return sum(sign.weight for sign in chain(note_signs(note), signs))
 
 
 def is_record(note: Memory) -> bool:
@@ -2064,28 +1861,28 @@ NOT_A_START = ("](", *"\\~$@:*>}%+")  # What follows these is a link's target, o
 ARGUMENT = pattern(
     r"(?a)(?<![^ `])(?:\.[/\\])?\w[\w.\\-]{0,80}(?:\.[A-Za-z]\w{0,7}|(?:/[\w-]{1,80})+)(?=(?:/\.\.\.)?(?!\S))"
 )
-SPACED_PATH = pattern(r"[\w./-]+/[\w-]+(?: \w[\w/-]*){1,9}\.\w{1,8}")
 COMMAND_LINE = pattern(r"(?!git |rm |mv |touch |mkdir )(?:\./)?[a-z][\w./-]* ")
-OPTIONS = r"(?: (?:-[CFfw]|--(?:filter|prefix|cwd|dir|directory)|workspace) \S+| -(?![CFfw] )\S+| \w+=\S*| \d+){0,9}"
-BUILT_IN = r"(?:add|audit|exec|init|install|link|pack|publish|remove|run|update|upgrade|version)(?![\w:-])"
-# What comes before a script's name. Without `run`, the package manager's own commands come first.
-RUNS_SCRIPT = (
-    rf"(?:p?npm|yarn|bun){OPTIONS} run(?:-script)?{OPTIONS} |npm (?=(?:test|start|stop)\b)"
-    rf"|(?:pnpm|yarn|bun(?! test| build)){OPTIONS} (?!{BUILT_IN}|workspace )|\A(?=[a-z-]+:[a-z][a-z:-]*\Z)"
-)
-# Each gives one name, or several with spaces between them.
+
+
+def statements(text: str, start: int = 0) -> Iterator[Statement]:
+    """The sentences of a text from an offset on, outside headings and tables."""
+    lines = SOFT_BREAK.sub(" ", text).replace(". ", ".\n").replace("。", "\n")
+    for match in SENTENCE.finditer(lines, start):
+        words = content_words(match[0])
+        values = frozenset(word for word in words if word[0].isdigit() or word in SWITCHES)
+        said = match[0].strip("-* ").replace("**", "")
+        yield Statement(match.start(), said, words - NOT_FRAME - values, values, not NEGATIONS.isdisjoint(words))
+
+
+# Each gives the name of a script of `package.json`, or of a slash command.
 RUNNERS = {
-    "script": pattern(rf"(?:{RUNS_SCRIPT})(?!run )([A-Za-z][\w:-]*)(?![\w:*<{{./-])"),
-    "target": pattern(rf"(?:^|[;&$] )make{OPTIONS}((?: [A-Za-z][\w-]*(?![\w=*<{{./-]))+)"),
-    "recipe": pattern(r"(?:^|[;&$] )just ([A-Za-z][\w-]*)(?![\w=*<{./-])"),
+    "script": pattern(r"(?:p?npm|yarn|bun) run ([A-Za-z][\w:-]*)(?![\w:*<{./-])"),
     "command": pattern(r"^/([a-z][a-z0-9:-]*[a-z0-9])(?: |$)"),
 }
-MAY_RUN = pattern(r"(?:npm|yarn|bun|make|just) |\A/|\A[a-z-]+:")  # Few code spans are worth those four searches.
 # `name`, `Owner.name` or `<Name />`, and then perhaps `?`, `<T>`, `(a, b)` or an arity.
 REFERENCE = pattern(r"(?a)[@$<]?([A-Za-z_]\w*(?:(?:[.#]|::|->)\w+)*)(?:[?!]| ?/?>|<[\w, ]+>)?(?:\(.*\)|/\d)?")
 # In a longer span: what is called, what is set at its start, an element, and what follows a file's name.
 NAME_IN_CODE = pattern(r"(?a)(?:\b(?=\w+\()|\A(?=\w+ ?=)|\A<|\.[a-z]{1,4}:)([A-Za-z_]\w*)")
-BLOCK_LINE = pattern(r"\n[ \t]*([^\s#][^\n#]{0,200})")  # Without its comment.
 COMPOUND = pattern(r"[a-z0-9][A-Z]|[A-Za-z0-9]_[A-Za-z0-9]")  # A name of one word is too common to be traced.
 
 
@@ -2099,8 +1896,10 @@ class Mention(NamedTuple):
     end: int
     path: str = ""  # What it means from the project's root, or the end of such a path.
 
-    def score(self) -> int:
-        return record_score(self.memory, (self.start, self.end))
+    def signs(self) -> list[Sign]:
+        """What makes this place read as a record, whatever its memory is as a whole."""
+        passage = passage_at(self.memory.markdown, self.start, self.end)
+        return [sign for sign in SIGNS if sign.scope == "place" and sign.test(passage)]
 
 
 def is_file_name(path: str) -> bool:
@@ -2116,9 +1915,6 @@ def path_mentions(memory: Memory) -> Iterator[Mention]:
             start = text.find(span, start)
             whole.add(start)
             yield Mention(memory, "span", span, start, start + len(span))
-        elif SPACED_PATH.fullmatch(span):
-            start = text.find(span, start)
-            yield Mention(memory, "word", span, start, start + len(span))
         if COMMAND_LINE.match(span):
             for match in ARGUMENT.finditer(text, start, text.find(span, start) + len(span)):
                 yield Mention(memory, "word", match[0], *match.span())
@@ -2134,28 +1930,19 @@ def path_mentions(memory: Memory) -> Iterator[Mention]:
             yield Mention(memory, "word", text[start : match.end()], start, match.end())
 
 
-def command_mentions(memory: Memory, command: str, start: int, end: int) -> Iterator[Mention]:
-    if MAY_RUN.search(command):
-        for kind, runner in RUNNERS.items():
-            for name in " ".join(runner.findall(command)).split():
-                yield Mention(memory, kind, name, start, end)
-
-
 def name_mentions(memory: Memory) -> Iterator[Mention]:
-    """The identifiers in code spans, and the scripts, targets and slash commands there and in code blocks."""
+    """The identifiers, npm scripts and slash commands in code spans."""
     for start, span in memory.markdown.spans():
         end = start + len(span) + 2
         if reference := REFERENCE.fullmatch(span):
             names = [] if is_file_name(span) else re.findall(r"\w+", reference[1])
         else:
             names = NAME_IN_CODE.findall(span)
-            yield from command_mentions(memory, span, start, end)
+            for kind, runner in RUNNERS.items():
+                yield from (Mention(memory, kind, name, start, end) for name in runner.findall(span))
         for name in names:
             if COMPOUND.search(name) or (reference and span.startswith(f"{name}(")):
                 yield Mention(memory, "symbol", name, start, end)
-    for _, start, end in memory.markdown.hidden(BLOCK):
-        for line in BLOCK_LINE.finditer(memory.markdown.text, start, end):
-            yield from command_mentions(memory, line[1], *line.span(1))
 
 
 PLACES_READ = 20  # Of one note's mentions of one thing.
@@ -2164,8 +1951,9 @@ PLACES_READ = 20  # Of one note's mentions of one thing.
 def is_guidance(mentions: Sequence[Mention], head_start: int = 0) -> bool:
     """Whether a memory first presents something as current, and nowhere says plainly that it is not."""
     first, *later = sorted(mentions, key=attrgetter("start"))[:PLACES_READ]
-    signs = (sign for mention in later for sign in signs_at(mention.memory, (mention.start, mention.end)))
-    return head_start + first.score() < RECORD and all(sign.weight <= RECORD - head_start for sign in signs)
+    if head_start + record_score(first.memory, first.signs()) >= RECORD:
+        return False
+    return all(head_start + sign.weight <= RECORD for mention in later for sign in mention.signs())
 
 
 # --- Typed entries ----------------------------------------------------------------------------------------------------
@@ -2294,7 +2082,7 @@ def parse_typed_entry(file: str, section: str, first_line: int, lines: list[str]
     return entry._replace(flaws=list(entry_flaws(entry, numbers)))
 
 
-def entry_flaws(entry: Memory, lines: Mapping[str, int]) -> Iterator[Flaw]:
+def entry_flaws(entry: Memory, lines: Mapping[str, int]) -> Iterator[Finding]:
     required = ["insight", "confidence", "source", "date"]
     if "insight" in entry.meta and entry.body:  # It may start on the next line.
         required.remove("insight")
@@ -2306,13 +2094,13 @@ def entry_flaws(entry: Memory, lines: Mapping[str, int]) -> Iterator[Flaw]:
         yield field_flaw(entry, entry.line, f"{code(entry.key)} is in none of the five sections.")
 
 
-def field_flaw(memory: Memory, line: int | None, message: str) -> Flaw:
-    return Flaw(line, memory.key, message, step="Mend the field.")
+def field_flaw(memory: Memory, line: int | None, message: str) -> Finding:
+    return malformed(line, memory.key, message, step="Mend the field.")
 
 
 def field_flaws(
     memory: Memory, required: Iterable[str], lines: Mapping[str, int], dates: Iterable[str]
-) -> Iterator[Flaw]:
+) -> Iterator[Finding]:
     if missing := [key for key in required if not memory.meta.get(key)]:
         yield field_flaw(memory, memory.line, f"{code(memory.key)} lacks {listing(missing)}.")
     for key in dates:
@@ -2345,10 +2133,10 @@ def parse_cells(file: str, markdown: Markdown) -> Parsed:
     cells = [parse_cell(file, start + 1, lines[start:end]) for start, end in zip(starts, [*starts[1:], len(lines)])]
     flaws = []
     if not cells and re.search(r"(?m)^[^#\s]", markdown.text):
-        flaws.append(Flaw(1, "@", "No line starts a cell with `@`.", step=EXPORT_AGAIN))
+        flaws.append(malformed(1, "@", "No line starts a cell with `@`.", step=EXPORT_AGAIN))
     for key, (first, *others) in grouped(cells, attrgetter("key")).items():
         message = f"The id {code(key)} is already used on line {first.line}."
-        flaws += [Flaw(cell.line, key, message, ERROR, "Give it an id of its own.") for cell in others]
+        flaws += [malformed(cell.line, key, message, ERROR, "Give it an id of its own.") for cell in others]
     states = Counter(cell.meta.get("state", "").lower() for cell in cells)
     summary = ", ".join(f"{states[state]} {state}" for state in ACTIVE_STATES + HISTORY_STATES if states[state])
     return Parsed(cells, summary, flaws)
@@ -2401,7 +2189,7 @@ def parse_cell(file: str, first_line: int, lines: list[str]) -> Memory:
     return cell._replace(flaws=list(cell_flaws(cell, numbers)))
 
 
-def cell_flaws(cell: Memory, lines: Mapping[str, int]) -> Iterator[Flaw]:
+def cell_flaws(cell: Memory, lines: Mapping[str, int]) -> Iterator[Finding]:
     lacking = field_flaws(cell, ("id", "gist", "state", "since", "seen"), lines, ())
     yield from (flaw._replace(severity=ERROR) for flaw in lacking)
     yield from field_flaws(cell, (), lines, ("since", "seen"))
@@ -2418,7 +2206,7 @@ def cell_flaws(cell: Memory, lines: Mapping[str, int]) -> Iterator[Flaw]:
 # --- mem0 -------------------------------------------------------------------------------------------------------------
 
 
-def lower_keys(value: Any) -> dict[str, Any]:
+def lower_keys(value: Any) -> JsonObject:
     """An object with its keys in one spelling: `createdAt` is `created_at`."""
     if not isinstance(value, dict):
         return {}
@@ -2447,7 +2235,7 @@ def parse_listing(file: str, markdown: Markdown) -> Parsed:
     if not isinstance(top["results"], list):
         raise Refusal(f'{file} is not a mem0 listing: it has no "results" list; save the whole reply of the list call')
     parsed = [parse_record(file, nth, lower_keys(record)) for nth, record in enumerate(top["results"], 1)]
-    flaws = [record for record in parsed if isinstance(record, Flaw)]
+    flaws = [record for record in parsed if isinstance(record, Finding)]
     # Pages that overlap repeat a record. Read twice, it would hide a gap and be its own duplicate.
     records = {record.key: record for record in parsed if isinstance(record, Memory)}
     kept = [record for record in records.values() if not record.retired]
@@ -2475,11 +2263,11 @@ def timestamp(value: Any) -> str:
     return str(parse_date(value) or "") if isinstance(value, str) else ""
 
 
-def parse_record(file: str, nth: int, fields: dict[str, Any]) -> Memory | Flaw:
+def parse_record(file: str, nth: int, fields: JsonObject) -> Memory | Finding:
     key, text = fields.get("id"), fields.get("memory")
     if not isinstance(key, (str, int)) or key == "" or not isinstance(text, str):
         message = f"Record {nth} lacks an `id` or a `memory` text, and was not analysed."
-        return Flaw(None, f"record {nth}", message, step=EXPORT_AGAIN)
+        return malformed(None, f"record {nth}", message, step=EXPORT_AGAIN)
     extra = lower_keys(fields.get("metadata"))
     meta = {name: value.strip() for name, value in {**extra, **fields}.items() if isinstance(value, str)}
     moment = timestamp(fields.get("updated_at")) or timestamp(fields.get("created_at"))
@@ -2627,7 +2415,7 @@ def read_document(path: str, limit: int = MAX_FILE_BYTES) -> Document:
     return document
 
 
-def read_json(path: str) -> dict[str, Any]:
+def read_json(path: str) -> JsonObject:
     """The object in a JSON file; empty if there is no such file."""
     if not os.path.lexists(path):
         return {}
@@ -2655,8 +2443,13 @@ def inside(path: str, folder: str | None) -> bool:
 
 
 def relative(path: str, folder: str) -> str:
-    """The path from a folder that holds it, with `/`, as a prefix: empty or ending in `/`."""
-    return "" if path == folder else os.path.relpath(path, folder).replace(os.sep, "/") + "/"
+    """The path from a folder that holds it, with `/`."""
+    return "" if path == folder else os.path.relpath(path, folder).replace(os.sep, "/")
+
+
+def prefix_of(path: str, folder: str) -> str:
+    """What the paths of a folder's files start with, as seen from a folder that holds it."""
+    return posixpath.join(relative(path, folder), "")
 
 
 def numbered(path: str) -> Iterator[str]:
@@ -2677,7 +2470,7 @@ def walk(folder: str, skip: Callable[[str], bool]) -> Iterator[tuple[str, str]]:
     """Yield each file and symlink by its relative path; and each folder that cannot be entered, with the reason."""
     errors: list[OSError] = []
     for parent, folders, files in os.walk(folder, onerror=errors.append):
-        prefix = relative(parent, folder)
+        prefix = prefix_of(parent, folder)
         if prefix.count("/") > MAX_DEPTH:
             errors.append(OSError(0, f"nested over {MAX_DEPTH} folders deep", parent))
             folders.clear()
@@ -2688,7 +2481,7 @@ def walk(folder: str, skip: Callable[[str], bool]) -> Iterator[tuple[str, str]]:
     for error in errors:
         if error.filename == folder:
             raise error
-        yield relative(error.filename, folder)[:-1], f"is a folder that cannot be read ({error.strerror})"
+        yield relative(error.filename, folder), f"is a folder that cannot be read ({error.strerror})"
 
 
 def is_note_path(file: str) -> bool:
@@ -2715,7 +2508,7 @@ def is_folder_link(path: str) -> bool:
     return os.path.isdir(path) or (is_dead and "." not in os.path.basename(path))
 
 
-def read_folder(place: Place) -> dict[str, Document]:
+def read_folder(place: Place) -> Documents:
     """Every Markdown file of a store. Links to folders are not followed, nor links to files outside the project."""
     shared, flat = is_shared(place.folder), bool(place.file) and not is_dedicated(place.folder)
 
@@ -2727,7 +2520,7 @@ def read_folder(place: Place) -> dict[str, Document]:
         raise Refusal(f"{place.folder} holds over {MAX_FILES:,} files; name the folder of the memory store itself")
     documents = {}
     for file, problem in sorted(found):
-        path = os.path.join(place.folder, file)
+        path = place.at(file)
         if problem:
             documents[file] = Document(problem=problem)
         elif is_note_path(file) or is_folder_link(path):
@@ -2737,7 +2530,7 @@ def read_folder(place: Place) -> dict[str, Document]:
 
 def read_guarded(place: Place, file: str) -> Document:
     """Read what may be a symlink, or lie behind one."""
-    path = os.path.join(place.folder, file)
+    path = place.at(file)
     if is_folder_link(path):
         document = Document(problem=LINKED_FOLDER)
     elif leaves_project(place, file) and file.lower() != INDEX.lower() and os.path.isfile(path):
@@ -2749,7 +2542,7 @@ def read_guarded(place: Place, file: str) -> Document:
 
 
 def leaves_project(place: Place, file: str) -> bool:
-    target = os.path.realpath(os.path.join(place.folder, file))
+    target = os.path.realpath(place.at(file))
     return not inside(target, place.folder) and not inside(target, place.root)
 
 
@@ -2765,20 +2558,20 @@ def read_listing(place: Place) -> Document:
     return document
 
 
-def read_with_links(place: Place) -> dict[str, Document]:
+def read_with_links(place: Place) -> Documents:
     """One Markdown file, what it links, and its neighbours, which a `[[link]]` may mean. See `Store.notes`."""
     documents = {**read_folder(place), place.file: read_document(place.path)}
     documents[place.file].symlink = os.path.islink(place.path)
     pending = [place.file]
     for origin in pending:
         for file in (link_path(origin, link.target) for link in Markdown(documents[origin].text).links):
-            if file not in documents and is_note_path(file) and os.path.isfile(os.path.join(place.folder, file)):
+            if file not in documents and is_note_path(file) and os.path.isfile(place.at(file)):
                 documents[file] = read_guarded(place, file)
                 pending.append(file)
     return documents
 
 
-def read_documents(place: Place) -> dict[str, Document]:
+def read_documents(place: Place) -> Documents:
     if not place.file:
         return read_folder(place)
     if place.file.lower().endswith(".md"):
@@ -2814,11 +2607,11 @@ def import_path(origin: str, link: Link) -> str:
 
 def instruction_name(path: str, root: str | None) -> str:
     if inside(path, config_folder()):
-        return "~/.claude/" + relative(path, config_folder())[:-1]
+        return "~/.claude/" + relative(path, config_folder())
     if inside(path, real("~")) and not inside(path, root):
-        return "~/" + relative(path, real("~"))[:-1]
+        return "~/" + relative(path, real("~"))
     with suppress(ValueError):  # On Windows it may be on another drive.
-        return relative(path, root or os.sep)[:-1]
+        return relative(path, root or os.sep)
     return path
 
 
@@ -2872,9 +2665,12 @@ class Change(NamedTuple):
     day: str
     new_path: str = ""
     likeness: float = 1  # The share of its text that a renamed file kept.
+    gap: str = ""  # Why a rename may have been missed.
 
     def describe(self) -> str:
-        return f"renamed to {code(self.new_path)} {self.when}" if self.new_path else f"deleted {self.when}"
+        if self.new_path:
+            return f"renamed to {code(self.new_path)} {self.when}"
+        return f"{'deleted or renamed' if self.gap else 'deleted'} {self.when}"
 
     def cause(self) -> str:
         """The same for every path that went this way in this commit."""
@@ -2888,30 +2684,32 @@ class Change(NamedTuple):
 UNCOMMITTED_DELETION = Change("", "")
 
 
-def literal(path: str) -> str:
-    """A pathspec in which nothing is a wildcard."""
-    return f":(literal){path}" if path else "."
-
-
 def git_top(path: str) -> str | None:
     markers = (os.path.join(folder, ".git") for folder in parents(path))
     marker = next((m for m in markers if os.path.isfile(m) or os.path.lexists(os.path.join(m, "HEAD"))), None)
     return marker and os.path.dirname(marker)
 
 
+def is_behind_symlink(top: str, path: str) -> bool:
+    return any(os.path.islink(os.path.join(top, above)) for above in parents(path))
+
+
 class Commit(NamedTuple):
-    id: str  # Empty for what is only staged.
+    id: str  # Shortened. It is empty for what is only staged.
     time: float
     day: str
     diff: str  # As git prints it.
     depth: int = 0  # Its place in the history, counted from the newest.
 
-    def __hash__(self) -> int:
-        return hash(self.id)
 
-    @property
-    def short(self) -> str:
-        return self.id[:7]
+class Reply(NamedTuple):
+    """What git printed, or why it failed."""
+
+    data: bytes = b""
+    error: str = ""
+
+    def text(self) -> str:
+        return self.data.decode("utf-8", "surrogateescape")
 
 
 class Git:
@@ -2919,12 +2717,9 @@ class Git:
 
     def __init__(self, top: str) -> None:
         self.top = top
-        self.gaps: list[Unchecked] = []
-        self.error = ""
-        self.is_ignored: dict[str, bool] = {}
 
-    def run(self, *arguments: str, stdin: str = "") -> bytes | None:
-        """The output, or None on failure. Names from a store go in on stdin or after `--`, never as options."""
+    def run(self, *arguments: str, stdin: str = "") -> Reply:
+        """Names from a store go in on stdin or after `--`, never as options."""
         import subprocess
 
         kept = {key: value for key, value in os.environ.items() if key in GIT_KEPT or not key.startswith("GIT_")}
@@ -2933,78 +2728,68 @@ class Git:
             done = subprocess.run(
                 command, input=os.fsencode(stdin), capture_output=True, env={**kept, **GIT_SET}, timeout=GIT_SECONDS
             )
-        except (OSError, subprocess.TimeoutExpired) as error:
-            self.error = "git is not installed" if isinstance(error, OSError) else "git took too long"
-            return None
-        self.error = "git said " + code(done.stderr.decode("utf-8", "replace").partition("\n")[0])
-        return done.stdout if done.returncode in (0, 1) else None  # 1 is "no match".
-
-    def text(self, *arguments: str, stdin: str = "") -> str:
-        output = self.run(*arguments, stdin=stdin)
-        if output is None:
-            self.gaps.append(Unchecked(f"The history could not be read: {self.error}."))
-        return (output or b"").decode("utf-8", "surrogateescape")
+        except OSError:
+            return Reply(error="git is not installed")
+        except subprocess.TimeoutExpired:
+            return Reply(error="git took too long")
+        if done.returncode in (0, 1):  # 1 is "no match".
+            return Reply(done.stdout)
+        return Reply(error="git said " + code(done.stderr.decode("utf-8", "replace").partition("\n")[0]))
 
     @cached_property
-    def state(self) -> str:
-        """One of "whole", "shallow", "empty" and "unreadable"."""
-        answer = self.text("rev-parse", "--is-shallow-repository", "--verify", "--quiet", "HEAD").split()
-        if answer[:1] == ["true"]:
-            self.gaps.append(Unchecked("The clone is shallow, so older deletions and ages are unknown."))
-            return "shallow"
-        if len(answer) == 1:
-            self.gaps.append(Unchecked("The repo has no commit yet, so there is no history."))
-        return ("unreadable", "empty", "whole")[len(answer)]
+    def head(self) -> list[str]:
+        """Whether the clone is shallow, as "true" or "false", and then its last commit if it has one."""
+        return self.run("rev-parse", "--is-shallow-repository", "--verify", "--quiet", "HEAD").text().split()
 
-    def ignored(self, paths: Collection[str]) -> set[str]:
+    def ignored(self, paths: Iterable[str]) -> set[str]:
         """Those of the paths that git ignores. It gives up on a path through a symlink, so none is passed."""
         asked = [
             path
             for path in paths
-            if path not in self.is_ignored and not path.startswith(("../", "/")) and not UNPRINTABLE.search(path)
-            if not any(os.path.islink(os.path.join(self.top, above)) for above in parents(posixpath.dirname(path)))
+            if not path.startswith(("../", "/")) and not UNPRINTABLE.search(path)
+            if not is_behind_symlink(self.top, posixpath.dirname(path))
         ]
-        if asked:
-            stdin = "".join(f"./{path}\0" for path in asked)
-            output = self.run("check-ignore", "--no-index", "-vnz", "--stdin", stdin=stdin) or b""
-            patterns = os.fsdecode(output).split("\0")[2::4]  # Each path gets a file, a line, a pattern and itself.
-            # In a file with CRLF line ends, a blank line is a pattern that matches every folder.
-            for path, matched in zip(asked, patterns):
-                self.is_ignored[path] = bool(matched.strip()) and not matched.startswith("!")
-        return set(filter(self.is_ignored.get, paths))
+        if not asked:
+            return set()
+        reply = self.run("check-ignore", "--no-index", "-vnz", "--stdin", stdin="".join(f"./{x}\0" for x in asked))
+        patterns = reply.text().split("\0")[2::4]  # Each path gets a file, a line, a pattern and itself.
+        # In a file with CRLF line ends, a blank line is a pattern that matches every folder.
+        return {path for path, matched in zip(asked, patterns) if matched.strip() and not matched.startswith("!")}
 
     @cached_property
     def files(self) -> dict[str, bool]:
         """Each path that git sees, and whether a sparse checkout leaves it out."""
-        output = self.text("ls-files", "-z", "-t", "--cached", "--others", "--exclude-standard")
+        output = self.run("ls-files", "-z", "-t", "--cached", "--others", "--exclude-standard").text()
         return {row[2:].rstrip("/"): row.startswith("S") for row in nfc(output).split("\0") if row}
 
+    @cached_property
     def notes_ever(self) -> set[str] | None:
         """Every Markdown file that any commit of any branch has had; None if they cannot all be read."""
-        if self.state == "empty":
+        if self.head == ["false"]:
             return set()
-        fetched = self.run("config", "--get-regexp", r"^remote\..*\.fetch$")
-        if fetched and b"*" not in fetched:  # The clone has only one branch.
+        fetched = self.run("config", "--get-regexp", r"^remote\..*\.fetch$").data
+        if self.head[:1] != ["false"] or (fetched and b"*" not in fetched):  # Or else it has only one branch.
             return None
         every = ("--all", "--reflog", "--full-history", "-m", "--root", f"--max-count={MAX_COMMITS}", "--format=%x01")
-        output = self.run("log", *every, *GIT_DIFF, "--no-renames", "--name-only", "-z", "--", ":(icase)*.md")
-        if output is None or self.state != "whole" or output.count(b"\x01") >= MAX_COMMITS:
+        reply = self.run("log", *every, *GIT_DIFF, "--no-renames", "--name-only", "-z", "--", ":(icase)*.md")
+        if reply.error or reply.data.count(b"\x01") >= MAX_COMMITS:
             return None
-        return {path.strip("\x01\n") for path in nfc(os.fsdecode(output)).split("\0")}
+        return {path.strip("\x01\n") for path in nfc(reply.text()).split("\0")}
 
     def sizes(self, names: Iterable[str]) -> dict[str, int]:
         """The size of each blob that this clone has, by the name that was given for it."""
         asked = [name for name in dict.fromkeys(names) if "\n" not in name]
-        stdin = "".join(f"{name}\n" for name in asked)
-        answers = self.text("cat-file", "--batch-check=%(objectsize)", "--buffer", stdin=stdin) if asked else ""
+        if not asked:
+            return {}
+        answers = self.run("cat-file", "--batch-check=%(objectsize)", "--buffer", stdin="\n".join(asked)).text()
         return {name: int(size) for name, size in zip(asked, answers.split("\n")) if size.isdigit()}
 
     def blobs(self, names: Iterable[str]) -> dict[str, bytes]:
         """The contents of the blobs that this clone has."""
-        stdin = "".join(f"{name}\n" for name in dict.fromkeys(names))
-        output = self.run("cat-file", "--batch", "--buffer", stdin=stdin) if stdin else None
+        stdin = "\n".join(dict.fromkeys(names))
+        output = self.run("cat-file", "--batch", "--buffer", stdin=stdin).data if stdin else b""
         found, start = {}, 0
-        while output and (end := output.find(b"\n", start) + 1):
+        while end := output.find(b"\n", start) + 1:
             name, kind, *size = output[start:end].decode().split()
             start = end
             if kind == "blob":
@@ -3013,16 +2798,11 @@ class Git:
 
     def files_at(self, revision: str, prefix: str) -> dict[str, str]:
         """The blob of each file that a folder held."""
-        answer = self.run("cat-file", "--batch-check", stdin=revision.replace("\n", " ") + "^{commit}\n") or b""
-        if answer.split()[1:2] != [b"commit"]:
+        answer = self.run("cat-file", "--batch-check", stdin=revision.replace("\n", " ") + "^{commit}").text().split()
+        if answer[1:2] != ["commit"]:
             raise Refusal(f"git knows no revision {revision} in {self.top}; give a commit, or `snapshot`")
-        tree = self.text("ls-tree", "-r", "-z", answer.split()[0].decode(), "--", literal(prefix))
+        tree = self.run("ls-tree", "-r", "-z", answer[0], "--", f":(literal){prefix}" if prefix else ".").text()
         return {path[len(prefix) :]: blob for blob, path in re.findall(r"100\d+ blob (\w+)\t([^\0]+)\0", tree)}
-
-    def documents(self, files: Mapping[str, str]) -> dict[str, Document]:
-        """Those of the files whose blobs this clone has."""
-        contents = self.blobs(files.values())
-        return {file: decode(contents[blob]) for file, blob in files.items() if blob in contents}
 
 
 # --- The history ------------------------------------------------------------------------------------------------------
@@ -3042,6 +2822,24 @@ RAW_FORMER = pattern(r":100[0-7]+ (?:[0-7]{6} )+([0-9a-f]+) [^\0]+ [DM]+\0([^\0]
 SUBMODULES_CHANGED = "\0.gitmodules\0"  # What such a diff deletes may have moved to where it cannot be seen.
 
 
+def read_commits(git: Git) -> tuple[list[Commit], str]:
+    """The staged changes and then each commit, newest first; and why they are not the whole history."""
+    if len(git.head) == 1:
+        return [], "The repo has no commit yet, so there is no history."
+    form = ("--format=%x00%x01%H %ct %cd", "--date=short")
+    log = git.run("log", f"--max-count={MAX_COMMITS}", "--root", "-c", *RAW_DIFF, *form, "HEAD", "--")
+    if log.error:
+        return [], f"The history could not be read: {log.error}."
+    commits = [Commit("", math.inf, "", nfc(git.run("diff-index", "--cached", *RAW_DIFF, "HEAD", "--").text()))]
+    for entry in log.text().split("\0\x01")[1:]:
+        header, _, diff = entry.partition("\0")
+        commit, seconds, day = header.split(" ")
+        commits.append(Commit(commit[:7], int(seconds), day, nfc(diff), len(commits)))
+    if "true" in git.head:
+        return commits, "The clone is shallow, so older deletions and ages are unknown."
+    return commits, f"Only the last {MAX_COMMITS:,} commits were read." if len(commits) > MAX_COMMITS else ""
+
+
 class Version(NamedTuple):
     commit: Commit
     blob: str  # What the file held after the commit; after a removal, what it last held.
@@ -3054,20 +2852,12 @@ class History:
         self.git = git
 
     @cached_property
+    def log(self) -> tuple[list[Commit], str]:
+        return read_commits(self.git)
+
+    @property
     def commits(self) -> list[Commit]:
-        """The staged changes, and then each commit, newest first."""
-        if self.git.state not in ("whole", "shallow"):
-            return []
-        commits = [Commit("", math.inf, "", nfc(self.git.text("diff-index", "--cached", *RAW_DIFF, "HEAD", "--")))]
-        form = ("--format=%x00%x01%H %ct %cd", "--date=short")
-        log = self.git.text("log", f"--max-count={MAX_COMMITS}", "--root", "-c", *RAW_DIFF, *form, "HEAD", "--")
-        for entry in log.split("\0\x01")[1:]:
-            header, _, diff = entry.partition("\0")
-            commit, seconds, day = header.split(" ")
-            commits.append(Commit(commit, int(seconds), day, nfc(diff), len(commits)))
-        if len(commits) > MAX_COMMITS:
-            self.git.gaps.append(Unchecked(f"Only the last {MAX_COMMITS:,} commits were read."))
-        return commits
+        return self.log[0]
 
     @cached_property
     def removals(self) -> dict[str, Version]:
@@ -3093,21 +2883,21 @@ class History:
                 touches[match[1]].append(Version(commit, blob))
         return dict(touches)
 
-    def read(self, blobs: Iterable[str]) -> dict[str, bytes]:
-        """The contents of the blobs, in order up to the bound, but for large ones and those that the clone lacks."""
+    @property
+    def gap(self) -> str:
+        return self.log[1]
+
+    def read(self, blobs: Iterable[str]) -> tuple[dict[str, bytes], str]:
+        """The contents of the blobs that are not large, in order up to the bound; and why any other is left out."""
         asked = dict.fromkeys(blobs)
-        sizes = self.git.sizes(asked)
+        sizes, gap = self.git.sizes(asked), ""
         if len(sizes) < len(asked):
-            self.git.gaps.append(Unchecked("The clone lacks some older files, so a rename or a name may go unnoticed."))
-        wanted, room = [], MAX_OLD_BYTES
-        for blob, size in sizes.items():
-            if size <= MAX_SOURCE_BYTES:
-                room -= size
-                if room < 0:
-                    self.git.gaps.append(Unchecked(f"Only {MAX_OLD_BYTES >> 20} MiB of older code was read."))
-                    break
-                wanted.append(blob)
-        return self.git.blobs(wanted)
+            gap = "The clone lacks some older files, so a rename or a name may go unnoticed."
+        small = [blob for blob, size in sizes.items() if size <= MAX_SOURCE_BYTES]
+        fitting = bisect_right(list(accumulate(map(sizes.__getitem__, small))), MAX_OLD_BYTES)
+        if fitting < len(small):
+            gap = f"Only {MAX_OLD_BYTES >> 20} MiB of older code was read."
+        return self.git.blobs(small[:fitting]), gap
 
     def heirs(self, file: str, added: dict[str, str]) -> dict[str, str]:
         """Those that could be a removed file, of the paths and blobs that were added with its removal."""
@@ -3117,25 +2907,6 @@ class History:
         namesakes = {path: blob for path, blob in (unchanged or added).items() if f"/{path}".endswith(f"/{name}")}
         alike = {path: blob for path, blob in added.items() if path.endswith(suffix) or f"/{stem}." in f"/{path}"}
         return namesakes or unchanged or alike
-
-    def renames(self, files: Iterable[str]) -> dict[str, tuple[str, float]]:
-        """The next name of each removed file that has just one, and the share of its text that it kept."""
-        heirs, edited = {}, []
-        for commit, removed in grouped(files, lambda file: self.removals[file].commit).items():
-            added = {path: blob for blob, path in RAW_ADDITION.findall(commit.diff)}
-            for file in removed:
-                heirs[file] = self.heirs(file, added)
-                if heirs[file] and self.removals[file].blob not in heirs[file].values():
-                    edited += [self.removals[file].blob, *heirs[file].values()]
-        lines = {blob: set(data.splitlines()) for blob, data in self.read(edited).items()}
-        renames = {}
-        for file, candidates in heirs.items():
-            shares = {path: shared_text(self.removals[file].blob, blob, lines) for path, blob in candidates.items()}
-            enough = max([RENAME_SHARE, *shares.values()])
-            best = [path for path, share in shares.items() if share >= enough]
-            if len(best) == 1:
-                renames[file] = best[0], enough
-        return renames
 
     def files_of(self, path: str) -> list[str]:
         """The removed file of this name, or else the last files to leave the folder of this name."""
@@ -3148,42 +2919,57 @@ class History:
     def last_removal(self, path: str) -> Commit:
         return self.removals[self.files_of(path)[0]].commit
 
-    def follow(self, files: Iterable[str], exists: Callable[[str], bool]) -> dict[str, Change]:
+    def last_steps(self, files: Iterable[str]) -> dict[str, Change]:
+        """How each removed file went. It was renamed if just one of its heirs has the most of its text, and enough."""
+        heirs, edited = {}, []
+        for depth, removed in grouped(files, lambda file: self.removals[file].commit.depth).items():
+            added = {path: blob for blob, path in RAW_ADDITION.findall(self.commits[depth].diff)}
+            for file in removed:
+                heirs[file] = self.heirs(file, added)
+                if heirs[file] and self.removals[file].blob not in heirs[file].values():
+                    edited += [self.removals[file].blob, *heirs[file].values()]
+        contents, gap = self.read(edited)
+        lines, steps = {blob: set(data.splitlines()) for blob, data in contents.items()}, {}
+        for file, candidates in heirs.items():
+            commit, old = self.removals[file]
+            shares = {path: shared_text(old, blob, lines) for path, blob in candidates.items()}
+            enough = max([RENAME_SHARE, *shares.values()])
+            best = [path for path, share in shares.items() if share >= enough]
+            if len(best) == 1:
+                steps[file] = Change(commit.id, commit.day, best[0], enough)
+            else:
+                steps[file] = Change(commit.id, commit.day, gap=gap if candidates else "")
+        return steps
+
+    def follow(self, files: Iterable[str], exists: Callable[[str], bool], hops: int = RENAME_HOPS) -> dict[str, Change]:
         """The last commit to rename or delete each removed file, and its path if it still has one."""
-        ends, latest = dict[str, Change](), {file: file for file in files}
-        for _ in range(RENAME_HOPS):
-            renames = self.renames(sorted(set(latest.values())))
-            for file, name in list(latest.items()):
-                commit, (new, share) = self.removals[name].commit, renames.get(name, ("", 1))
-                ends[file] = Change(
-                    commit.short, commit.day, new, share * ends.get(file, UNCOMMITTED_DELETION).likeness
-                )
-                if not new or exists(new):
-                    del latest[file]
-                elif new in self.removals:
-                    latest[file] = new
-                else:
-                    ends[file] = UNCOMMITTED_DELETION
-                    del latest[file]
-        if latest:
-            self.git.gaps.append(Unchecked(f"A path was followed through only {RENAME_HOPS} renames."))
-        return {file: end for file, end in ends.items() if file not in latest}
+        ends = self.last_steps(files)
+        onward = {file: end for file, end in ends.items() if end.new_path and not exists(end.new_path)}
+        if hops == 1:
+            gap = f"A path was followed through only {RENAME_HOPS} renames."
+            ends.update((file, end._replace(new_path="", gap=gap)) for file, end in onward.items())
+        elif onward:
+            later = self.follow(sorted(self.removals.keys() & (e.new_path for e in onward.values())), exists, hops - 1)
+            for file, end in onward.items():
+                last = later.get(end.new_path, UNCOMMITTED_DELETION)
+                ends[file] = last._replace(likeness=last.likeness * end.likeness)
+        return ends
 
     def fates(self, paths: Iterable[str], exists: Callable[[str], bool]) -> dict[str, Change]:
-        """What became of removed files and folders."""
+        """What became of removed files and folders. A folder went where most of its files went."""
         members = {path: self.files_of(path) for path in paths}
         ends = self.follow(chain.from_iterable(members.values()), exists)
         fates: dict[str, Change] = {}
         for path, files in members.items():
-            homes = defaultdict(list)
-            for file in filter(ends.__contains__, files):
+            homes: Counter[str] = Counter()
+            for file in files:
                 end, tail = ends[file], file[len(path) :]
                 fates.setdefault(path, end._replace(new_path=""))
                 if end.new_path.endswith(tail):
-                    homes[end.new_path.removesuffix(tail)].append(end)
-            for home, moves in homes.items():
-                if 2 * len(moves) > len(files):
-                    fates[path] = moves[0]._replace(new_path=home)
+                    home = end.new_path.removesuffix(tail)
+                    homes[home] += 1
+                    if 2 * homes[home] > len(files):
+                        fates[path] = end._replace(new_path=home)
         return fates
 
 
@@ -3191,10 +2977,8 @@ def shared_text(one: str, other: str, lines: dict[str, set[bytes]]) -> float:
     """The share of the longer of two blobs that is in lines which both have."""
     if one == other:
         return 1
-    if one not in lines or other not in lines:
-        return 0
-    longer = max(sum(map(len, lines[one])), sum(map(len, lines[other])), 1)
-    return sum(map(len, lines[one] & lines[other])) / longer
+    ours, theirs = lines.get(one, set()), lines.get(other, set())
+    return sum(map(len, ours & theirs)) / max(sum(map(len, ours)), sum(map(len, theirs)), 1)
 
 
 # --- A repo -----------------------------------------------------------------------------------------------------------
@@ -3213,26 +2997,18 @@ class Repo:
     def __init__(self, root: str, history: History | None) -> None:
         self.root, self.history, self.git = root, history, history.git if history else None
         self.top = self.git.top if self.git else root
-        self.prefix = relative(root, self.top)
-        self.complete = True
-        self.known_fates: dict[str, Change | None] = {}
+        self.prefix = prefix_of(root, self.top)
 
     @cached_property
     def files(self) -> dict[str, bool]:
         """Each path from the top, and whether a sparse checkout leaves it out."""
-        if self.git and self.git.state != "unreadable":
+        if self.git and self.git.files:
             return self.git.files
-        files = {nfc(file): False for file, _ in islice(walk(self.top, GENERATED.__contains__), MAX_FILES)}
-        self.complete = len(files) < MAX_FILES
-        return files
+        return {nfc(file): False for file, _ in islice(walk(self.top, GENERATED.__contains__), MAX_FILES)}
 
     @cached_property
     def by_name(self) -> dict[str, list[str]]:
         return paths_by_name(self.files)
-
-    @cached_property
-    def by_folded_path(self) -> dict[str, str]:
-        return {path.casefold(): path for paths in self.by_name.values() for path in paths}
 
     @cached_property
     def removed_by_name(self) -> dict[str, list[str]]:
@@ -3269,31 +3045,24 @@ class Repo:
     def last_change(self, file: str) -> Commit | None:
         """The first commit of a shallow clone only seems to add every file, and does not count."""
         versions = self.events.get(nfc(file))
-        if not versions or (self.history and self.is_partial and versions[0].commit is self.history.commits[-1]):
+        if not versions or (self.history and self.history.gap and versions[0].commit is self.history.commits[-1]):
             return None
         return versions[0].commit
 
-    @property
-    def is_partial(self) -> bool:
-        """Whether git has history that could not be read."""
-        if not self.history:
-            return False
-        is_cut = not 1 < len(self.history.commits) <= MAX_COMMITS
-        return self.history.git.state != "empty" and (is_cut or self.history.git.state != "whole")
-
     def fates(self, paths: Iterable[str]) -> dict[str, Change]:
         """What git saw happen to absent files and folders. Ask for many at once: that takes no more processes."""
-        full = {path: posixpath.normpath(self.prefix + path) for path in paths}
-        if self.history and (new := set(full.values()) - self.known_fates.keys()):
-            found = self.history.fates(sorted(new), self.on_disk)
-            # A file that the clone lacks was never checked out, so nobody deleted it.
-            staged = self.history.git.sizes(f":0:{path}" for path in new if path in self.files)
-            for path in new:
-                change = found.get(path, UNCOMMITTED_DELETION if f":0:{path}" in staged else None)
-                if change and change.new_path:
-                    change = change._replace(new_path=path_between(self.prefix, change.new_path))
-                self.known_fates[path] = change
-        return {path: change for path in full if (change := self.known_fates.get(full[path]))}
+        asked = {path: posixpath.normpath(self.prefix + path) for path in paths}
+        if not self.history or not asked:
+            return {}
+        found, fates = self.history.fates(asked.values(), self.on_disk), {}
+        # A file that the clone lacks was never checked out, so nobody deleted it.
+        staged = self.history.git.sizes(f":0:{full}" for full in asked.values() if full in self.files)
+        for path, full in asked.items():
+            if change := found.get(full):
+                fates[path] = change._replace(new_path=change.new_path and path_between(self.prefix, change.new_path))
+            elif f":0:{full}" in staged:
+                fates[path] = UNCOMMITTED_DELETION
+        return fates
 
     def versions(self, most: Mapping[str, int]) -> dict[str, list[bytes | None]]:
         """The latest versions of files, up to a number for each. None stands for one that was not read."""
@@ -3304,30 +3073,24 @@ class Repo:
 
     def texts(self, store: str, suffix: str | tuple[str, ...] = "", holding: str = "") -> Iterator[tuple[str, str]]:
         """The path and text of each file, but for the store's and for what this tool printed about it."""
-        own = relative(store, self.top) if inside(store, self.top) else "/"
+        own = prefix_of(store, self.top) if inside(store, self.top) else "/"
         for file in (file for file in self.files if file.endswith(suffix) and not f"{file}/".startswith(own)):
             with suppress(OSError):
-                data = read_file(path := os.path.join(self.top, file), MAX_TEXT_BYTES)[0]
+                data = read_file(os.path.join(self.top, file), MAX_TEXT_BYTES)[0]
                 if holding.encode() in data and not OWN_OUTPUT.match(text := decode(data).text):
-                    yield path, text
+                    yield file, text
 
 
 @lru_cache(maxsize=4096)
 def repo_path(token: str, project: Repo) -> str:
-    """The path from the project's root that a token means; empty if it is no relative path."""
+    """The path from the project's root that a token means; empty if it is no relative path, or is generated."""
     path = LOCATION.sub("", token[: 2 * CONTEXT]).replace("\\", "/")
     if not RELATIVE_PATH.fullmatch(path) or NOT_A_FILE.search(path):
         return ""
     parts = nfc(posixpath.normpath(path)).split("/")
     if len(parts) > 1 and parts[0] == os.path.basename(project.root) and not project.on_disk(project.prefix + parts[0]):
         del parts[0]
-    return "/".join(parts) if parts[0] not in (".", "..") else ""
-
-
-def is_generated(path: str) -> bool:
-    """Some projects keep the scripts that build them in `build`."""
-    is_build_script = path.startswith("build/") and path.endswith((".sh", ".ps1", ".config.js", ".mk", ".cmake"))
-    return not is_build_script and not GENERATED.isdisjoint(path.split("/"))
+    return "/".join(parts) if parts[0] not in (".", "..") and GENERATED.isdisjoint(parts) else ""
 
 
 def holds(text: str, fact: str) -> bool:
@@ -3354,8 +3117,7 @@ def ending_in(path: str, by_name: dict[str, list[str]]) -> list[str]:
 
 # --- Names in the code ------------------------------------------------------------------------------------------------
 
-VERSIONS_SEARCHED = 3  # Of one file, evenly spread.
-FEW_NAMES = 20  # Searching a file for this many names costs about as much as splitting it into words.
+FEW_WORDS = 8  # To search a file for so few is faster than to split it into its own.
 SOURCE_SUFFIXES = SCRIPT_SUFFIXES | word_set("""
     jsx tsx vue svelte astro go rs c h cc cpp hpp cs java kt kts swift m scala dart ex exs lua r sql tf proto graphql
     gradle nix yml yaml toml
@@ -3399,10 +3161,6 @@ def kind_of_code(path: str) -> str:
         return ""
     if name == "package.json":
         return "script"
-    if name.lower().endswith(("makefile", ".mk")):
-        return "target"
-    if name.lower().endswith("justfile"):
-        return "recipe"
     if name.rpartition(".")[2] in SOURCE_SUFFIXES:
         return "symbol"
     return "command" if COMMAND_FILE.search(path) else ""
@@ -3416,65 +3174,40 @@ def kind_defined(path: str) -> str:
 
 
 def runnables(source: Source) -> set[Name]:
-    """The npm scripts, make targets, just recipes or slash command that a file defines."""
+    """The npm scripts or the slash command that a file defines."""
     kind, names = kind_of_code(source.path), []
     if kind == "script":
         names = re.findall(r'"([^"]+)"\s*:', "".join(NPM_SCRIPTS.findall(source.data.decode("latin-1"))))
-    elif kind == "target":
-        names = " ".join(re.findall(r"(?m)^([\w .%-]+):(?!=)", source.data.decode("latin-1"))).split()
-    elif kind == "recipe":
-        names = re.findall(r"(?m)^(?:@|alias )?([\w-]+)[^\n:]*:", source.data.decode("latin-1"))
     elif kind == "command":
         namespaced = source.path.rpartition("commands/")[2].removesuffix(".md").replace("/", ":")
         names = [*COMMAND_FILE.findall(source.path), namespaced]
     return {Name(kind, name) for name in names}
 
 
-def undefined(names: set[Name], defined: set[Name]) -> set[Name]:
-    """In a Makefile, `deploy-%` is a rule for many targets, but `%` alone is only a fallback."""
-    for kind, text in defined:
-        if "%" in text and text != "%":
-            names = {name for name in names if name.kind != kind or not fnmatchcase(name.text, text.replace("%", "*"))}
-    return names - defined
-
-
-def occurrences(word: bytes, data: bytes) -> Iterator[int]:
-    start = data.find(word)
-    while start >= 0:
-        end = start + len(word)
-        if not (data[max(0, start - 1) : start] + data[end : end + 1]).translate(NAME_BYTES).strip():
-            yield start
-        start = data.find(word, end)
-
-
-def has_word(data: bytes, word: bytes) -> bool:
-    return word in data and next(occurrences(word, data), None) is not None
-
-
 def lacking(names: Collection[Name], sources: Iterable[Source]) -> set[Name]:
     """Those of the names that no source has. It stops reading when none is left."""
-    symbols = {name.text.encode() for name in names if name.kind == "symbol"}
-    others = {name for name in names if name.kind != "symbol"}
+    symbols = {name.text.encode(): name for name in names if name.kind == "symbol"}
+    others = set(names).difference(symbols.values())
     for source in sources:
         if not symbols and not others:
             break
-        if len(symbols) > FEW_NAMES:
-            symbols.difference_update(source.data.translate(NAME_BYTES).split())
-        else:
-            symbols = {symbol for symbol in symbols if not has_word(source.data, symbol)}
-        if others:
-            others = undefined(others, runnables(source))
-    return others | {Name("symbol", symbol.decode()) for symbol in symbols}
+        if len(symbols) > FEW_WORDS or any(map(source.data.__contains__, symbols)):
+            for word in symbols.keys() & source.data.translate(NAME_BYTES).split():
+                del symbols[word]
+        others -= runnables(source)
+    return others.union(symbols.values())
 
 
-def defines(data: bytes, symbol: bytes) -> bool:
+def defines(data: bytes, name: Name) -> bool:
     """Whether a name is a file's own. One that it only uses may be a library's, and outlive that use."""
-    if symbol.isupper():  # A variable of the environment is only ever used.
+    if name.kind != "symbol" or name.text.isupper():  # A variable of the environment is only ever used.
         return True
-    for start in occurrences(symbol, data):
-        before = data[max(0, start - CONTEXT) : start].decode("latin-1").rpartition("\n")[2].lstrip()
-        after = data[start + len(symbol) : start + CONTEXT].decode("latin-1")
-        if DECLARER.fullmatch(before) or (before in ("", "self.", "this.") and DECLARED.match(after)):
+    pieces = data.decode("latin-1").split(name.text)
+    for left, right in zip(pieces, pieces[1:]):
+        before, after = left[-CONTEXT:].rpartition("\n")[2].lstrip(), right[:CONTEXT]
+        if DECLARER.fullmatch(before) and not re.match(r"\w", after):
+            return True
+        if before in ("", "self.", "this.") and DECLARED.match(after):
             return True
     return False
 
@@ -3493,11 +3226,11 @@ def code_in_submodules(project: Repo) -> Iterator[Source]:
     if project.submodules and (history := project.history):
         moves = (commit for commit in history.commits if SUBMODULES_CHANGED in commit.diff)
         paths = {blob: path for move in moves for blob, path in RAW_DELETION.findall(move.diff) if kind_of_code(path)}
-        yield from (Source(paths[blob], data) for blob, data in history.read(paths).items())
+        yield from (Source(paths[blob], data) for blob, data in history.read(paths)[0].items())
 
 
-def former_code(history: History, depths: list[int], kinds: Collection[str]) -> dict[str, list[Source]]:
-    """A few older versions of each file, of those that were the code at some depths of the history, oldest first.
+def former_code(history: History, depths: list[int], kinds: Collection[str]) -> tuple[dict[str, list[Source]], str]:
+    """The first, middle and last of each file's versions at some depths of the history; and why any is left out.
 
     No file that has stayed the same can have lost a name.
     """
@@ -3509,28 +3242,16 @@ def former_code(history: History, depths: list[int], kinds: Collection[str]) -> 
                 versions[path][period] = Version(commit, blob)
     chosen = []
     for path, by_period in versions.items():
-        olds = list(by_period.values())[::-1]
-        chosen += [(path, version) for version in olds[:: math.ceil(len(olds) / VERSIONS_SEARCHED)]]
+        olds = list(by_period.values())
+        chosen += [(path, olds[nth]) for nth in {0, len(olds) // 2, len(olds) - 1}]
     chosen.sort(key=lambda pair: -pair[1].commit.depth)  # At the bound, those that have lost the most have been read.
-    contents = history.read(version.blob for _, version in chosen)
+    contents, gap = history.read(version.blob for _, version in chosen)
     sources = (Source(path, contents[blob], commit) for path, (commit, blob) in chosen if blob in contents)
-    return grouped(sources, attrgetter("path"))
-
-
-def code_at(history: History, wanted: Iterable[tuple[str, int]]) -> dict[tuple[str, int], Source]:
-    """Files as they were at depths of the history, if they have changed since."""
-    versions: dict[tuple[str, int], Version] = {}
-    for path, depth in sorted(set(wanted)):
-        changes = (commit for commit in reversed(history.commits[:depth]) if f"\0{path}\0" in commit.diff)
-        for commit in islice(changes, 1):
-            blobs = (blob for blob, changed in RAW_FORMER.findall(commit.diff) if changed == path)
-            versions.update(((path, depth), Version(commit, blob)) for blob in blobs)
-    contents = history.read(version.blob for version in versions.values())
-    return {at: Source(at[0], contents[blob], commit) for at, (commit, blob) in versions.items() if blob in contents}
+    return grouped(sources, attrgetter("path")), gap
 
 
 def dropped_names(olds: list[Source], now: bytes, symbols: set[bytes]) -> Iterator[tuple[Name, Source]]:
-    """What the older versions of a file defined. Of symbols, only those asked for, in lines that went, are sought."""
+    """What the older versions of a file had. Of symbols, only those asked for are sought, in the lines that went."""
     if kind_of_code(olds[0].path) != "symbol":
         yield from ((name, old) for old in olds for name in runnables(old))
         return
@@ -3538,19 +3259,19 @@ def dropped_names(olds: list[Source], now: bytes, symbols: set[bytes]) -> Iterat
     for old in reversed(olds):
         lines = list(filterfalse(newer.__contains__, old.data.split(b"\n")))
         newer.update(lines)
-        went = b"\n".join(lines)
-        for symbol in symbols.intersection(went.translate(NAME_BYTES).split()):
-            if not has_word(now, symbol) and defines(went, symbol):
-                yield Name("symbol", symbol.decode()), old
+        went = old._replace(data=b"\n".join(lines))
+        for symbol in symbols.intersection(went.data.translate(NAME_BYTES).split()):
+            yield Name("symbol", symbol.decode()), went
 
 
-def last_holders(project: Repo, former: dict[str, list[Source]], names: Collection[Name]) -> dict[Name, Source]:
+def last_holders(project: Repo, former: dict[str, list[Source]], names: set[Name]) -> dict[Name, Source]:
     """Those of the names that the former code defined and that none of its files has now, with the last to do so."""
     changed = {source.path: source.data for source in present_code(project, former)}
     symbols = {name.text.encode() for name in names if name.kind == "symbol"}
     dropped = [pair for path, olds in former.items() for pair in dropped_names(olds, changed.get(path, b""), symbols)]
-    holders = {name: old for name, old in sorted(dropped, key=lambda pair: -pair[1].until.depth) if name in names}
-    return {name: holders[name] for name in lacking(holders, starmap(Source, changed.items()))}
+    gone = lacking(names.intersection(dict(dropped)), starmap(Source, changed.items()))
+    dropped.sort(key=lambda pair: -pair[1].until.depth)
+    return {name: old for name, old in dropped if name in gone and defines(old.data, name)}
 
 
 def other_code(project: Repo, searched: Collection[str]) -> Iterator[Source]:
@@ -3568,8 +3289,8 @@ def real(path: str) -> str:
         raise Refusal("the working folder no longer exists; change to another, or give a full path") from None
 
 
-def config_folder() -> str:
-    return real(os.environ.get("CLAUDE_CONFIG_DIR") or "~/.claude")
+def config_folder(*below: str) -> str:
+    return os.path.join(real(os.environ.get("CLAUDE_CONFIG_DIR") or "~/.claude"), *below)
 
 
 def slug(path: str, composed: bool = True) -> str:
@@ -3620,7 +3341,7 @@ def worktree_stores(root: str) -> list[str]:
     pointers = (os.path.join(record, read_document(os.path.join(record, "gitdir")).text.strip()) for record in records)
     slugs = {slug(os.path.dirname(real(pointer))) for pointer in pointers}
     own = worktree_slug(main_folder)
-    projects = children(os.path.join(config_folder(), "projects"))
+    projects = children(config_folder("projects"))
     found = (path for path in projects if os.path.basename(path) in slugs or os.path.basename(path).startswith(own))
     return [real(store) for path in found if has_notes(store := os.path.join(path, "memory"))]
 
@@ -3657,14 +3378,18 @@ def folders_with_slug(name: str) -> list[str]:
     return found
 
 
+def named_folder(path: str, source: str) -> str:
+    if not os.path.isdir(real(path)):
+        raise Refusal(f"{source} names {path}, which is not a folder; correct it")
+    return real(path)
+
+
 class Finder:
     """Works out which store is meant, and which project and profile store go with it."""
 
     def __init__(self, root: str | None, profile: str | None, use_git: bool) -> None:
-        for flag, path in (("--root", root), ("--profile-dir", profile)):
-            if path is not None and not os.path.isdir(real(path)):
-                raise Refusal(f"{path} is not a folder; give {flag} one that exists")
-        self.root, self.profile = root and real(root), profile and real(profile)
+        self.root = root and named_folder(root, "--root")
+        self.profile = profile and named_folder(profile, "--profile-dir")
         self.use_git = use_git
         self.gaps: list[Unchecked] = []
 
@@ -3696,22 +3421,21 @@ class Finder:
     def project(self) -> tuple[str, str]:
         """The current project, and what said so."""
         for named, source in self.named_projects():
-            if named and not os.path.isdir(real(named)):
-                raise Refusal(f"{source} names {named}, which is not a folder; correct it, or give a PATH")
             if named:
-                return real(named), source
-        started_in = os.environ.get("CLAUDE_PROJECT_DIR")
-        if started_in and not os.path.isdir(real(started_in)):
-            raise Refusal(f"CLAUDE_PROJECT_DIR names {started_in}, which is not a folder; correct it, or give a PATH")
-        source = "CLAUDE_PROJECT_DIR" if started_in else "the working folder"
-        return self.project_around(real(started_in or ".")), source
+                return named_folder(named, source), source
+        if started_in := os.environ.get("CLAUDE_PROJECT_DIR"):
+            return self.project_around(named_folder(started_in, "CLAUDE_PROJECT_DIR")), "CLAUDE_PROJECT_DIR"
+        return self.project_around(real(".")), "the working folder"
 
     def project_around(self, folder: str) -> str:
         top = git_top(folder) if self.use_git else None
         chosen = self.chosen_store(os.path.join(folder, ".claude", name) for name in SETTINGS_FILES)
         if chosen and has_notes(chosen):
             return folder
-        return next((path for path in parents(folder) if path == top or own_store(path)), folder)
+        for path in parents(folder):
+            if path == top or os.path.isdir(repo_store(path)) or os.path.isfile(os.path.join(path, *LEARNINGS)):
+                return path
+        return folder
 
     def profile_of(self, root: str) -> str:
         if self.profile:
@@ -3724,12 +3448,12 @@ class Finder:
         names = [os.environ.get("CLAUDE_CODE_PROJECT_DIR_NAME", "")]
         if not os.environ.get("CLAUDE_CONFIG_DIR") or not re.fullmatch(r"[A-Za-z0-9_-]{1,64}", names[0]):
             names = [slug(main), slug(main, composed=False)]
-        stores = [real(os.path.join(config_folder(), "projects", name, "memory")) for name in names]
+        stores = [real(config_folder("projects", name, "memory")) for name in names]
         return next(filter(os.path.isdir, stores), stores[0])
 
     def in_project(self, project: str, source: str) -> Place:
         root, whose = self.root or project, f"the project given by {source}"
-        store, profile = os.path.join(project, ".claude", "memory"), self.profile_of(root)
+        store, profile = repo_store(project), self.profile_of(root)
         if os.path.isdir(store):
             return Place(real(store), f"the repo store of {whose}", "repo", root, profile)
         if has_notes(profile):
@@ -3799,7 +3523,7 @@ class Finder:
 
     def at_folder(self, folder: str) -> Place:
         """A folder may be a project, a store, a part of a project, or the home of one mneme file."""
-        if has_repo_store(folder):
+        if os.path.isdir(repo_store(folder)):
             return self.in_project(real(folder), "the path")
         if os.path.basename(folder) == LEARNINGS[0] and os.path.isfile(os.path.join(folder, LEARNINGS[1])):
             return self.at_store(folder, "the typed entries in the folder that was named", LEARNINGS[1])
@@ -3814,7 +3538,7 @@ class Finder:
         return self.in_project(real(folder) if stands_alone else self.project_around(real(folder)), "the path")
 
     def find_all(self) -> list[Place]:
-        places, agents = [], children(os.path.join(config_folder(), "agent-memory"))
+        places, agents = [], children(config_folder("agent-memory"))
         project, source = self.project()
         with suppress(Refusal):
             places.append(self.in_project(project, source))
@@ -3824,20 +3548,16 @@ class Finder:
         places += [others.at_store(folder, "a subagent store") for folder in agents if has_notes(folder)]
         if has_notes(profile := self.profile_of(project)):
             places.append(Place(profile, "this project's profile store", "profile", project))
-        stores = (os.path.join(folder, "memory") for folder in children(os.path.join(config_folder(), "projects")))
+        stores = (os.path.join(folder, "memory") for folder in children(config_folder("projects")))
         places += [others.at_profile(folder, "a profile store") for folder in stores if has_notes(folder)]
         if not places:
             raise Refusal(f"no memory store in {config_folder()} or {project}; set CLAUDE_CONFIG_DIR, or give a PATH")
         places[0] = places[0]._replace(gaps=self.gaps)
-        return [same[0] for same in grouped(places, lambda place: place.folder).values()]
+        return distinct(places, attrgetter("folder"))
 
 
-def has_repo_store(project: str) -> bool:
-    return os.path.isdir(os.path.join(project, ".claude", "memory"))
-
-
-def own_store(project: str) -> bool:
-    return has_repo_store(project) or os.path.isfile(os.path.join(project, *LEARNINGS))
+def repo_store(project: str) -> str:
+    return os.path.join(project, ".claude", "memory")
 
 
 def looks_like_store(folder: str) -> bool:
@@ -3846,7 +3566,7 @@ def looks_like_store(folder: str) -> bool:
     if INDEX.lower() in map(str.lower, names) or is_dedicated(folder):
         return True
     notes = [name for name in names if is_note_path(name) and not stem(name).isupper()]
-    if is_shared(folder) or has_notes(os.path.join(config_folder(), "projects", slug(real(folder)), "memory")):
+    if is_shared(folder) or has_notes(config_folder("projects", slug(real(folder)), "memory")):
         return any(is_memory(parse_note(name, read_document(os.path.join(folder, name)).text)) for name in notes)
     return bool(notes)
 
@@ -3878,7 +3598,7 @@ def state_folder(place: Place | None) -> str:
 def reports_folder(place: Place | None) -> str:
     """Claude Code would recall a report that was kept in a store that it loads."""
     if place and place.kind == "repo" and not place.file and place.profile != place.folder:
-        return os.path.join(place.folder, REPORTS)
+        return place.at(REPORTS)
     return os.path.join(state_folder(place), "reports")
 
 
@@ -3957,11 +3677,6 @@ class World:
             return Repo(root, None)
         return Repo(root, self.repo.history if git and git.top == top else History(Git(top)))
 
-    def git_gaps(self) -> Iterator[Unchecked]:
-        for repo in (self.repo, self.project):
-            if repo and repo.git and repo.git.state:  # Asking for the state finds a shallow or an empty history.
-                yield from repo.git.gaps
-
     @cached_property
     def is_shared(self) -> bool:
         return is_shared(self.place.folder)
@@ -3973,10 +3688,10 @@ class World:
 
     def has(self, file: str) -> bool:
         """Whether a name in the store's folder is taken."""
-        return os.path.lexists(os.path.join(self.place.folder, file))
+        return os.path.lexists(self.place.at(file))
 
     def has_file(self, file: str) -> bool:
-        return os.path.isfile(os.path.join(self.place.folder, file))
+        return os.path.isfile(self.place.at(file))
 
     def reaches(self, path: str) -> bool:
         """Whether a path leads anywhere, from the store's folder or from the project's root."""
@@ -3988,7 +3703,7 @@ class World:
             full = os.path.normpath(os.path.join(base, path))
             for spelling in (full, os.path.realpath(full)):
                 if inside(spelling, self.place.folder):
-                    yield relative(spelling, self.place.folder)[:-1]
+                    yield relative(spelling, self.place.folder)
 
     @cached_property
     def attachments(self) -> list[str]:
@@ -3999,7 +3714,7 @@ class World:
         return sorted(file for file, problem in files if not problem and not is_note_path(file))
 
     def attachment_texts(self) -> dict[str, str]:
-        paths = {file: os.path.join(self.place.folder, file) for file in self.attachments}
+        paths = {file: self.place.at(file) for file in self.attachments}
         return {
             file: read_document(path, MAX_TEXT_BYTES).text for file, path in paths.items() if not os.path.islink(path)
         }
@@ -4012,9 +3727,6 @@ class World:
         evicted = (re.sub(r"\.([^/]*)\.icloud$", r"\1", file) for file in self.attachments if file.endswith(".icloud"))
         return [*(path_between(repo.prefix, path) for path in sparse), *evicted]
 
-    def leaves_project(self, file: str) -> bool:
-        return leaves_project(self.place, file)
-
     @cached_property
     def instructions(self) -> list[Instruction]:
         return read_instructions(self.place.root)
@@ -4022,7 +3734,7 @@ class World:
     @cached_property
     def users_commands(self) -> set[Name]:
         """The slash commands that work in every project."""
-        paths = (path for name in ("commands", "skills") for path in children(os.path.join(config_folder(), name)))
+        paths = (path for name in ("commands", "skills") for path in children(config_folder(name)))
         return {Name("command", os.path.basename(path).removesuffix(".md")) for path in paths}
 
     @cached_property
@@ -4034,10 +3746,10 @@ class World:
 
     @cached_property
     def ignore_file(self) -> Document:
-        return read_document(os.path.join(self.place.folder, IGNORE_FILE)) if self.has(IGNORE_FILE) else Document()
+        return read_document(self.place.at(IGNORE_FILE)) if self.has(IGNORE_FILE) else Document()
 
     @cached_property
-    def profile(self) -> dict[str, Document] | Unchecked:
+    def profile(self) -> Documents | Unchecked:
         """The files of the profile store, or why there are none to compare with."""
         place = self.place
         if place.kind == "profile" or place.profile == place.folder:
@@ -4058,12 +3770,12 @@ def outside_references(world: World) -> Iterator[tuple[str, str]]:
     """The files of the store that the instructions name, each with the instruction file."""
     for source in world.instructions:
         if inside(os.path.realpath(source.path), world.place.folder):  # It is imported, or it is a symlink.
-            yield relative(os.path.realpath(source.path), world.place.folder)[:-1], source.name
+            yield relative(os.path.realpath(source.path), world.place.folder), source.name
         else:
             yield from ((file, source.name) for file in named_in(world, source.document.text))
     if project := world.project:  # Claude Code loads these when it works in their folders.
         for path, text in project.texts(world.place.folder, "/CLAUDE.md"):
-            yield from ((file, relative(path, project.top)[:-1]) for file in named_in(world, text))
+            yield from ((file, path) for file in named_in(world, text))
 
 
 def named_in(world: World, text: str) -> Iterator[str]:
@@ -4088,16 +3800,17 @@ def project_references(world: World) -> Iterator[tuple[str, str]]:
         lead = os.path.basename(folder) + "/"
         for path, text in project.texts(folder, MAY_READ_NOTES, holding=lead):
             for name in re.findall(rf"{re.escape(lead)}(?=(.{{1,200}}?\.md))", text):
-                yield link_path("", name), relative(path, project.top)[:-1]
+                yield link_path("", name), path
         for path in (f"{project.top}/{file}" for file in project.files if file.endswith(MAY_READ_NOTES)):
             if os.path.islink(path) and inside(os.path.realpath(path), folder):
-                yield relative(os.path.realpath(path), folder)[:-1], relative(path, project.top)[:-1]
+                yield relative(os.path.realpath(path), folder), relative(path, project.top)
 
 
+@lru_cache(maxsize=1)
 def notes_elsewhere(world: World) -> dict[str, str] | None:
     """The names of notes that the repo has had in any store and on any branch, each with a path; None if unknown."""
     repo = world.repo
-    ever = repo.git.notes_ever() if repo.git else set()
+    ever = repo.git.notes_ever if repo.git else set()
     if ever is None:
         return None
     paths = sorted({*ever, *(world.project.files if world.project else ())})
@@ -4114,11 +3827,11 @@ def other_project(world: World) -> str:
     if not root or not profile:
         return ""
     with suppress(Refusal):
-        everyones = read_json(os.path.join(config_folder(), "settings.json")).get("autoMemoryDirectory")
+        everyones = read_json(config_folder("settings.json")).get("autoMemoryDirectory")
         if isinstance(everyones, str) and real(everyones) == profile:
             return "every project, by your own `autoMemoryDirectory`"
     own, name = main_checkout(root), os.path.basename(os.path.dirname(profile))
-    projects = children(os.path.join(config_folder(), "projects"))
+    projects = children(config_folder("projects"))
     linked = (os.path.basename(project) for project in projects if real(os.path.join(project, "memory")) == profile)
     if len(owners := [owner for owner in linked if not owner.startswith(worktree_slug(own))]) > 1:
         return listing(owner for owner in owners if owner != slug(own))
@@ -4138,27 +3851,23 @@ def dead_imports(world: World) -> Iterator[tuple[Instruction, Link]]:
             for link in Markdown(source.document.text).imports():
                 path = import_path(source.path, link)
                 if is_file_name(link.target) and inside(path, world.place.root) and not os.path.exists(path):
-                    file = relative(path, world.project.root)[:-1]
+                    file = relative(path, world.project.root)
                     if not world.project.files.get(world.project.prefix + file) and not world.project.ignored([file]):
                         yield source, link
 
 
 def project_path(world: World, origin: str, target: str) -> str:
     """The path from the project's root that a link out of the store means; empty for any other link."""
-    full, root = os.path.normpath(os.path.join(world.place.folder, link_path(origin, target))), world.place.root
-    return relative(full, root)[:-1] if root and inside(full, root) and not inside(full, world.place.folder) else ""
+    full, root = os.path.normpath(world.place.at(link_path(origin, target))), world.place.root
+    return relative(full, root) if root and inside(full, root) and not inside(full, world.place.folder) else ""
 
 
 def store_relative(world: World, path: str) -> str:
     """How the store must spell a path from the project's root."""
     full = os.path.join(world.place.root or "", path)
     with suppress(ValueError):  # On Windows it may be on another drive.
-        return relative(full, world.place.folder)[:-1]
+        return relative(full, world.place.folder)
     return full
-
-
-def is_behind_symlink(repo: Repo, path: str) -> bool:
-    return any(os.path.islink(os.path.join(repo.top, above)) for above in parents(path))
 
 
 # ======================================================================================================================
@@ -4167,32 +3876,26 @@ def is_behind_symlink(repo: Repo, path: str) -> bool:
 
 # For a result that several rules need. A run works on a store and a few variants of it at a time.
 shared = lru_cache(maxsize=8)
-SUBSTANCE_KEYS = ("name", "description", "type", "status")
-VERSIONS_READ = (2, 400)  # Of a note: first to see whether its last commit said anything, then to find one that did.
 FACT_WORDS = 3  # A line of the index with fewer telling words is no fact.
 
 
-class Store:
-    """A store's documents, and the memories that its format finds in them.
+class Shelf:
+    """A store's files, each as its format reads it. Which of the pages are notes depends on the links: see `Store`."""
 
-    Most rules start from `current`, from `notes`, or from `links.all_entries()` for the lines of the index.
-    """
-
-    def __init__(self, world: World, settings: Settings, documents: dict[str, Document]) -> None:
-        self.world, self.place, self.settings, self.documents = world, world.place, settings, documents
+    def __init__(self, world: World, documents: Documents) -> None:
+        self.world, self.place, self.documents = world, world.place, documents
         indexes = (file for file in (INDEX, *documents) if file in documents and file.lower() == INDEX.lower())
         self.index_file = self.place.file or next(indexes, INDEX)
         self.index = documents.get(self.index_file, Document())
         self.index_markdown = without_frontmatter(self.index.text)
         self.format, self.parsed = parse_main_file(self.index_file, self.index_markdown)
-        if settings.limit > self.parsed.whole_under:
-            self.parsed = self.parsed._replace(partial="")
-        self.links = Links(self)
         self.views = {self.index_file: self.index_markdown}
-        self.repeats: dict[str, list[str]] = {}  # With --all: for a note, where another project has it too.
-        # Of a store as it was or would be: the files on the disk that it lacks, and the store that it is a part of.
-        self.lacks: Collection[str] = ()
-        self.whole: Store | None = None
+        self.aliases: dict[str, str] = {}  # The further names of a file that has several, each with the first.
+        for names in grouped(documents, lambda file: documents[file].identity).values():
+            own, *others = sorted(names, key=lambda file: (file != self.index_file, documents[file].symlink))
+            self.aliases.update(dict.fromkeys(others, own))
+        readable = (file for file, document in documents.items() if not document.problem)
+        self.page_files = [file for file in readable if file != self.index_file and file not in self.aliases]
 
     def markdown(self, file: str) -> Markdown:
         """A file at its own offsets, which is how it is edited."""
@@ -4204,9 +3907,204 @@ class Store:
     def pages(self) -> dict[str, Memory]:
         return {file: parse_note(file, self.documents[file].text) for file in self.page_files}
 
+
+# --- Links ------------------------------------------------------------------------------------------------------------
+
+# A note is a sub-index if list items with links are this share of its characters,
+LIST_SHARE, MIXED_LIST_SHARE = 0.3, 0.45  # or this share, where they are under half of its lines,
+MIXED_LIST_ITEMS = 3  # and at least this many. So many are also asked of advice, and of a project note with any prose.
+HAS_LIST = pattern(r"\n[ \t]*[-*+•|\d][^\n]*?(?:\[|\.[mM][dD])")
+LINKING = pattern(r"\[|\.[mM][dD]")
+
+
+def link_items(note: Memory) -> int:
+    """How many list items of a note hold a link or a filename, if those make up most of it."""
+    lines = [line for line in note.body.split("\n") if line.strip(" -|:") and not line.startswith("#")]
+    items = [line for line in lines if ("[" in line or ".md" in line.lower()) and ITEM.match(line)]
+    share = sum(map(len, items)) / (sum(map(len, lines)) or 1)
+    is_mixed, is_work = 2 * len(items) < len(lines), note.type == "project" and len(items) < len(lines)
+    if len(items) < MIXED_LIST_ITEMS and (is_mixed or note.is_advice or is_work):
+        return 0
+    return len(items) if share > (MIXED_LIST_SHARE if is_mixed else LIST_SHARE) else 0
+
+
+def other_titles(memory: Memory) -> list[str]:
+    aliases = ",".join(memory.meta.get(key, "") for key in ("aliases", "alias")).split(",")
+    return [nfc(title) for written in [memory.meta.get("title", ""), *aliases] if (title := written.strip(" []\"'"))]
+
+
+def relation_links(memory: Memory) -> list[Link]:
+    """The relations whose targets must exist, as links."""
+    return [Link("wiki", relation.target) for relation in memory.relations if relation.required]
+
+
+class Links:
+    """What the names in a store mean, and what its index reaches."""
+
+    def __init__(self, shelf: Shelf) -> None:
+        self.shelf, self.world = shelf, shelf.world
+
     @cached_property
-    def notes(self) -> dict[str, Memory]:
-        return {file: self.pages[file] for file in self.files if file != self.index_file}
+    def by_path(self) -> dict[str, str]:
+        """Each file by its composed name, and also in lower case."""
+        exact = {nfc(file): self.shelf.aliases.get(file, file) for file in self.shelf.documents}
+        return {path.casefold(): file for path, file in exact.items()} | exact
+
+    @cached_property
+    def by_name(self) -> dict[str, Memory]:
+        """What `[[x]]` means. The better claim to a name is entered last."""
+        memories = [*self.shelf.pages.values(), *self.shelf.parsed.memories][::-1]
+        names = {alias: memory for memory in memories for alias in other_titles(memory)}
+        names.update((nfc(memory.key), memory) for memory in memories)
+        names.update((nfc(stem(memory.key)), memory) for memory in memories)
+        names.update((nfc(memory.meta["name"]), memory) for memory in memories if memory.meta.get("name"))
+        return names
+
+    @cached_property
+    def by_loose_name(self) -> dict[str, Memory]:
+        names = self.by_name.items()
+        return {loose_name(name if name == memory.key else name.replace("/", "")): memory for name, memory in names}
+
+    def named(self, name: str) -> Memory | None:
+        return self.by_name.get(nfc(name)) or self.by_loose_name.get(loose_name(name))
+
+    def resolve(self, origin: str, link: Link) -> str | None:
+        """The key of what a link means, in any letter case."""
+        if link.kind == "wiki":
+            memory = self.named(link.target)
+            return memory.key if memory else self.by_path.get(nfc(stem(link.target)).casefold() + ".md")
+        path = link_path(origin, link.target)
+        if found := self.by_path.get(path) or self.by_path.get(path.casefold()) or self.by_path.get(path + ".md"):
+            return found
+        namesake = self.by_name.get(stem(path))
+        if link.kind == "name" and "/" not in link.target:  # A bare filename may be that of a note in any folder.
+            return namesake.key if namesake and stem(namesake.key) == stem(path) else None
+        if link.kind == "name":  # A sentence may give the path from anywhere above the store.
+            path = path.rpartition(os.path.basename(self.world.place.folder) + "/")[2]
+        if not namesake and posixpath.basename(path) not in self.by_path:
+            return None
+        paths = chain.from_iterable(map(self.world.store_path, {path, path.lstrip("/")}))
+        return next(filter(None, map(self.by_path.get, paths)), None)
+
+    @cached_property
+    def closed_folders(self) -> tuple[str, ...]:
+        """The folders that could not be looked into, and the submodules that are not checked out."""
+        repo = self.world.repo
+        absent = (path for path in repo.submodules if path.startswith(repo.prefix) and not repo.on_disk(path))
+        unread = (f"{file}/" for file, document in self.shelf.documents.items() if "folder" in document.problem)
+        return (*unread, *(path.removeprefix(repo.prefix) for path in absent))
+
+    @cached_property
+    def other_names(self) -> set[str]:
+        return set(map(loose_name, self.world.attachments + self.world.left_out))
+
+    def may_exist(self, origin: str, link: Link) -> bool:
+        """Whether a link that names no note leads to another file, or to a place that cannot be seen."""
+        world, path = self.world, link_path(origin, link.target)
+        if link.kind == "wiki":
+            is_attached = "." in stem(path) and world.project and world.project.has(posixpath.basename(path))
+            return bool(self.closed_folders or is_attached) or loose_name(path) in self.other_names
+        if NOT_LOCAL.match(link.target) or (path.startswith("../") and not world.place.root):
+            return True
+        return path.startswith(self.closed_folders) or world.reaches(path) or path in world.left_out
+
+    def is_to_note(self, origin: str, link: Link) -> bool:
+        is_dead = link.kind == "link" and is_note_path(link.target) and not self.may_exist(origin, link)
+        return is_dead or bool(self.resolve(origin, link))
+
+    @cached_property
+    def sub_indexes(self) -> dict[str, list[Entry]]:
+        """The notes that mostly list other notes, with their entries."""
+        found = {}
+        for file in self.shelf.page_files:
+            has_list = HAS_LIST.search(f"\n{self.shelf.documents[file].text}")
+            if has_list and (items := link_items(self.shelf.pages[file])):
+                entries = parse_entries(self.shelf.markdown(file))
+                listed = [e.link for e in entries if e.listed and not link_path(file, e.link.target).startswith("../")]
+                if 2 * len(listed) >= items and any(self.is_to_note(file, link) for link in listed):
+                    found[file] = entries
+        return found
+
+    @cached_property
+    def entries(self) -> dict[str, list[Entry]]:
+        """The entries of the index and of each sub-index, each with the key of the note that it names."""
+        shelf, typed = self.shelf, set[int]()
+        for memory in shelf.parsed.memories:
+            typed.update(range(memory.line or 0, (memory.line_at(len(memory.text)) or 0) + 1))
+        own = parse_entries(shelf.index_markdown) if shelf.format.has_index else []
+        own = [entry for entry in own if shelf.index_markdown.line_at(entry.start) not in typed]
+        lists = {shelf.index_file: own, **self.sub_indexes}
+        return {
+            file: [e._replace(key=self.resolve(file, e.link) or "") for e in found] for file, found in lists.items()
+        }
+
+    def all_entries(self) -> Iterator[tuple[str, Entry]]:
+        return ((file, entry) for file, entries in self.entries.items() for entry in entries)
+
+    @cached_property
+    def listed(self) -> dict[tuple[str, str], list[Entry]]:
+        """The entries that head an item, by the file that lists them and the note that they name."""
+        found = defaultdict(list)
+        for file, entry in self.all_entries():
+            if entry.listed and entry.key:
+                found[file, entry.key].append(entry)
+        return dict(found)
+
+    def reached_from(self, files: Iterable[str]) -> set[str]:
+        reached: set[str] = set()
+        pending = list(files)
+        while pending:
+            new = {entry.key for entry in self.entries.get(pending.pop(), ()) if entry.key} - reached
+            reached |= new
+            pending += new & self.entries.keys()
+        return reached
+
+    @cached_property
+    def indexed(self) -> set[str]:
+        return self.reached_from([self.shelf.index_file])
+
+    def fates(self, links: Iterable[tuple[str, Link]]) -> dict[tuple[str, str], Change]:
+        """What git saw happen to the absent targets of links, by the file and the target of each."""
+        paths, former = {}, dict[str, str]()
+        for origin, link in links:
+            path = link_path(origin, link.target)
+            if link.kind == "wiki":
+                former = former or {
+                    loose_name(file): file for file in self.world.repo.events if file not in self.by_path
+                }
+                path = former.get(loose_name(path), "")
+            paths[origin, link.target] = path
+        fates = self.world.repo.fates(filter(None, paths.values()))
+        return {link: fates[path] for link, path in paths.items() if path in fates}
+
+
+# --- Memories ---------------------------------------------------------------------------------------------------------
+
+SUBSTANCE_KEYS = ("name", "description", "type", "status")
+VERSIONS_READ = (2, 400)  # Of a note: first to see whether its last commit said anything, then to find one that did.
+HUB_LINKS, HUB_LINE_LINKS = 5, 3  # A note that names this many unlisted notes, or this many on one line, lists them.
+
+
+def substance(version: bytes | None) -> object:
+    """What a version of a note says. Tools keep counters and stamps in its other keys."""
+    if version is None:
+        return object()
+    text = decode(version).text
+    front = parse_frontmatter(text)
+    return text[front.end :].strip(), [front.meta.get(key) for key in SUBSTANCE_KEYS]
+
+
+class Store(Shelf):
+    """The memories on a shelf, and all that the rules ask about them.
+
+    Most rules start from `current`, from `notes`, or from `links.all_entries()` for the lines of the index.
+    """
+
+    def __init__(self, world: World, settings: Settings, documents: Documents, peers: Sequence[Store] = ()) -> None:
+        super().__init__(world, documents)
+        self.settings, self.links = settings, Links(self)
+        self.peers = peers  # With --all: the stores that were read before this one.
+        self.partial = self.parsed.partial if settings.limit <= self.parsed.whole_under else ""
 
     @cached_property
     def files(self) -> list[str]:
@@ -4215,11 +4113,15 @@ class Store:
         Beside one named file, or in a folder that is a whole repo, not every page is a note.
         """
         files = self.page_files
-        if self.place.file and not self.whole:
+        if self.place.file:
             files = [file for file in files if file in self.links.indexed]
-        elif self.world.is_shared and not self.whole:
+        elif self.world.is_shared:
             files = [file for file in files if file in self.links.indexed or is_memory(self.pages[file])]
         return files if self.format.is_export or not self.index.text else [*files, self.index_file]
+
+    @cached_property
+    def notes(self) -> dict[str, Memory]:
+        return {file: self.pages[file] for file in self.files if file != self.index_file}
 
     @property
     def exported(self) -> Sequence[Memory]:
@@ -4245,10 +4147,28 @@ class Store:
         """An index cites paths and notes as a note does. Where it holds the memories, they speak for it."""
         if self.parsed.memories or not self.format.has_index:
             return []
-        markdown = normalised(self.index_markdown.text)
-        if markdown.text == self.index_markdown.text:
-            markdown = self.index_markdown
-        return [Memory(markdown, self.index_file, self.index_file, is_note=True)]
+        return [Memory(normalised(self.index_markdown.text), self.index_file, self.index_file, is_note=True)]
+
+    @cached_property
+    def inline_text(self) -> list[Memory]:
+        """What the index says by itself, with its entries blanked out."""
+        if not self.index_as_note:
+            return []
+        text = self.index_markdown.text
+        items = {entry.item[:2] for entry in self.links.entries[self.index_file] if entry.listed}
+        own = Document(text).edited(Edit(start, end, blank(text[start:end], " ")) for start, end in items)
+        return [Memory(normalised(own.text), self.index_file, self.index_file, type="project")]
+
+    @cached_property
+    def inline_facts(self) -> list[Memory]:
+        """Each item and paragraph of that."""
+        facts = []
+        for index in self.inline_text:
+            for block in index.markdown.blocks:
+                text, line = index.markdown.text_of(block), index.markdown.line_at(block.start)
+                if block.kind in ("item", "text") and len(content_words(text)) >= FACT_WORDS:
+                    facts.append(index._replace(markdown=Markdown(text), line=line, fact=" ".join(text.split())))
+        return facts
 
     @cached_property
     def load(self) -> Load | None:
@@ -4256,10 +4176,28 @@ class Store:
         is_index = self.index_file.lower() == INDEX.lower() and self.index_file in self.documents
         return measure_load(self.index) if is_index and not self.index.problem else None
 
+    @cached_property
+    def last_writings(self) -> dict[str, Commit]:
+        """For each file, the last commit that changed more than its bookkeeping."""
+        repo = self.world.repo
+        found = {file: commit for file in self.documents if (commit := repo.last_change(file))}
+        undated = (page for page in self.pages.values() if page.file in found and not page.recorded)
+        doubtful = [page.file for page in undated if page.meta.keys() - SUBSTANCE_KEYS]
+        for depth in VERSIONS_READ:
+            versions = repo.versions({file: depth for file in doubtful if len(repo.events[nfc(file)]) > 1})
+            doubtful = []
+            for file, (newest, *older) in versions.items():
+                said = substance(newest)
+                unchanged = next((nth for nth, version in enumerate(older) if substance(version) != said), len(older))
+                if unchanged:
+                    found[file] = repo.events[nfc(file)][unchanged].commit
+                    doubtful.append(file)
+        return found
+
     def last_touched(self, memory: Memory) -> tuple[date, str]:
         if memory.recorded:
             return memory.recorded, "its own date"
-        if commit := last_writings(self.whole or self).get(memory.file):
+        if commit := self.last_writings.get(memory.file):
             return parse_date(commit.day) or self.settings.today, "its last commit"
         with suppress(OverflowError, OSError, ValueError):
             if memory.line and (mtime := self.documents[memory.file].mtime):
@@ -4288,333 +4226,81 @@ class Store:
         return Store(World(Place(self.place.profile, "", "profile"), use_git=False), self.settings, self.world.profile)
 
     @cached_property
-    def attachment_texts(self) -> dict[str, str]:
-        return self.world.attachment_texts()
-
-    @cached_property
     def dismissals(self) -> Dismissals:
         return Dismissals(self.world.ignore_file.text)
 
     @cached_property
-    def page_files(self) -> list[str]:
-        """Every readable file but the index, under only one of its names."""
-        readable = (file for file, document in self.documents.items() if not document.problem)
-        return [file for file in readable if file != self.index_file and file not in self.links.aliases]
+    def secrets(self) -> list[tuple[str, Markdown, Secret]]:
+        """Each secret, with the file or the key of the memory that holds it, and the text of that."""
+        texts = {file: self.documents[file].text for file in self.files} | self.world.attachment_texts()
+        texts.update((record.key, record.text) for record in self.exported)
+        found = []
+        for name, text in texts.items():
+            markdown = Markdown(text)
+            found += [(name, markdown, secret) for secret in find_secrets(text)]
+        return found
+
+    @cached_property
+    def mask(self) -> Mask:
+        """What hides the secrets of the store and of its twin: in their files, beside those, and in their names."""
+        beside = (self.documents[file].text for file in set(self.page_files).difference(self.files))
+        values = [markdown.text[found.start : found.end] for _, markdown, found in self.secrets]
+        values += secret_values(["\n".join(self.documents), *beside])
+        return Mask(values + self.twin.mask.secrets if self.twin else values)
 
 
-def open_store(place: Place, settings: Settings) -> Store:
-    return Store(World(place, settings.use_git), settings, read_documents(place))
-
-
-def substance(version: bytes | None) -> object:
-    """What a version of a note says. Tools keep counters and stamps in its other keys."""
-    if version is None:
-        return object()
-    text = decode(version).text
-    front = parse_frontmatter(text)
-    return text[front.end :].split(), [front.meta.get(key) for key in SUBSTANCE_KEYS]
-
-
-@shared
-def last_writings(store: Store) -> dict[str, Commit]:
-    """For each file of the store, the last commit that changed more than its bookkeeping."""
-    repo = store.world.repo
-    found = {file: commit for file in store.documents if (commit := repo.last_change(file))}
-    doubtful = [file for file in found if file in store.pages and store.pages[file].meta.keys() - SUBSTANCE_KEYS]
-    for depth in VERSIONS_READ:
-        versions = repo.versions({file: depth for file in doubtful if len(repo.events[nfc(file)]) > 1})
-        doubtful = []
-        for file, (newest, *older) in versions.items():
-            said = substance(newest)
-            unchanged = next((nth for nth, version in enumerate(older) if substance(version) != said), len(older))
-            if unchanged:
-                found[file] = repo.events[nfc(file)][unchanged].commit
-                doubtful.append(file)
-    return found
-
-
-@shared
-def inline_text(store: Store) -> list[Memory]:
-    """What the index says by itself, with its entries blanked out."""
-    if store.parsed.memories or not store.format.has_index:
-        return []
-    markdown = store.index_markdown
-    items = {entry.item.start: entry.item for entry in store.links.entries[store.index_file] if entry.listed}
-    blanks = (Edit(start, item.end, blank(markdown.text[start : item.end], " ")) for start, item in items.items())
-    text = normalised(Document(markdown.text).edited(blanks).text)
-    return [Memory(text, store.index_file, store.index_file, type="project")]
-
-
-def file_texts(store: Store) -> dict[str, str]:
-    """The text of each file of the store, be it a note or not."""
-    texts = {file: store.documents[file].text for file in store.files}
-    return texts if store.whole else texts | store.attachment_texts
+def open_store(place: Place, settings: Settings, peers: Sequence[Store] = ()) -> Store:
+    return Store(World(place, settings.use_git), settings, read_documents(place), peers)
 
 
 def conflict_marker(store: Store, file: str) -> re.Match[str] | None:
-    text = store.documents[file].text if file in store.documents else ""
+    text = store.documents.get(file, Document()).text
     return CONFLICT_MARKERS.search(store.markdown(file).prose) if "<<<<<<<" in text or ">>>>>>>" in text else None
 
 
 @shared
-def secrets_in(store: Store) -> list[tuple[str, Markdown, Secret]]:
-    """Each secret, with the file or the key of the memory that holds it, and the text of that."""
-    found = []
-    for name, text in (file_texts(store) | {record.key: record.text for record in store.exported}).items():
-        markdown = Markdown(text)
-        found += [(name, markdown, secret) for secret in find_secrets(text)]
+def referrers(store: Store) -> dict[str, list[tuple[str, int]]]:
+    """For each note, the files that link or name it, each with the offset of the line that does."""
+    found = defaultdict(list)
+    for memory in [Memory(store.index_markdown, store.index_file, ""), *store.notes.values()]:
+        links = memory.markdown.links + memory.markdown.names + relation_links(memory)
+        if values := [value for key, value in memory.meta.items() if key != "description" and LINKING.search(value)]:
+            front = Markdown("\n".join(values))
+            links += [link._replace(start=0) for link in front.links + front.names]
+        for link in links:
+            if key := store.links.resolve(memory.file, link):
+                line = memory.text.rfind("\n", max(0, link.start - LONGEST_VALUE), link.start)
+                found[key].append((memory.file, line))
     return found
 
 
+def in_hubs(store: Store, unlisted: set[str]) -> set[str]:
+    """Those of the unlisted notes that a listed one names together, in whatever layout."""
+    by_hub, by_line = defaultdict(set), defaultdict(set)
+    for file in unlisted:
+        for hub, line in referrers(store).get(file, ()):
+            if hub not in unlisted:
+                by_hub[hub].add(file)
+                by_line[hub, line].add(file)
+    groups = [files for files in by_hub.values() if len(files) >= HUB_LINKS]
+    return set[str]().union(*groups, *(files for files in by_line.values() if len(files) >= HUB_LINE_LINKS))
+
+
 @shared
-def mask_for(*stores: Store) -> Mask:
-    """What hides the secrets of some stores and of their twins: in their files, beside those, and in their names."""
-    everywhere = [*stores, *(store.twin for store in stores if store.twin)]
-    values = [
-        markdown.text[found.start : found.end] for store in everywhere for _, markdown, found in secrets_in(store)
-    ]
-    texts = ["\n".join(file for store in everywhere for file in store.documents)]
-    texts += (store.documents[file].text for store in stores for file in set(store.page_files).difference(store.files))
-    return Mask(values + [text[start:end] for text in texts for _, start, end in find_secrets(text)])
-
-
-# --- Links ------------------------------------------------------------------------------------------------------------
-
-# A note is a sub-index if list items with links are this share of its characters,
-LIST_SHARE, MIXED_LIST_SHARE = 0.3, 0.45  # or this share, where they are under half of its lines,
-MIXED_LIST_ITEMS = 3  # and at least this many. So many are also asked of advice, and of a project note with any prose.
-HUB_LINKS, HUB_LINE_LINKS = 5, 3  # A note that names this many unlisted notes, or this many on one line, lists them.
-HAS_LIST = pattern(r"\n[ \t]*[-*+•|\d][^\n]*?(?:\[|\.[mM][dD])")
-SENDS = pattern(r"(?i)\b(?:see(?: also)?|related|memory|note|siehe|voir)[:* ]+(?:`[\w-]+`(?:,| and) )*\Z")
-STEM_IN_CODE = pattern(rf"`((?i:{NOTE_TYPES})[_ -][^`.\n]{{0,200}})`")
-LINKING = pattern(r"\[|\.[mM][dD]")
-
-
-def link_items(note: Memory) -> int:
-    """How many list items of a note hold a link or a filename, if those make up most of it."""
-    lines = [line for line in note.body.split("\n") if line.strip(" -|:") and not line.startswith("#")]
-    items = [line for line in lines if ("[" in line or ".md" in line.lower()) and ITEM.match(line)]
-    share = sum(map(len, items)) / (sum(map(len, lines)) or 1)
-    is_mixed, is_work = 2 * len(items) < len(lines), note.type == "project" and len(items) < len(lines)
-    if len(items) < MIXED_LIST_ITEMS and (is_mixed or note.is_advice or is_work):
-        return 0
-    return len(items) if share > (MIXED_LIST_SHARE if is_mixed else LIST_SHARE) else 0
-
-
-def other_titles(memory: Memory) -> list[str]:
-    aliases = ",".join(memory.meta.get(key, "") for key in ("aliases", "alias")).split(",")
-    return [nfc(title) for written in [memory.meta.get("title", ""), *aliases] if (title := written.strip(" []\"'"))]
-
-
-def stem_links(markdown: Markdown) -> list[Link]:
-    """The code spans that are a note's name without `.md`. A type prefix and a word such as "see" tell it from code."""
-    if not STEM_IN_CODE.search(markdown.text):
+def orphans(store: Store) -> list[Memory]:
+    """A sub-index that nothing lists stands for the notes in it. Lists that only list each other are orphans."""
+    if store.index.problem:
         return []
-    text = markdown.without(BLOCK, COMMENT)
-    return [
-        Link("stem", match[1], match[1], *match.span(), match.start(1))
-        for match in STEM_IN_CODE.finditer(text)
-        if SENDS.search(text, max(0, match.start() - CONTEXT), match.start())
-    ]
-
-
-def relation_links(memory: Memory | None) -> list[Link]:
-    """The relations whose targets must exist, as links."""
-    relations = memory.relations if memory else ()
-    return [Link("wiki", relation.target) for relation in relations if relation.required]
-
-
-class Links:
-    """What the names in a store mean, and what its index reaches."""
-
-    def __init__(self, store: Store) -> None:
-        self.store = store
-
-    @cached_property
-    def by_path(self) -> dict[str, str]:
-        """Each file by its composed name, and also in lower case."""
-        exact = {nfc(file): self.aliases.get(file, file) for file in self.store.documents}
-        return {path.casefold(): file for path, file in exact.items()} | exact
-
-    @cached_property
-    def aliases(self) -> dict[str, str]:
-        """The further names of files that have several, each with the name that stands for the file."""
-        documents, found = self.store.documents, {}
-        for names in grouped(documents, lambda file: documents[file].identity).values():
-            own, *others = sorted(names, key=lambda file: (file != self.store.index_file, documents[file].symlink))
-            found.update(dict.fromkeys(others, own))
-        return found
-
-    @cached_property
-    def by_name(self) -> dict[str, Memory]:
-        """What `[[x]]` means. The better claim to a name is entered last."""
-        memories = [*self.store.pages.values(), *self.store.parsed.memories][::-1]
-        names = {alias: memory for memory in memories for alias in other_titles(memory)}
-        names.update((nfc(memory.key), memory) for memory in memories)
-        names.update((nfc(stem(memory.key)), memory) for memory in memories)
-        names.update((nfc(memory.meta["name"]), memory) for memory in memories if memory.meta.get("name"))
-        return names
-
-    @cached_property
-    def by_loose_name(self) -> dict[str, Memory]:
-        names = self.by_name.items()
-        return {loose_name(name if name == memory.key else name.replace("/", "")): memory for name, memory in names}
-
-    def named(self, name: str) -> Memory | None:
-        return self.by_name.get(nfc(name)) or self.by_loose_name.get(loose_name(name))
-
-    def with_stem(self, name: str) -> str | None:
-        """The key of the note, in any folder, whose filename this is but for `.md`."""
-        memory = self.by_name.get(name)
-        return memory.key if memory and stem(memory.key) == name else None
-
-    def resolve(self, origin: str, link: Link) -> str | None:
-        """The key of what a link means, in any letter case."""
-        found, whole = self.resolve_here(origin, link), self.store.whole
-        if not found and whole and (found := whole.links.resolve(origin, link)) in self.store.lacks:
-            return None
-        return found
-
-    def resolve_here(self, origin: str, link: Link) -> str | None:
-        if link.kind == "stem":
-            return self.with_stem(link.target)
-        if link.kind == "wiki":
-            memory = self.named(link.target)
-            return memory.key if memory else self.by_path.get(nfc(stem(link.target)).casefold() + ".md")
-        path, world = link_path(origin, link.target), self.store.world
-        if found := self.by_path.get(path) or self.by_path.get(path.casefold()) or self.by_path.get(path + ".md"):
-            return found
-        if link.kind == "name" and "/" not in link.target:
-            return self.with_stem(stem(path))
-        if link.kind == "name":  # A sentence may give the path from anywhere above the store.
-            path = path.rpartition(posixpath.basename(world.place.folder.replace(os.sep, "/")) + "/")[2]
-        if stem(path) not in self.by_name and posixpath.basename(path) not in self.by_path:
-            return None
-        paths = chain.from_iterable(map(world.store_path, dict.fromkeys([path, path.lstrip("/")])))
-        return next(filter(None, map(self.by_path.get, paths)), None)
-
-    def may_exist(self, origin: str, link: Link) -> bool:
-        """Whether a link that names no note leads to another file, or to a place that cannot be seen."""
-        store, world, path = self.store, self.store.world, link_path(origin, link.target)
-        closed = closed_folders(store.whole or store)
-        if link.kind == "wiki":
-            is_attached = "." in stem(path) and world.project and world.project.has(posixpath.basename(path))
-            return bool(closed or is_attached) or loose_name(path) in other_names(store.whole or store)
-        if "\0" in path or path in store.lacks:
-            return False
-        is_outside = NOT_LOCAL.match(link.target) or (path.startswith("../") and not world.place.root)
-        return bool(is_outside) or path.startswith(closed) or world.reaches(path) or path in world.left_out
-
-    @cached_property
-    def sub_indexes(self) -> dict[str, list[Entry]]:
-        """The notes that mostly list other notes, with their entries."""
-        found = {}
-        for file in self.store.page_files:
-            has_list = HAS_LIST.search(f"\n{self.store.documents[file].text}")
-            if has_list and (items := link_items(self.store.pages[file])):
-                entries = parse_entries(self.store.markdown(file))
-                listed = [e.link for e in entries if e.listed and not link_path(file, e.link.target).startswith("../")]
-                to_notes = (link for link in listed if link.kind == "link" and is_note_path(link.target))
-                dead = (link for link in to_notes if not self.may_exist(file, link))
-                if 2 * len(listed) >= items and (any(self.resolve(file, link) for link in listed) or any(dead)):
-                    found[file] = entries
-        return found
-
-    @cached_property
-    def entries(self) -> dict[str, list[Entry]]:
-        """The entries of the index and of each sub-index, each with the key of the note that it names."""
-        store, typed = self.store, set[int]()
-        for memory in store.parsed.memories:
-            typed.update(range(memory.line or 0, (memory.line_at(len(memory.text)) or 0) + 1))
-        own = parse_entries(store.index_markdown) if store.format.has_index else []
-        own = [entry for entry in own if store.index_markdown.line_at(entry.start) not in typed]
-        lists = {store.index_file: own, **self.sub_indexes}
-        return {
-            file: [e._replace(key=self.resolve(file, e.link) or "") for e in found] for file, found in lists.items()
-        }
-
-    def all_entries(self) -> Iterator[tuple[str, Entry]]:
-        return ((file, entry) for file, entries in self.entries.items() for entry in entries)
-
-    @cached_property
-    def listed(self) -> dict[tuple[str, str], list[Entry]]:
-        """The entries that head an item, by the file that lists them and the note that they name."""
-        found = defaultdict(list)
-        for file, entry in self.all_entries():
-            if entry.listed and entry.key:
-                found[file, entry.key].append(entry)
-        return dict(found)
-
-    def reached_from(self, files: Iterable[str]) -> set[str]:
-        reached: set[str] = set()
-        pending = list(files)
-        while pending:
-            new = {entry.key for entry in self.entries.get(pending.pop(), ()) if entry.key} - reached
-            reached |= new
-            pending += new & self.entries.keys()
-        return reached
-
-    @cached_property
-    def indexed(self) -> set[str]:
-        return self.reached_from([self.store.index_file])
-
-    @cached_property
-    def orphans(self) -> list[Memory]:
-        """A sub-index that nothing lists stands for the notes in it. Lists that only list each other are orphans."""
-        if self.store.index.problem:
-            return []
-        listed = {entry.key for file, entry in self.all_entries() if entry.key != file}
-        covered = self.indexed | self.reached_from(self.entries.keys() - listed) | (listed - self.entries.keys())
-        unlisted = self.store.notes.keys() - covered
-        if unlisted:
-            stems = {span for _, span in self.store.index_markdown.spans()}
-            unlisted = {file for file in unlisted if stem(file) not in stems}
-            named = names_in_instructions(self.store.world).keys()
-            unlisted -= self.reached_from(named) | named
-        while in_hubs := self.in_hubs(unlisted):
-            unlisted -= in_hubs | self.reached_from(in_hubs)
-        return [note for file, note in self.store.notes.items() if file in unlisted]
-
-    def in_hubs(self, unlisted: set[str]) -> set[str]:
-        """Those of the unlisted notes that a listed one names together, in whatever layout."""
-        by_hub, by_line = defaultdict(set), defaultdict(set)
-        for file in unlisted:
-            for hub, line in self.referrers.get(file, ()):
-                if hub not in unlisted:
-                    by_hub[hub].add(file)
-                    by_line[hub, line].add(file)
-        groups = [files for files in by_hub.values() if len(files) >= HUB_LINKS]
-        return set[str]().union(*groups, *(files for files in by_line.values() if len(files) >= HUB_LINE_LINKS))
-
-    @cached_property
-    def referrers(self) -> dict[str, list[tuple[str, int]]]:
-        """For each note, the files that link or name it, each with the offset of the line that does."""
-        found, store = defaultdict(list), self.store
-        for memory in [Memory(store.index_markdown, store.index_file, ""), *store.notes.values()]:
-            links = memory.markdown.links + memory.markdown.names + relation_links(memory) + stem_links(memory.markdown)
-            values = [value for key, value in memory.meta.items() if key != "description" and LINKING.search(value)]
-            if values:
-                front = Markdown("\n".join(values))
-                links += [link._replace(start=0) for link in front.links + front.names]
-            for link in links:
-                if key := self.resolve(memory.file, link):
-                    line = memory.text.rfind("\n", max(0, link.start - LONGEST_VALUE), link.start)
-                    found[key].append((memory.file, line))
-        return found
-
-
-@shared
-def closed_folders(store: Store) -> tuple[str, ...]:
-    """The folders of a store that could not be looked into, and its submodules that are not checked out."""
-    repo = store.world.repo
-    absent = (path for path in repo.submodules if path.startswith(repo.prefix) and not repo.on_disk(path))
-    unread = (f"{file}/" for file, document in store.documents.items() if "folder" in document.problem)
-    return (*unread, *(path.removeprefix(repo.prefix) for path in absent))
-
-
-@shared
-def other_names(store: Store) -> set[str]:
-    return set(map(loose_name, chain(store.world.attachments, store.world.left_out)))
+    links = store.links
+    listed = {entry.key for file, entry in links.all_entries() if entry.key != file}
+    covered = links.indexed | links.reached_from(links.entries.keys() - listed) | (listed - links.entries.keys())
+    stems = {span for _, span in store.index_markdown.spans()}
+    if unlisted := {file for file in store.notes.keys() - covered if stem(file) not in stems}:
+        named = names_in_instructions(store.world).keys()
+        unlisted -= links.reached_from(named) | named
+    while found := in_hubs(store, unlisted):
+        unlisted -= found | links.reached_from(found)
+    return [note for file, note in store.notes.items() if file in unlisted]
 
 
 @shared
@@ -4623,78 +4309,14 @@ def names_in_instructions(world: World) -> dict[str, str]:
     return dict(reversed(list(outside_references(world))))
 
 
-@lru_cache(maxsize=1024)
-def links_by_note(store: Store, file: str) -> Mapping[str | None, list[Link]]:
-    """A file's links and mentions of filenames, at its own offsets, by the note that each means."""
-    markdown = store.markdown(file)
-    return grouped(markdown.links + markdown.names + stem_links(markdown), partial(store.links.resolve, file))
-
-
-def link_fates(store: Store, links: Iterable[tuple[str, Link]]) -> dict[tuple[str, str], Change]:
-    """What git saw happen to the absent targets of links, by the file and the target of each."""
-    paths = {}
-    for origin, link in links:
-        path = link_path(origin, link.target)
-        if link.kind == "wiki":
-            path = former_names(store.whole or store).get(loose_name(path), "")
-        paths[origin, link.target] = path
-    fates = store.world.repo.fates(filter(None, paths.values()))
-    return {link: fates[path] for link, path in paths.items() if path in fates}
-
-
-@shared
-def former_names(store: Store) -> dict[str, str]:
-    return {loose_name(file): file for file in store.world.repo.events if file not in store.links.by_path}
-
-
-class FormerLine(NamedTuple):
-    text: str
-    removal: Change  # The commit that took it out.
-
-
-class FormerIndex(NamedTuple):
-    lines: dict[str, FormerLine]  # The last that git remembers for each note that the index no longer reaches.
-    is_whole: bool  # Every version was read.
-
-
-def lines_naming(store: Store, lines: list[str], notes: Collection[str]) -> list[str]:
-    """Those of an index's lines that link or name any of some notes. Each is read apart from its neighbours."""
-    markdown = Markdown("\n\n".join(f"- | {line}" for line in lines).replace("<!--", ""))
-    links = (link for link in markdown.links + markdown.names if store.links.resolve(store.index_file, link) in notes)
-    return [lines[number // 2] for number in sorted({markdown.line_at(link.start) for link in links})]
-
-
-@shared
-def former_index(store: Store) -> FormerIndex:
-    most = 1 + MAX_FILE_BYTES // max(LOADED_UNITS, len(store.index.text))
-    versions = store.world.repo.versions({store.index_file: most})[store.index_file]
-    seen, former = set(store.index.text.split("\n")), dict[str, FormerLine]()
-    unreached = store.notes.keys() - store.links.indexed
-    removal = UNCOMMITTED_DELETION
-    for version, (commit, _) in zip(versions, store.world.repo.events.get(nfc(store.index_file), ())):
-        text = decode(version or b"").text
-        new = list(filterfalse(seen.__contains__, text.split("\n")))
-        seen.update(new)
-        for line in lines_naming(store, new, unreached - former.keys()):
-            start = f"\n{text}".index(f"\n{line}")
-            item = UNWRAPPED.split(text[start : start + LONGEST_VALUE], 1)[0]
-            for entry in filter(attrgetter("listed"), parse_entries(Markdown(item))):
-                key = store.links.resolve(store.index_file, entry.link) or ""
-                former.setdefault(key, FormerLine(line_of_its_own(item, entry), removal))
-        removal = Change(commit.short, commit.day)
-    return FormerIndex(former, versions.count(None) <= 1)  # One may be the commit that deleted the index.
-
-
 # --- Comparing memories -----------------------------------------------------------------------------------------------
 
 # Similarity is the cosine of two sets of words, each word weighted by its rarity in the store.
 CLOSE = 0.11  # From here a pair is worth reading. Real duplicates are reworded, so all these figures are low.
-ALIKE = 0.25  # From here it is a duplicate, provided that it
-STANDS_OUT = 1.25  # is this many times as close as either memory is to any third,
-SAME_STRESS = 0.3  # and is this similar by how often each word is used.
+ALIKE = 0.27  # From here it is a duplicate, provided that it
+STANDS_OUT = 1.25  # is this many times as close as either memory is to any third.
 SAME = 0.5  # From this similarity it need not stand out, so that three of a kind are found.
 COPY = 0.8  # From here one is a copy of the other, even in a numbered series.
-CONTAINED = 0.85  # The share of a memory's words that another must hold to cover it.
 CLOSE_WORDS = 2  # Short texts are similar by chance, so they must share this many words' worth to be close,
 ALIKE_WORDS = 6  # and this many to be duplicates.
 CATCH_ALL = 600  # Notes with this many different words are alike by their sheer length.
@@ -4707,47 +4329,24 @@ CROWD = 8  # Under each word a memory meets this many others, those nearest in l
 FEWEST_MET = 3  # drops those that it meets fewer times than this,
 NEIGHBOURS = 3  # and is compared in full with the best of the rest.
 TEMPLATE = 8  # A sentence that stands in more places than this is a form, and its values are meant to differ.
-TEXTS_A_PASS, MOST_PASSES = 1000, 10  # Sentences are counted in one more pass for each so many texts.
-SENTENCES_COMPARED = 40  # Of two memories that are alike, each with each. Later ones must have equal frames.
 
-SUBJECT_WORDS = 4  # A later sentence needs this many to name its own subject, and fewer the more alike the notes are.
-PLACEHOLDER_USES = 3  # A short body that more memories have is a placeholder.
 NUMERAL = pattern(r" v?[0-9]\w*")
-CHOICE = pattern(r" (?:use|prefer) +\w+(?= +(?:for|to|in) )(?!.{0,99} (?:not|instead|rather) )")
-NO_SCOPE = singulars("""
-    notes facts misc other general rules settings config setup project reference feedback user memory updates details
-    decisions conventions learnings new old current latest
-""")
-STAGES = word_set("local dev staging prod production")  # A name that has one tells what its note is about.
 SPLIT_SUFFIX = pattern(r"(?i)[_ .-](?:history|archive|details?|part[_ -]?\d+)$")
-
-
-class Clash(NamedTuple):
-    ours: Sentence
-    theirs: Sentence
-    how: str
+TURNING_WORDS = NEGATIONS | word_set("over than")
 
 
 class Pair(NamedTuple):
+    """Two memories that are alike."""
+
     one: Memory
     other: Memory
     similarity: float
-    kind: str = "close"  # Or "same", "contained" if `other` holds what `one` says, or "conflict".
-    clash: Clash | None = None
-
-    @property
-    def members(self) -> frozenset[Memory]:
-        return frozenset((self.one, self.other))
+    is_duplicate: bool = False
 
 
 class Vector(NamedTuple):
     weights: dict[str, float]
     length: float
-
-
-def vector_of(weights: dict[str, float]) -> Vector:
-    squares = map(mul, weights.values(), weights.values())
-    return Vector(weights, math.sqrt(math.fsum(squares)))  # An exact sum rounds alike in whatever order a set is read.
 
 
 def cosine(one: Vector, other: Vector) -> float:
@@ -4762,18 +4361,13 @@ def name_words(memory: Memory) -> list[str]:
 
 @lru_cache(maxsize=KEPT_VIEWS)
 def spelled(memory: Memory) -> str:
-    """The wording by which memories are compared, a sentence a line. Numbers mostly tell when and not what."""
-    return NUMERAL.sub("", wording(sentence_lines(memory.markdown.visible)))
+    """The wording by which a memory's body is compared. Numbers mostly tell when and not what."""
+    return NUMERAL.sub("", wording(memory.body))
 
 
+@lru_cache(maxsize=KEPT_VIEWS)
 def vocabulary(memory: Memory) -> frozenset[str]:
-    return frozenset(spelled(memory).split()) - NOT_FRAME
-
-
-def frames_of(memory: Memory) -> array[int]:
-    """A hash of what each sentence is about. "Use A for B" is about B, so that it meets "Use C for B"."""
-    lines = CHOICE.sub("", spelled(memory)).split("\n")
-    return array("q", [hash(frozenset(line.split()) - NOT_FRAME) for line in lines])
+    return frozenset((NUMERAL.sub("", wording(memory.description)) + spelled(memory)).split()) - NOT_FRAME
 
 
 class Corpus:
@@ -4782,14 +4376,11 @@ class Corpus:
     def __init__(self, memories: list[Memory]) -> None:
         self.size = len(memories)
         sample = memories[:: self.size // SAMPLE + 1]
-        # In a large store, a memory's words are rarely asked for again.
-        self.vocabulary = lru_cache(maxsize=SAMPLE if self.size < SAMPLE else 1)(vocabulary)
-        self.holders = Counter(chain.from_iterable(map(self.vocabulary, sample)))
+        self.holders = Counter(chain.from_iterable(map(vocabulary, sample)))
         total = len(sample) + 10  # As if there were a few more, so that shared words still count in a store of two.
         self.rarities = [math.log(total / (held + 0.5)) for held in range(total)]  # By the number of holders.
         self.common = {word for word, held in self.holders.items() if held > 1}
-        self.vectors: dict[Memory, Vector] = {}
-        self.frames: dict[Memory, array[int]] = {}  # A hash for each sentence.
+        self.vector = lru_cache(maxsize=KEPT_VIEWS)(self.weighted)
         self.pairs: list[Pair] = []
         filed: dict[str, tuple[Memory, ...]] = {}
         for memory in sorted(memories, key=lambda memory: -len(memory.text)):
@@ -4797,8 +4388,7 @@ class Corpus:
 
     def add(self, memory: Memory, filed: dict[str, tuple[Memory, ...]]) -> None:
         """Pair a memory with those before it that have most of its rare words, and file it under those."""
-        self.frames[memory] = frames_of(memory)
-        words = self.rare_words(self.vocabulary(memory))
+        words = self.rare_words(vocabulary(memory))
         crowds = [filed.get(word, ()) for word in words]
         met = Counter(chain.from_iterable(crowds))
         fewest = min(FEWEST_MET, len(crowds) / FEWEST_MET)
@@ -4817,225 +4407,93 @@ class Corpus:
             return sorted(rare)[:most]
         return sorted(sorted(words), key=self.holders.__getitem__)[:most]
 
-    def weights(self, words: Collection[str]) -> dict[str, float]:
-        return {word: self.rarities[self.holders.get(word, 0)] for word in words}
-
-    def vector(self, memory: Memory) -> Vector:
+    def weighted(self, memory: Memory) -> Vector:
         """Each word by its rarity, and twice that if it is also in the name or the description."""
-        if memory not in self.vectors:
-            weights = self.weights(self.vocabulary(memory))
-            for word in weights.keys() & wording(" ".join([memory.description, *name_words(memory)])).split():
-                weights[word] *= 2
-            if len(self.vectors) > SAMPLE:  # Only the latest are kept, as they take much memory.
-                del self.vectors[next(iter(self.vectors))]
-            self.vectors[memory] = vector_of(weights)
-        return self.vectors[memory]
-
-    def stress(self, memory: Memory) -> Vector:
-        """Each word by its rarity and by how often it is used: TF-IDF."""
-        uses = Counter(filterfalse(NOT_FRAME.__contains__, spelled(memory).split()))
-        return vector_of({word: weight * (1 + math.log(uses[word])) for word, weight in self.weights(uses).items()})
+        weights = {word: self.rarities[self.holders.get(word, 0)] for word in vocabulary(memory)}
+        for word in weights.keys() & wording(" ".join([memory.description, *name_words(memory)])).split():
+            weights[word] *= 2
+        squares = map(mul, weights.values(), weights.values())
+        return Vector(
+            weights, math.sqrt(math.fsum(squares))
+        )  # An exact sum is the same in whatever order a set is read.
 
 
 def are_split(one: Memory, other: Memory) -> bool:
     """Whether two memories are apart on purpose, as `X` and `X_history` are, or the records of two users."""
     if not one.is_note or not other.is_note:
         return one.meta.get("user_id") != other.meta.get("user_id")
-    names = {stem(one.file), stem(other.file)}
-    wholes = {loose_name(SPLIT_SUFFIX.sub("", name)) for name in names}
-    return len(wholes) < len(names) and any(map(SPLIT_SUFFIX.search, names))
-
-
-def series_name(memory: Memory) -> str:
-    return re.sub(r"\d+", "0", memory.file)
+    return SPLIT_SUFFIX.sub("", stem(one.file)) == SPLIT_SUFFIX.sub("", stem(other.file)) and stem(one.file) != stem(
+        other.file
+    )
 
 
 def in_series(one: Memory, other: Memory) -> bool:
-    return one.file != other.file and series_name(one) == series_name(other)
+    """Whether the names of two notes differ only in their numbers."""
+    return one.file != other.file and re.sub(r"\d+", "0", one.file) == re.sub(r"\d+", "0", other.file)
 
 
-def are_two_things(one: Memory, other: Memory, series: Counter[str]) -> bool:
-    """Whether two notes describe different things of one kind, whose numbers are meant to differ.
-
-    They are in a long or a dated series, or are named like `db_staging` and `db_prod` and each speaks of its own.
-    """
-    if in_series(one, other) and (series[series_name(one)] > 2 or YEAR.search(one.file.replace("_", " "))):
-        return True
-    ours, theirs = (content_words(" ".join(name_words(memory))) for memory in (one, other))
-    own, its_own = (STAGES | content_words(memory.body) for memory in (one, other))
-    return bool(ours & theirs) and diverge(ours & own, theirs & its_own)
+class Conflict(NamedTuple):
+    one: Memory
+    ours: Statement
+    other: Memory
+    theirs: Statement
 
 
-def label_words(memory: Memory, sentence: Sentence) -> frozenset[str]:
-    """The words of the nearest heading, label or item that governs a sentence."""
-    markdown = memory.markdown
-    labels = memory.section.splitlines() if memory.fact else []
-    labels += map(markdown.text_of, markdown.blocks[markdown.block_at(sentence.offset)].parents)
-    return content_words("".join(labels[-1:]))
-
-
-def have_two_scopes(one: Memory, other: Memory, clash: Clash) -> bool:
-    """Whether labels give two sentences subjects of their own, as "Unit tests" and "Browser tests" do."""
-    ours, theirs = label_words(one, clash.ours), label_words(other, clash.theirs)
-    idle = NO_SCOPE | NEGATIONS | clash.ours.says.frame
-    if not diverge(ours - idle, theirs - idle):
-        return False
-    return bool((ours & theirs) - idle) or (clash.how in ("value", "setting") and idle.isdisjoint(ours | theirs))
-
-
-def opens_with(memory: Memory, sentence: Sentence) -> bool:
-    return sentence.text in memory.description or sentence.text in memory.untitled_body[: len(sentence.text) + 4]
-
-
-def holds_now(memory: Memory, sentence: Sentence) -> bool:
-    """Whether a sentence is told as holding now. Code, headings, tables and dated events are not."""
-    has_prose = re.search(r"\w", memory.markdown.prose[sentence.offset : sentence.offset + len(sentence.text)])
-    is_layout = memory.text.startswith(("#", "|"), sentence.offset)
-    is_event = YEAR.search(sentence.text) and not opens_with(memory, sentence)
-    return bool(has_prose) and not is_layout and not is_event
-
-
-def clashes(ours: Iterable[Sentence], theirs: Iterable[Sentence]) -> Iterator[Clash]:
-    """The sentences of two texts that disagree, leaving out whatever both say."""
-    about_something = (filter(attrgetter("says.frame"), side) for side in (ours, theirs))
-    cut = (map(without_reason, islice(side, SENTENCES_COMPARED)) for side in about_something)
-    sides = [{sentence.says: sentence for sentence in side} for side in cut]
-    shared = sides[0].keys() & sides[1].keys()
-    for one, other in product(sides[0].values(), sides[1].values()):
-        if one.says not in shared and other.says not in shared and (how := disagreement(one, other)):
-            yield Clash(one, other, how)
-
-
-def repeated_frames(texts: Collection[array[int]]) -> Iterator[int]:
-    """The frames that stand in a few places. They are counted a part at a time, to bound the memory."""
-    parts = min(MOST_PASSES, len(texts) // TEXTS_A_PASS + 1)
-    for part in range(parts):
-        uses = Counter([frame for text in texts for frame in text if frame % parts == part])
-        yield from (frame for frame, times in uses.items() if 1 < times <= TEMPLATE)
-
-
-def echoes(frames: dict[Memory, array[int]]) -> dict[tuple[Memory, Memory], list[tuple[int, int]]]:
-    """The statement index: for each pair of texts, the numbers of their sentences that have one frame."""
-    repeated = set(repeated_frames(frames.values())) - {hash(frozenset())}
-    places: dict[int, list[tuple[Memory, int]]] = defaultdict(list)
-    found = defaultdict(list)
-    for memory, hashes in frames.items():
-        for nth, frame in compress(enumerate(hashes), map(repeated.__contains__, hashes)):
-            for earlier, its_nth in places[frame]:
-                if earlier is not memory:
-                    found[earlier, memory].append((its_nth, nth))
-            places[frame].append((memory, nth))
+@shared
+def conflicts(store: Store) -> dict[frozenset[Memory], Conflict]:
+    """Each memory whose first sentence is denied by that of another, or by any sentence that always loads."""
+    said = []
+    for memory in store.current + store.inline_facts:
+        opening = memory.markdown.without(COMMENT, BLOCK)[: memory.body_start + 2 * CONTEXT]
+        said += [(memory, statement) for statement in islice(statements(opening, memory.body_start), 1)]
+    for memory, source in store.instructions.items():
+        if source.kind == "always":
+            said += [(memory, statement) for statement in statements(memory.markdown.without(COMMENT, BLOCK))]
+    found = {}
+    for frame, same in grouped(said, lambda pair: pair[1].frame).items():
+        if len(frame) >= CLOSE_WORDS and len(same) <= TEMPLATE:
+            for (one, ours), (other, theirs) in combinations(same, 2):
+                is_apart = one in store.instructions or in_series(one, other) or are_split(one, other)
+                if ours.denies(theirs) and not (is_apart or is_record(one) or is_record(other)):
+                    found[frozenset((one, other))] = Conflict(one, ours, other, theirs)
     return found
 
 
-def sentences_of(memory: Memory) -> Sentences:
-    return Sentences(memory.markdown.visible)
+def stance(memory: Memory) -> list[tuple[str, str]]:
+    """Each negation and number with the word after it. In the same words, these can say the opposite."""
+    words = wording(memory.body).split()
+    return [pair for pair in zip(words, [*words[1:], ""]) if pair[0] in TURNING_WORDS or pair[0].isdigit()]
 
 
-def disputes(corpus: Corpus, close: list[Pair], instructions: list[Memory]) -> Iterator[tuple[Pair, Clash]]:
-    """Each disagreement between memories that are alike, or between sentences that have one frame.
-
-    A record tells what was, and so contradicts nothing.
-    """
-    own, sentences = corpus.frames, lru_cache(maxsize=SAMPLE)(sentences_of)
-    for pair in close:
-        if pair.similarity >= ALIKE and not any(map(is_record, pair.members)):
-            one, other = sorted(pair.members, key=attrgetter("file", "line", "key"))
-            for clash in clashes(sentences(one), sentences(other)):
-                yield Pair(one, other, pair.similarity), clash
-    for (one, other), places in echoes(own | {source: frames_of(source) for source in instructions}).items():
-        if one not in own or is_record(one) or (other in own and (is_record(other) or are_split(one, other))):
-            continue
-        ours, theirs = zip(*places)
-        for clash in clashes(map(sentences(one).at, ours), map(sentences(other).at, theirs)):
-            yield Pair(one, other, 0.0), clash
-
-
-def find_conflicts(corpus: Corpus, close: list[Pair], instructions: list[Memory]) -> Iterator[Pair]:
-    """The disputes that are worth a warning."""
-    own = corpus.frames
-    series = Counter(map(series_name, own))
-    for pair, clash in disputes(corpus, close, instructions):
-        one, other = pair.one, pair.other
-        # As "worker 1" is in `worker_1`, beside `worker_2`.
-        is_own_number = in_series(one, other) and clash.ours.says.values <= set(name_words(one))
-        if clash.how == "value" and (is_own_number or are_two_things(one, other, series)):
-            continue
-        leads = opens_with(one, clash.ours) and (other not in own or opens_with(other, clash.theirs))
-        if clash.how == "setting":  # The weakest sign: further down, two uses of one form look the same.
-            has_subject = leads or pair.similarity >= SAME
-        else:
-            has_subject = leads or len(clash.ours.says.frame) >= SUBJECT_WORDS * (1 - pair.similarity)
-        is_current = has_subject and holds_now(one, clash.ours) and holds_now(other, clash.theirs)
-        if is_current and not have_two_scopes(one, other, clash):
-            yield pair._replace(kind="conflict", clash=clash)
-
-
-def links_to(one: Memory, other: Memory) -> bool:
-    return any(stem(link.target) == stem(other.key) for link in one.markdown.links)
-
-
-def share_a_form(one: Memory, other: Memory) -> bool:
-    """Whether two notes read alike but for what they are named after, as `deploy_staging` and `deploy_prod` may."""
-    names = [content_words(" ".join(name_words(memory))) for memory in (one, other)]
-    bodies = [content_words(memory.body) for memory in (one, other)]
-    return one.is_note and diverge(*bodies) and bodies[0] - names[0] == bodies[1] - names[1]
-
-
-def figures(memory: Memory) -> frozenset[str]:
-    """The amounts and the numbered names in a short memory."""
-    says = parse_statement(memory.untitled_body[:CONTEXT])
-    return frozenset(word for word in says.frame | says.values if any(map(str.isdigit, word)))
-
-
-def likeness(pair: Pair, rival: float, corpus: Corpus) -> str:
-    """The kind of a pair, or nothing. `rival` is the closest that either memory comes to a third."""
-    one, other, similarity = pair.one, pair.other, pair.similarity
-    words = corpus.vector(one).weights
-    if similarity < min(COPY, CLOSE_WORDS / len(words)) or len(words) < CLOSE_WORDS:
-        return ""
-    if len(other.untitled_body) < CONTEXT and diverge(figures(one), figures(other)):
-        return "" if in_series(one, other) else "close"
-    if (links_to(one, other) and links_to(other, one)) or (similarity >= SAME and share_a_form(one, other)):
-        return "close"
+def is_duplicate(pair: Pair, rival: float, size: int) -> bool:
+    """Whether two close memories say the same. `rival` is the closest that either comes to a third."""
+    one, other, similarity, _ = pair
+    if in_series(one, other) or (not one.line and stance(one) != stance(other)):  # A listing's plan deletes for good.
+        return False
     if similarity >= COPY:
-        return "same"
-    if in_series(one, other) or is_record(one) or is_record(other) or len(words) >= CATCH_ALL:
-        return "close"
-    if len(words.keys() & corpus.vector(other).weights.keys()) >= CONTAINED * len(words):
-        return "contained"
-    if similarity < max(ALIKE, ALIKE_WORDS / len(words), min(SAME, STANDS_OUT * rival)):
-        return "close"
-    return "same" if cosine(corpus.stress(one), corpus.stress(other)) >= SAME_STRESS else "close"
-
-
-def copy_key(memory: Memory, uses: Counter[int]) -> int:
-    """A hash of what is equal in two copies: the body, or all the text where the body is a placeholder."""
-    body = memory.untitled_body
-    if len(body) > CONTEXT or (uses[hash(body)] <= PLACEHOLDER_USES and len(content_words(body)) > 2):
-        return hash(body)
-    return hash(tuple(memory.text.split()) if len(content_words(memory.text)) > 1 else memory)
+        return True
+    if is_record(one) or is_record(other) or size >= CATCH_ALL:
+        return False
+    return similarity >= max(ALIKE, ALIKE_WORDS / size, min(SAME, STANDS_OUT * rival))
 
 
 def find_copies(memories: list[Memory]) -> dict[Memory, Memory]:
     """Each exact copy with its first original, so that equal notes cost no more than different ones."""
-    uses = Counter(hash(memory.untitled_body) for memory in memories)
-    copies = {}
-    for first, *others in grouped(memories, lambda m: (copy_key(m, uses), m.meta.get("user_id"))).values():
-        copies.update({other: first for other in others if not are_split(first, other)})
-    return copies
+    telling = (memory for memory in memories if len(content_words(memory.untitled_body[:CONTEXT])) >= FACT_WORDS)
+    groups = grouped(telling, lambda memory: (hash(memory.untitled_body), memory.meta.get("user_id")))
+    return {other: first for first, *others in groups.values() for other in others if not are_split(first, other)}
 
 
-def find_pairs(memories: list[Memory], instructions: list[Memory]) -> list[Pair]:
-    """Every conflict with a memory or an instruction, then every pair of memories that is close, closest first."""
-    copies = find_copies(memories)
-    corpus = Corpus([memory for memory in memories if memory not in copies])
+@shared
+def close_pairs(store: Store) -> list[Pair]:
+    """The copies, the entries with one key, and then every other pair of memories that is close, closest first."""
+    copies = find_copies(store.current)
+    pairs = [Pair(copy, original, 1.0, True) for copy, original in copies.items()]
+    for first, *others in grouped(store.current, lambda memory: memory.key.lower()).values():
+        pairs += [Pair(other, first, 1.0, True) for other in others if other.keyed]
+    corpus = Corpus([memory for memory in store.current if memory not in copies])
     close = [pair for pair in corpus.pairs if pair.similarity >= CLOSE and not are_split(pair.one, pair.other)]
     close.sort(key=attrgetter("similarity"), reverse=True)
-    pairs = list(find_conflicts(corpus, close, instructions))
-    pairs += [Pair(copy, original, 1.0, "same") for copy, original in copies.items()]
-    for first, *others in grouped(memories, lambda memory: memory.key.lower()).values():
-        pairs += [Pair(other, first, 1.0, "same") for other in others if other.keyed]
     ranked = defaultdict(list)
     for pair in close:
         ranked[pair.one].append(pair)
@@ -5043,166 +4501,35 @@ def find_pairs(memories: list[Memory], instructions: list[Memory]) -> list[Pair]
     for pair in close:
         nearest = ranked[pair.one][:2] + ranked[pair.other][:2]
         rival = max((near.similarity for near in nearest if near is not pair), default=0.0)
-        if kind := likeness(pair, rival, corpus):
-            pairs.append(pair._replace(kind=kind))
-    return [first for first, *_ in grouped(pairs, attrgetter("members")).values()]
+        size = len(corpus.vector(pair.one).weights)
+        if size >= CLOSE_WORDS and pair.similarity >= min(COPY, CLOSE_WORDS / size):
+            pairs.append(pair._replace(is_duplicate=is_duplicate(pair, rival, size)))
+    return pairs
 
 
-# --- What the instructions say already --------------------------------------------------------------------------------
+# --- What is said already ---------------------------------------------------------------------------------------------
 
 MOST = 0.4  # The share of a memory's runs of three words that one source must have. A changed word breaks three.
 FEWEST_RUNS = 20  # Their number, which is more than one stock sentence has.
 PROBES = 20  # The runs that are tried first. Most memories have none of them in any source.
-OWN_WORDS = 3  # A title and a description may have this many new words and still add nothing.
-
-
-class Origin(NamedTuple):
-    source: Memory
-    start: Sentence | None  # Where the source begins to say all that the memory does. None if it says only most.
 
 
 def word_runs(words: list[str], step: int = 1) -> Iterator[tuple[str, str, str]]:
     return zip(words[::step], words[1::step], words[2::step])
 
 
-def repeats(ours: Statement, theirs: Statement) -> bool:
-    is_within = ours.frame <= theirs.frame and ours.values <= theirs.values and ours.rejected <= theirs.rejected
-    return is_within and ours.negated == theirs.negated
-
-
-def first_repeated(memory: Memory, source: list[Sentence]) -> Sentence | None:
-    """Where the first sentence of a memory comes from, if all of them come from the source."""
-    first = None
-    for ours in Sentences(memory.body):
-        theirs = next((sentence for sentence in source if repeats(ours.says, sentence.says)), None)
-        if not theirs:
-            return None
-        first = first or theirs
-    return first
-
-
-def find_origins(memories: list[Memory], sources: list[Memory]) -> Iterator[tuple[Memory, Origin]]:
-    """Each memory of which all or most stands in one source. A run counts for the first source that has it."""
-    said_by: dict[tuple[str, str, str], Memory] = {}
-    known = set(NOT_FRAME)
-    for source in reversed(sources):
-        words = spelled(source).split()
-        said_by.update(zip(word_runs(words), repeat(source)))
-        known.update(words)
-    # The shortest come first, as the first sentence to hold another is then the closest to it.
-    sentences = cache(lambda source: sorted(sentences_of(source), key=lambda sentence: len(sentence.says.frame)))
-    for memory in memories:
-        words = spelled(memory).split()
-        if not any(map(said_by.get, word_runs(words, len(words) // PROBES + 1))):
-            continue
-        source, shared = Counter(filter(None, map(said_by.get, word_runs(words)))).most_common(1)[0]
-        new = set(words) - known
-        adds_nothing = len(new) <= OWN_WORDS and new.isdisjoint(content_words(memory.untitled_body))
-        if adds_nothing and (start := first_repeated(memory, sentences(source))):
-            yield memory, Origin(source, start)
-        elif shared >= max(FEWEST_RUNS, MOST * len(words)):
-            yield memory, Origin(source, None)
-
-
-class Overlaps(NamedTuple):
-    """Pairs are of the store's memories. Its instructions and the facts in its index count only in conflicts."""
-
-    pairs: list[Pair]
-    origins: dict[Memory, Origin]
-
-
-@shared
-def inline_facts(store: Store) -> list[Memory]:
-    """Each item and paragraph that the index has of its own. One under "Never:" starts with that."""
-    facts = []
-    for index in inline_text(store):
-        markdown = index.markdown
-        for block in markdown.blocks:
-            text, line = markdown.text_of(block), markdown.line_at(block.start)
-            if block.kind in ("item", "text") and len(content_words(text)) >= FACT_WORDS:
-                labels = [markdown.text_of(parent) for parent in block.parents if parent.kind != "title"]
-                fact = index._replace(fact=" ".join(text.split()), section="".join(labels))
-                if labels and FORBIDS.search(labels[-1]):
-                    text, line = labels[-1] + text, line - labels[-1].count("\n")
-                facts.append(fact._replace(markdown=Markdown(text), line=line))
-    return facts
-
-
-def always_loaded(store: Store) -> list[Memory]:
-    return [memory for memory, source in store.instructions.items() if source.kind == "always"]
-
-
-@shared
-def compared(store: Store) -> Overlaps:
-    facts = inline_facts(store)
-    pairs = find_pairs(store.current, always_loaded(store) + facts)
-    sources = sorted(store.instructions, key=lambda source: store.instructions[source].kind == "scoped")
-    return Overlaps(pairs, dict(find_origins(store.current + facts, sources)))
-
-
-def needs_no_heading(store: Store, pair: Pair) -> bool:
-    if not pair.clash:
-        return len(content_words(pair.one.text)) >= ALIKE_WORDS
-    names_its_subject = pair.clash.how == "value" and len(pair.clash.ours.says.frame) >= SUBJECT_WORDS
-    return names_its_subject or pair.clash.how == "negation" or pair.other in store.instructions
-
-
-@shared
-def compared_inline(store: Store) -> list[Pair]:
-    """The pairs among the facts in the index. Under two headings, two short lines may be about two things."""
-    if not inline_facts(store):
-        return []
-    pairs = find_pairs(inline_facts(store), always_loaded(store))
-    return [pair for pair in pairs if pair.one.section == pair.other.section or needs_no_heading(store, pair)]
-
-
-@shared
-def in_conflict(store: Store) -> set[Memory]:
-    return {memory for pair in compared(store).pairs if pair.clash for memory in pair.members}
-
-
-# Code replaces things too, so the link must be the verb's object, and whole. Only notes are said to be superseded.
-REPLACES = pattern(
-    r"(?i)(?<!not )(?:\b(?:supersedes|obsoletes)\b(?: (?!parts? |sections? |portions? |half |some )\w+){0,5}"
-    r"|(?:replaces|ersetzt|remplace|reemplaza a|sustituye a|substitui|取代了?|替代了?)(?: the| old| earlier| note){0,3}"
-    r")[ :*]{0,5}\Z"
-)
-REPLACED = pattern(r"\s?(?:[을를] 대체|を置き換え)")
-
-
-def replaced_links(memory: Memory) -> Iterator[Link]:
-    """The links in sentences such as "This supersedes [[x]]"."""
-    text, markdown = memory.text, memory.markdown
-    for link in chain(markdown.links, markdown.names):
-        clause = max(0, link.start - NEAR, text.rfind("\n", max(0, link.start - NEAR), link.start))
-        if REPLACES.search(text, clause, link.start) or REPLACED.match(text, link.end):
-            yield link
-
-
 @shared
 def replacements(store: Store) -> Collection[tuple[Memory, Memory]]:
-    """Each memory that another says it replaces, with that other. A retired note counts while it is still indexed."""
+    """Each memory that another says it `supersedes`, with that other. A retired note counts while it is indexed."""
     pairs = []
     for memory in store.current:
-        targets = [store.links.named(relation.target) for relation in memory.relations if relation.kind == "supersedes"]
-        targets += (store.notes.get(store.links.resolve(memory.file, link) or "") for link in replaced_links(memory))
-        for old in filter(None, targets):
-            in_use = not old.retired or (old.retired != "archived" and old.key in store.links.indexed)
-            if in_use and old is not memory:
+        for relation in memory.relations:
+            old = store.links.named(relation.target) if relation.kind == "supersedes" else None
+            if not old or old is memory or old.retired == "archived":
+                continue
+            if not old.retired or old.key in store.links.indexed:
                 pairs.append((old, memory))
     return dict.fromkeys(pairs)
-
-
-@shared
-def corrections(store: Store) -> set[Memory]:
-    """The notes that replace or may correct another: the newer of two close ones, and all but a conflict's loser."""
-    found = {new for _, new in replacements(store)}
-    for pair in compared(store).pairs:
-        days = {memory: store.last_touched(memory)[0] for memory in pair.members if memory.is_note}
-        newest = {memory for memory in days if days[memory] == max(days.values())}
-        if pair.clash or len(newest) < len(days):
-            found |= newest
-    return found
 
 
 # --- Dismissals -------------------------------------------------------------------------------------------------------
@@ -5267,11 +4594,11 @@ class Dismissals:
 class Draft:
     """A store's files as they would be after some fixes."""
 
-    def __init__(self, store: Store, homes: Mapping[str, str]) -> None:
+    def __init__(self, store: Store, fixes: Sequence[Fix]) -> None:
         self.store = store
-        self.homes = homes  # Each note that is removed, with the file that takes its text, if any does.
+        # Each note that is removed, with the file that takes its text, if any does.
+        self.homes = {fix.file: fix.into for fix in fixes if isinstance(fix, Retire)}
         self.changed: dict[str, Document | None] = {}  # None for a removed file.
-        self.margins: dict[str, tuple[int, int]] = {}  # The characters at a file's start and end that no edit touched.
         self.declared: dict[str, list[Edit]] = defaultdict(list)  # The old text that the fixes mean to change.
 
     def document(self, file: str) -> Document:
@@ -5281,8 +4608,6 @@ class Draft:
         return document
 
     def body(self, file: str) -> Markdown:
-        if file == self.store.index_file and file not in self.changed:
-            return self.store.index_markdown
         return without_frontmatter(self.document(file).text)
 
     def edit(self, file: str, edits: Iterable[Edit]) -> None:
@@ -5293,86 +4618,10 @@ class Draft:
                 kept.append(edit)
             elif kept[-1].text or edit.end > kept[-1].end:
                 raise Refusal(f"two of the chosen proposals change the same text in {code(file)}")
-        if kept:
-            old = self.document(file)
-            if not Document("".join(edit.text for edit in kept), old.encoding).is_encodable():
-                raise Refusal(f"{code(file)} is saved as {old.encoding}, which cannot hold the new text")
-            head, tail = self.margins.get(file, (sys.maxsize, sys.maxsize))
-            self.margins[file] = min(head, kept[0].start), min(tail, len(old.text) - kept[-1].end)
-            self.changed[file] = old.edited(kept)
-
-
-# --- Moving and removing blocks ---------------------------------------------------------------------------------------
-
-
-def family(markdown: Markdown, nth: int) -> Iterator[Block]:
-    """All that a block governs."""
-    following = (markdown.blocks[later] for later in range(nth + 1, len(markdown.blocks)))
-    return takewhile(lambda block: markdown.blocks[nth] in block.parents, following)
-
-
-def is_topic(label: str) -> bool:
-    """Whether a label only names what stands under it, and says nothing of that."""
-    return len(content_words(label)) < FACT_WORDS and not FORBIDS.search(label)
-
-
-def removal_of(markdown: Markdown, blocks: Iterable[Block]) -> Iterator[Edit]:
-    """Remove blocks, and with them each heading, label and table header that has nothing else under it."""
-    going = {block.start: block for block in blocks}
-    above = {parent.start: parent for block in going.values() for parent in block.parents}
-    yield from (Edit(block.start, block.end) for block in going.values())
-    for start, parent in sorted(above.items(), reverse=True):
-        nth = markdown.block_at(start)
-        content = (block for block in family(markdown, nth) if block.kind not in ("divider", "definition"))
-        words = markdown.text_of(parent).rstrip("*_ \n")
-        is_label = parent.kind in ("heading", "label", "header")
-        if parent.kind == "item":
-            is_label = words.endswith(":") and is_topic(words)
-        if is_label and not NOTE_SUFFIX.search(words) and all(block.start in going for block in content):
-            going[start] = parent
-            members = takewhile(lambda block: block.kind != "definition", family(markdown, nth))
-            following = LINE.search(markdown.text, max(block.end for block in chain([parent], members)))
-            yield Edit(start, following.start() if following else len(markdown.text))
-
-
-def excerpt_of(markdown: Markdown, blocks: Iterable[Block]) -> str:
-    """Blocks word for word, each under what governs it, and then the link definitions that they use."""
-    parts, definitions = [], dict[str, None]()
-    context: tuple[Block, ...] = ()
-    last = Block(0, 0, "", 0, ())
-    for block in blocks:
-        new = [*(parent for parent in block.parents if parent not in context and parent.kind != "title"), block]
-        labels = (b for b in context if b.kind in ("label", "text") and b not in block.parents)
-        follows = markdown.block_at(new[0].start - 1) == markdown.block_at(last.start)
-        if not follows and any(label.rank < min(new[0].rank, ITEM_RANK) for label in labels):
-            parts.append("\n---\n")  # The last label no longer holds.
-        for part in new:
-            is_next_item = part.kind in ("item", "row") and last.kind in ("item", "row", "header")
-            parts.append(("" if is_next_item or part.start == last.end else "\n") + markdown.text_of(part))
-            definitions.update({found[0]: None for _, found in markdown.references(part.start, part.end)})
-            last = part
-        context = (*block.parents, block)
-    text = "".join(parts).lstrip("\n")
-    return text + "".join(f"\n{line}\n" for line in definitions if line not in text)
-
-
-def meanings(markdown: Markdown) -> dict[Block, tuple[str, ...]]:
-    """What each block says: its words, those of all that governs it, and where its reference links lead."""
-    words: dict[int, str] = {}
-    found = {}
-    for block in markdown.blocks:
-        if block.kind not in ("title", "divider"):
-            targets = (definition[2] for _, definition in markdown.references(block.start, block.end))
-            words[block.start] = " ".join([*markdown.text[block.start : block.end].split(), *targets])
-            labels = () if block.kind == "definition" else block.parents
-            found[block] = (*(words[label.start] for label in labels if label.start in words), words[block.start])
-    return found
-
-
-def only_in(markdown: Markdown, other: Markdown) -> list[Block]:
-    """The blocks of a text that another lacks, or has under a different label."""
-    known = set(meanings(other).values())
-    return [block for block, meaning in meanings(markdown).items() if meaning not in known]
+        old = self.document(file)
+        self.changed[file] = new = old.edited(kept)
+        if not new.is_encodable():
+            raise Refusal(f"{code(file)} is saved as {old.encoding}, which cannot hold the new text")
 
 
 # --- Relinking --------------------------------------------------------------------------------------------------------
@@ -5382,126 +4631,60 @@ def unlinked(link: Link) -> Edit:
     return Edit(link.start, link.end, re.sub(r"(?i)\.md\b", "", INLINE_LINK.sub(r"\1", link.label)))
 
 
-def name_in_label(label: str, name: str) -> str:
-    """The path in a label that ends in a file's name, whatever stands around it; or else the whole label."""
-    paths = (word.rstrip(".") for word in re.findall(r"[\w./-]+", label))
-    return next((path for path in paths if "." in name and f"/{path}".endswith(f"/{name}")), label.strip("`*_ "))
-
-
 def retargeted(origin: str, link: Link, file: str) -> Iterator[Edit]:
-    """Aim a link at a file. A label that spells the old target changes with it."""
+    """Aim a link at a file. A label that spells the end of the old target changes with it."""
     target = link_target(origin, file)
     old, new = link_path("", link.target), link_path("", target)
-    if link.kind in ("wiki", "stem"):
-        target = stem(file)
-    elif link.kind != "link":
-        target = new
-    yield Edit(link.at, link.at + len(link.target), target)
-    label = name_in_label(link.label, posixpath.basename(old))
-    labels = {stem(old): stem(new), posixpath.basename(old): posixpath.basename(new), old: new}
-    if "/" in label and old.endswith(f"/{label}"):
-        labels[label] = new.replace("../", "")
-    if link.kind == "link" and label in labels:
-        start = link.start + 1 + link.label.index(label)
-        yield Edit(start, start + len(label), labels[label])
+    yield Edit(link.at, link.at + len(link.target), {"link": target, "wiki": stem(file)}.get(link.kind, new))
+    if link.kind == "link":
+        for was, now in ((old.replace("../", ""), new.replace("../", "")), map(posixpath.basename, (old, new))):
+            if holds(link.label, was):
+                start = link.start + 1 + link.label.index(was)
+                yield Edit(start, start + len(was), now)
+                break
 
 
-def may_run_on(markdown: Markdown, nth: int) -> bool:
-    """Whether the line below an item could be the rest of it, though it is not indented."""
-    if nth + 1 == len(markdown.blocks):
-        return False
-    item, below = markdown.blocks[nth : nth + 2]
-    if item.kind != "item" or below.kind != "text" or below.start != item.end:
-        return False
-    starts_anew = markdown.text.startswith("<", below.start) or BARE_ENTRY.match(markdown.text, below.start)
-    return not starts_anew and not SENTENCE_END.search(markdown.text_of(item))
+def is_plain(markdown: Markdown, entry: Entry) -> bool:
+    """Whether an entry is all of one line, which nothing continues or stands under."""
+    text, item = markdown.text, entry.item
+    has_lead = any(map(str.isalpha, text[item.start : entry.start]))
+    following = markdown.blocks[markdown.block_at(item.start) + 1 :][:1]
+    runs_on = any(item in block.parents or (block.start, block.kind) == (item.end, "text") for block in following)
+    return entry.listed and entry.alone and not has_lead and not runs_on and "\n" not in markdown.text_of(item).rstrip()
 
 
-def is_only_entries(markdown: Markdown, nth: int, entries: list[Entry]) -> bool:
-    """Whether a block says nothing of its own: not before its first link, below it, or as a wrapped sentence."""
-    block = markdown.blocks[nth]
-    if block.kind == "row":
-        return True
-    has_lead = any(map(str.isalpha, markdown.text[block.start : entries[0].start]))
-    is_paragraph = ("\n\n" if block.kind == "item" else "\n") in markdown.text_of(block).rstrip()
-    return not has_lead and not is_paragraph and not any(family(markdown, nth)) and not may_run_on(markdown, nth)
-
-
-def without_entries(markdown: Markdown, entries: list[Entry], dropped: Collection[Link]) -> Iterator[Edit]:
-    """Take entries out of a line that has others which stay."""
-    heads = [entry for entry in entries if entry.listed]
-    staying = [e for e in entries if e.link not in dropped and (e.listed or e.link.kind != "name")]
-    cut = [e for e in heads if e.link in dropped and not any(e.start < other.start < e.end for other in staying)]
-    if len(cut) == len(heads):
-        cut = []
-    yield from (unlinked(entry.link) for entry in heads if entry.link in dropped and entry not in cut)
-    trailing = list(takewhile(cut.__contains__, reversed(heads)))
-    yield from (Edit(entry.start, entry.end) for entry in cut if entry not in trailing)
-    if trailing:
-        start, end = trailing[-1].item.start, trailing[0].end
-        rest = markdown.text[start : trailing[-1].start].rstrip("*_").rstrip(SEPARATORS)
-        yield Edit(start + len(rest), end, " |" if rest.startswith("|") else "")
-
-
-def relinked(store: Store, file: str, targets: dict[Link, str], home: str) -> Iterator[Edit]:
-    """The edits that give links of a file their new targets, as its text will spell them in the file `home`."""
-    markdown, entries = store.markdown(file), store.links.entries.get(file, [])
-    dropped = {link for link, target in targets.items() if not target}
+def relinked(store: Store, file: str, targets: dict[Link, str]) -> Iterator[Edit]:
+    """Aim links of a file elsewhere. With no target a plain entry goes, and any other link keeps its words."""
+    entries = {entry.link: entry for entry in store.links.entries.get(file, ())}
     for link, target in targets.items():
         if target:
-            yield from retargeted(home, link, target)
-    blocks = []
-    for nth in sorted({markdown.block_at(link.start) for link in dropped}):
-        block = markdown.blocks[nth]
-        own = entries_in(entries, block)
-        heads = {entry.link for entry in own if entry.listed}
-        links = {entry.link for entry in own if entry.listed or entry.link.kind != "name"}
-        if heads and links <= dropped and is_only_entries(markdown, nth, own):
-            blocks.append(block)
+            yield from retargeted(file, link, target)
+        elif link in entries and is_plain(store.markdown(file), entries[link]):
+            yield Edit(*entries[link].item[:2])
         else:
-            yield from without_entries(markdown, own, dropped)
-        dropped -= heads
-    yield from map(unlinked, dropped)
-    yield from removal_of(markdown, blocks)
+            yield unlinked(link)
 
 
-def entries_in(entries: list[Entry], block: Block) -> list[Entry]:
-    return entries[bisect_left(entries, (block.start,)) : bisect_left(entries, (block.end,))]
+def new_targets(draft: Draft, fixes: Sequence[Fix]) -> dict[str, dict[Link, str]]:
+    """For each file, the links that the fixes aim elsewhere, or with "" nowhere.
 
-
-def links_to_keeper(store: Store, fix: Retire) -> Iterator[Link]:
-    """After a merge these would lead to their own note. One to a heading is still of use, and so is a mere name."""
-    text = store.documents[fix.file].text
-    for link in links_by_note(store, fix.file).get(fix.into, ()):
-        if link.kind in ("link", "wiki") and not text.startswith("#", link.at + len(link.target)):
-            yield link
-
-
-def new_targets(store: Store, fixes: Sequence[Fix], homes: Mapping[str, str]) -> dict[str, dict[Link, str]]:
-    """For each file, the links that the fixes aim elsewhere, or with "" nowhere."""
+    A link to a merged note passes to the one that is kept, unless that would give it a second entry or link to itself.
+    """
+    store, homes = draft.store, draft.homes
     targets: dict[str, dict[Link, str]] = defaultdict(dict)
-    for file, home in homes.items():
-        if home and posixpath.dirname(home) != posixpath.dirname(file):
-            links = (link for link in store.markdown(file).links if link.kind == "link")
-            targets[file].update((link, link_path(file, link.target)) for link in links)
     for fix in fixes:
         if isinstance(fix, Relink):
             targets[fix.file].update(dict.fromkeys(fix.links, homes.get(fix.to, fix.to)))
-        elif isinstance(fix, Retire) and fix.into:
-            targets[fix.file].update(dict.fromkeys(links_to_keeper(store, fix), ""))
-    inherited = set()  # An entry passes to the note that is kept, unless that has one.
-    for file, home in homes.items():
-        for origin in dict.fromkeys(origin for origin, _ in store.links.referrers.get(file, ())):
-            entries = {entry.link for entry in store.links.listed.get((origin, file), ())}
-            for link in links_by_note(store, origin).get(file, ()):
-                places = [(origin, home), (store.index_file, home)]
-                has_entry = any(place in store.links.listed or place in inherited for place in places)
-                is_spare = link in entries and has_entry
-                is_to_itself = homes.get(origin, origin) == home and home in store.documents
-                if link.kind not in ("wiki", "stem") or stem(home) != stem(file):
-                    targets[origin][link] = "" if is_spare or is_to_itself else home
+    has_entry = set(store.links.indexed)
+    for origin in sorted({origin for file in homes for origin, _ in referrers(store).get(file, ())}):
+        markdown = store.markdown(origin)
+        entries = {entry.link for entry in store.links.entries.get(origin, ()) if entry.listed}
+        for link in markdown.links + markdown.names:
+            if (home := homes.get(store.links.resolve(origin, link) or "")) is not None:
+                is_spare = home == origin or (link in entries and home in has_entry)
+                targets[origin][link] = "" if is_spare else home
                 if link in entries:
-                    inherited.add((origin, home))
+                    has_entry.add(home)
     return targets
 
 
@@ -5545,22 +4728,16 @@ def shortened(text: str, room: int) -> str:
     return text[:end].rstrip(" .,;:—-(") + "..." if end else ""
 
 
-def turning_labels(markdown: Markdown, block: Block) -> list[str]:
-    """The labels above a block that forbid it, or say that it no longer holds."""
-    labels = (markdown.text_of(parent).strip("#*_:=- \n") for parent in block.parents if parent.kind != "title")
-    return [label for label in labels if FORBIDS.search(label) or says(label, "gone", "given up")]
-
-
 def draft_hook(note: Memory, room: int) -> str:
-    """The description, else the first sentence, after any label that turns its meaning."""
+    """The description, else the sentence that the note opens with. One under a label could mean its opposite."""
     if note.description:
         return shortened(plain_text(note.description), room)
     markdown = Markdown(note.markdown.without(COMMENT, BLOCK)[:LONGEST_VALUE])
     for block in markdown.blocks:
-        text = " ".join(markdown.text_of(block).split())
-        if block.kind in ("text", "item") and re.search(r"\w", text):
+        text = " ".join(markdown.text_of(block).replace(HIDDEN, "").split())
+        if text and block.kind in ("text", "item") and all(parent.rank == 1 for parent in block.parents):
             sentence = re.sub(r"^(?:[-*+>]|\d+[.)]) ", "", re.split(r"(?<=[.!?]) (?=[A-Z])|(?<=。)", text)[0])
-            return shortened(plain_text(": ".join([*turning_labels(markdown, block), sentence])), room)
+            return shortened(plain_text(sentence), room)
     return ""
 
 
@@ -5600,8 +4777,8 @@ def placed(markdown: Markdown, note_type: str, line: str) -> Edit:
         if heads_type(title, name) and not is_title:
             section = re.sub(r"\n\n(?:---+|\*\*\*+)\Z", "", text[start:end].rstrip()).rstrip()
             end = text.find("\n", start + len(section))
-            return Edit(end + 1, end + 1, f"{line}\n") if end >= 0 else Edit(len(text), len(text), f"\n{line}\n")
-    return Edit(len(text), len(text), f"{paragraph_gap(text)}## {name.capitalize()}\n{line}\n")
+            return Edit(end + 1, end + 1, f"{line}\n") if end >= 0 else at_end(text, f"\n{line}\n")
+    return at_end(text, f"{paragraph_gap(text)}## {name.capitalize()}\n{line}\n")
 
 
 def paragraph_gap(text: str) -> str:
@@ -5613,102 +4790,70 @@ def paragraph_gap(text: str) -> str:
 
 # --- Making room ------------------------------------------------------------------------------------------------------
 
-TOO_FULL = "the index is too full of text other than entries, and of open work"
-LEAVING_ORDER = ("record", "project", "other", "reference", "feedback", "user", "sub-index")
 MOSTLY_ENTRIES = 0.8  # In an index with a smaller share of them, it is the other text that should give way.
-OVERFLOW_HEAD = """\
----
-description: Index entries moved out of the main index to make room
-type: reference
----
-# More notes
-
-"""
+OVERFLOW_HEAD = "---\ndescription: Index entries moved out of the main index to make room\ntype: reference\n---\n"
 
 
-def must_stay(store: Store, markdown: Markdown, blocks: list[Block], notes: list[Memory]) -> bool:
-    """Open work must load, as must what its owner stresses and the side of a conflict that may be the correction."""
-    labels = " ".join(markdown.text_of(parent) for parent in blocks[0].parents if parent.kind != "title")
-    work = [note for note in notes if not note.is_advice and not note.retired]
-    summaries = [markdown.text_of(block) for block in blocks if work or not notes]
-    summaries += [f"{note.description} {note.meta.get('status', '')} {note.body[:CONTEXT]}" for note in work]
-    is_open = open_work(" ".join([labels, *summaries])) > 0 or "[ ]" in "".join(summaries)
-    is_stressed = says(labels, "in use", "standing", "pinned") or says(markdown.text_of(blocks[0]), "pinned")
-    return is_open or is_stressed or not corrections(store).isdisjoint(notes)
-
-
-def rank_in_index(store: Store, markdown: Markdown, blocks: list[Block], entries: list[Entry]) -> int | None:
-    """The place of an item in LEAVING_ORDER; None if it must stay."""
-    keys = (store.links.resolve(store.index_file, entry.link) for entry in entries)
-    notes = [store.notes[key] for key in keys if key in store.notes]
-    if must_stay(store, markdown, blocks, notes):
-        return None
-    said = " ".join(map(markdown.text_of, [*blocks[0].parents[-1:], *blocks]))
-    kinds = []
-    for note in notes:
-        if note.key in store.links.sub_indexes:
-            kinds.append("sub-index")
-        elif note.retired or (not note.is_advice and (is_record(note) or says(f"{said} {note.description}", "done"))):
-            kinds.append("record")
-        else:
-            kinds.append(note.type if note.type in LEAVING_ORDER else "other")
-    return max(map(LEAVING_ORDER.index, kinds or ["other"]))
+def must_stay(markdown: Markdown, blocks: list[Block], notes: list[Memory]) -> bool:
+    """Open work must load, and so must what its owner stresses. A reference link would lose its definition."""
+    labels = " ".join(markdown.text_of(parent) for parent in blocks[0].parents if parent.rank > 1)
+    text = "".join(map(markdown.text_of, blocks))
+    work = [f"{text} {n.description} {n.meta.get('status', '')} {n.body[:CONTEXT]}" for n in notes if not n.is_advice]
+    is_stressed = says(labels, "standing") or says(f"{labels} {text}", "pinned")
+    return bool(is_stressed or open_work(" ".join([labels, *work])) or "[ ]" in text or "][" in text)
 
 
 def movable_items(markdown: Markdown) -> Iterator[tuple[list[Block], list[Entry]]]:
-    """Each outermost item of an index that has entries: its blocks, and those entries."""
-    entries = [entry for entry in parse_entries(markdown) if entry.listed and entry.link.kind != "import"]
-    for nth, block in enumerate(markdown.blocks):
-        if block.kind in ("item", "row", "text") and not any(parent.kind == "item" for parent in block.parents):
-            blocks = [block, *family(markdown, nth)]
-            is_sentence = block.kind == "text" and (len(blocks) > 1 or not BARE_ENTRY.match(markdown.text, block.start))
-            is_whole = not is_sentence and not may_run_on(markdown, nth + len(blocks) - 1)
-            if is_whole and (own := entries_in(entries, block._replace(end=blocks[-1].end))):
-                yield blocks, own
+    """Each outermost item or row of an index that has entries: its blocks, and those entries."""
+    entries = grouped(filter(attrgetter("listed"), parse_entries(markdown)), attrgetter("item.start"))
+    items = grouped(markdown.blocks, lambda block: next((b for b in block.parents if b.kind == "item"), block).start)
+    for blocks in items.values():
+        own = [entry for block in blocks for entry in entries.get(block.start, ())]
+        if own and blocks[0].kind in ("item", "row") and markdown.text[blocks[-1].end :][:1] in "\n-*+|#0123456789":
+            yield blocks, own
 
 
 def leaving_blocks(store: Store, markdown: Markdown, load: Load) -> list[Block]:
-    """The items that must go to make room. Advice goes only if it must, and if the index holds little but entries."""
-    items = list(movable_items(markdown))
-    bold = {blocks[0] for blocks, _ in items if "**" in markdown.text_of(blocks[0])}
-    stressed = bold if 2 * len(bold) < len(items) else set()  # Where most are bold, that is only a style.
-    by_rank = defaultdict(list)
-    for blocks, entries in reversed(items):
-        if blocks[0] not in stressed and (rank := rank_in_index(store, markdown, blocks, entries)) is not None:
-            by_rank[rank].append(blocks)
-    content = [block for block in markdown.blocks if block.kind in ("item", "row", "text")]
-    is_list = sum(len(blocks) for blocks, _ in items) >= MOSTLY_ENTRIES * len(content)
+    """The items that go to make room: records, then the other notes, then advice, and of each the oldest first.
+
+    So a correction does not leave before what it corrects.
+    """
+    items, ranked = list(movable_items(markdown)), []
+    is_list = sum(len(blocks) for blocks, _ in items) >= MOSTLY_ENTRIES * len(markdown.blocks)
+    for blocks, entries in items:
+        keys = (store.links.resolve(store.index_file, entry.link) for entry in entries)
+        notes = [store.notes[key] for key in keys if key in store.notes and key not in store.links.sub_indexes]
+        is_advice = any(note.is_advice for note in notes)
+        if notes and (is_list or not is_advice) and not must_stay(markdown, blocks, notes):
+            ranked.append(((is_advice, not all(map(is_record, notes)), -min(map(store.age, notes))), blocks))
     load, moved = load._replace(lines=load.lines + 2, units=load.units + ENTRY_LENGTH), list[Block]()  # With the link.
-    for rank, same in sorted(by_rank.items()):
-        if rank >= LEAVING_ORDER.index("feedback") and (not is_list or load.fullness < NEARLY_FULL):
+    for _, blocks in sorted(ranked, key=itemgetter(0)):
+        if load.fullness <= ROOMY:
             break
-        while same and load.fullness > ROOMY:
-            text = "".join(map(markdown.text_of, same[0]))
-            load = load._replace(lines=load.lines - text.count("\n"), units=load.units - utf16_length(text))
-            moved += same.pop(0)
+        text = "".join(map(markdown.text_of, blocks))
+        load = load._replace(lines=load.lines - text.count("\n"), units=load.units - utf16_length(text))
+        moved += blocks
     return sorted(moved)
 
 
 def make_room(draft: Draft) -> None:
-    """Move whole items, word for word, into a new sub-index, and link that, with its topics, above the first entry."""
+    """Move whole items, word for word and under their labels, into a new sub-index, and link that at the top."""
     store, file = draft.store, draft.store.index_file
     index, markdown = draft.document(file), draft.body(file)
     moved = leaving_blocks(store, markdown, measure_load(index))
-    if not moved:
-        raise Refusal(TOO_FULL)
+    above = {parent for block in moved for parent in block.parents}
+    staying = set(markdown.blocks).difference(moved, (block for block in above if block.kind != "text"))
+    emptied = above.difference(staying, *(block.parents for block in staying))
     name = next(name for name in numbered("more-notes.md") if name not in store.links.by_path)
-    headings = (parent for block in moved for parent in block.parents if parent.kind == "heading")
-    topics = ", ".join(dict.fromkeys(markdown.text_of(heading).strip("#=-\n ") for heading in headings))
-    hook = f"other entries of this index; look there too for {shortened(plain_text(topics), SHORTEST_HOOK)}"
-    first = next(movable_items(markdown))[0][0]
-    top = next((parent for parent in first.parents if parent.kind != "title"), first)
-    pointer = f"- [More notes]({name}) — {hook.removesuffix(' for ')}\n" + ("" if top.kind == "item" else "\n")
-    draft.edit(file, [Edit(top.start, top.start, pointer), *removal_of(markdown, moved)])
-    draft.margins[file] = 0, 0
-    if measure_load(draft.document(file)).fullness >= NEARLY_FULL:
-        raise Refusal(TOO_FULL)
-    text = OVERFLOW_HEAD + excerpt_of(markdown, moved)
-    draft.changed[name] = Document(text.replace("\n", "\r\n") if "\r\n" in index.source else text)
+    top = next((block.start for block in markdown.blocks if block.rank > 1), 0)
+    pointer = Edit(top, top, f"- [More notes]({name}) — other entries of this index: look there too\n\n")
+    draft.edit(file, [pointer, *(Edit(*block[:2]) for block in emptied.union(moved) if block.rank > 1)])
+    if not moved or measure_load(draft.document(file)).fullness >= NEARLY_FULL:
+        raise Refusal("the index is too full of text other than entries, and of open work")
+    text = OVERFLOW_HEAD
+    for block in sorted(above.union(moved)):
+        text += ("" if block.kind in ("item", "row") else "\n") + markdown.text_of(block)
+    draft.changed[name] = Document(text.replace("\n", index.newline))
 
 
 # --- Typed entries ----------------------------------------------------------------------------------------------------
@@ -5722,8 +4867,7 @@ def entry_rank(today: date, entry: Memory) -> tuple[int, date]:
 
 def listed_path(store: Store, item: str) -> str:
     """The path that an item of a `Files` list means; empty for a glob, or where it cannot be checked."""
-    path = repo_path(item.partition(" (")[0].strip("` "), store.world.project) if store.world.project else ""
-    return "" if is_generated(path) else path
+    return repo_path(item.partition(" (")[0].strip("` "), store.world.project) if store.world.project else ""
 
 
 @shared
@@ -5738,19 +4882,16 @@ def dead_files(store: Store) -> set[str]:
 
 
 def merged_prose(twins: list[Memory], chosen: Collection[str]) -> list[str]:
-    """The first entry's insight and detail, then whatever only the others say, remarks in their fields included."""
+    """The first entry's insight and detail, then those of the others, and any remarks in their fields."""
     insights = list(dict.fromkeys(entry.meta["insight"] for entry in twins if "insight" in entry.meta))
-    lines = [f"- **Insight:** {insight}".rstrip() for insight in insights[:1]]
-    lines += filter(None, [twins[0].detail])
-    lines += [f"- **Replaces:** {insight}".rstrip() for insight in insights[1:]]
-    if len(twins) == 1:
-        return lines
-    for entry in twins[1:]:
-        detail = Markdown(entry.detail)
-        lines += filter(None, [excerpt_of(detail, only_in(detail, Markdown("\n".join(lines)))).rstrip()])
-    values = (entry.meta.get(key, "") for entry in twins for key in ("confidence", "date"))
-    remarks = (value for value in values if value not in chosen and re.search(r"[^\W\d]{3}", SCORE.sub("", value)))
-    return lines + [f"- **Also:** {remark}" for remark in dict.fromkeys(remarks)]
+    first, *details = dict.fromkeys(entry.detail for entry in twins)
+    lines = [f"- **Insight:** {insight}".rstrip() for insight in insights[:1]] + [first]
+    lines += [f"- **Replaces:** {insight}".rstrip() for insight in insights[1:]] + details
+    if len(twins) > 1:
+        values = (entry.meta.get(key, "") for entry in twins for key in ("confidence", "date"))
+        remarks = (value for value in values if value not in chosen and re.search(r"[^\W\d]{3}", SCORE.sub("", value)))
+        lines += [f"- **Also:** {remark}" for remark in dict.fromkeys(remarks)]
+    return list(filter(None, lines))
 
 
 class Tidied(NamedTuple):
@@ -5807,190 +4948,80 @@ def tidy_entries(store: Store, markdown: Markdown) -> list[Edit]:
             edits.append(Edit(len(text[:start].removesuffix("\n").removesuffix("\n")), end))
     present = {section_name(title) for _, level, title in markdown.headings if level < ENTRY_LEVEL}
     if absent := "".join(f"\n## {section}\n" for section in SECTIONS if section not in present):
-        edits.append(Edit(len(text), len(text), absent if text.endswith("\n") else f"\n{absent}"))
+        edits.append(at_end(text, absent if text.endswith("\n") else f"\n{absent}"))
     return [edit for edit in edits if edit.text.split() != text[edit.start : edit.end].split()]
 
 
 # --- Drafting ---------------------------------------------------------------------------------------------------------
 
 
+def merged_text(draft: Draft, fix: Retire) -> str:
+    """A whole note under a heading of its own: first what its frontmatter and its hooks say, and then its body."""
+    store, kept, body = draft.store, draft.body(fix.into), draft.body(fix.file)
+    if "]:" in body.text and "]:" in kept.text:
+        raise Refusal("both notes define reference links or footnotes")
+    if posixpath.dirname(fix.file) != posixpath.dirname(fix.into) and any(x.kind == "link" for x in body.links):
+        raise Refusal(f"the links of {code(fix.file)} would start from another folder")
+    meta, known = parse_frontmatter(draft.document(fix.file).text).meta, draft.document(fix.into).text
+    said = [meta.get("description", ""), meta["name"] if " " in meta.get("name", "") else ""]
+    said += [entry.hook for file in store.links.entries for entry in store.links.listed.get((file, fix.file), ())]
+    said += [f"{key}: {value}" for key, value in meta.items() if value and key not in NOT_CONTENT_KEYS]
+    parts = [words for words in dict.fromkeys(said) if words not in known]
+    if body.text.strip() != kept.text.strip():
+        parts += ["---"] * bool(parts) + [re.sub(r"\A\s*\n", "", body.text).rstrip()]
+    return "\n\n".join([f"# {fix.heading} {plain_text(stem(fix.file))}", *parts]) + "\n" if parts else ""
+
+
 def drafted(store: Store, fixes: Sequence[Fix]) -> Draft:
-    """Carry fixes out in rounds: edits in place, then merges and removals, then new index lines."""
-    homes = {fix.file: fix.into for fix in fixes if isinstance(fix, (Retire, Move))}
-    draft = Draft(store, homes)
-    for file, targets in new_targets(store, fixes, homes).items():
-        draft.declared[file] += relinked(store, file, targets, homes.get(file) or file)
+    """Carry fixes out in rounds: edits in place, then merges and removals, then new index lines, then making room."""
+    draft = Draft(store, fixes)
+    for file, targets in new_targets(draft, fixes).items():
+        draft.declared[file] += relinked(store, file, targets)
     for fix in fixes:
         if isinstance(fix, Replace):
             draft.declared[fix.file] += fix.edits
     for file, edits in draft.declared.items():
         draft.edit(file, edits)
-    for fix in fixes:
-        if isinstance(fix, (Retire, Move)):
-            remove_note(draft, fix)
-    added = [fix for fix in fixes if isinstance(fix, AddLine) and fix.file not in homes]
-    for note_type, same in grouped(added, lambda fix: store.notes[fix.file].type).items():
-        lines = "\n".join(fix.line for fix in same)
-        draft.edit(store.index_file, [placed(draft.body(store.index_file), note_type, lines)])
+    retired = [fix for fix in fixes if isinstance(fix, Retire)]
+    for home, same in grouped(retired, attrgetter("into")).items():
+        if home and (added := "\n".join(filter(None, (merged_text(draft, fix) for fix in same)))):
+            text = draft.document(home).text
+            draft.edit(home, [at_end(text, paragraph_gap(text) + added)])
+    draft.changed.update(dict.fromkeys(draft.homes))
+    lines = [fix for fix in fixes if isinstance(fix, AddLine) and fix.file not in draft.homes]
+    for note_type, group in grouped(lines, lambda fix: store.notes[fix.file].type).items():
+        added = "\n".join(fix.line for fix in group)
+        draft.edit(store.index_file, [placed(draft.body(store.index_file), note_type, added)])
+    if any(isinstance(fix, MakeRoom) for fix in fixes):
+        make_room(draft)
     return draft
 
 
-REFERS_BACK = pattern(
-    r"(?i)\A\W*(?:except|unless|but|otherwise|then|after that|afterwards|this|that|it|why\W*:|außer|sauf|excepto)(?!\w)"
-    r"|\babove\b(?! \d)"
-)
+# --- The read-back ----------------------------------------------------------------------------------------------------
 
 
-def with_antecedents(markdown: Markdown, blocks: list[Block], kept: Markdown) -> list[Block]:
-    """A block such as "Except on Fridays" takes along the one before it, unless the kept text ends with that."""
-    found = set(blocks)
-    for block in blocks:
-        nth = markdown.block_at(block.start)
-        while nth and REFERS_BACK.search(markdown.text_of(markdown.blocks[nth])):
-            nth -= 1
-            before = markdown.blocks[nth]
-            is_last = block == blocks[0] and kept.text.rstrip().endswith(markdown.text_of(before).rstrip())
-            if before in found or before.kind not in ("text", "item") or is_last:
-                break
-            found.add(before)
-    return sorted(found)
+def meanings(markdown: Markdown) -> dict[Block, tuple[str, ...]]:
+    """What each block says: its words, and those of all that governs it but the heading of a merge."""
+    words = {block.start: " ".join(markdown.text[block.start : block.end].split()) for block in markdown.blocks}
+    merges = {heading.start for heading in markdown.headings if MERGED.match(heading.title)}
+    return {
+        block: tuple(words[part.start] for part in (*block.parents, block) if part.start not in merges)
+        for block in markdown.blocks
+    }
 
 
-def merge_notes(draft: Draft, fix: Retire) -> None:
-    """Append to the kept note, word for word, what only the retired one says: in its summaries, then in its body."""
-    store, known = draft.store, draft.document(fix.into).text
-    body, meta = draft.body(fix.file), parse_frontmatter(draft.document(fix.file).text).meta
-    kept = draft.body(fix.into)
-    moved = excerpt_of(body, with_antecedents(body, only_in(body, kept), kept))
-    if twice := set(FOOTNOTE.findall(moved)) & set(FOOTNOTE.findall(known)):
-        raise Refusal(f"both notes have a footnote {code(min(twice))}")
-    if moved.count("<details") != moved.count("</details"):
-        raise Refusal("only a part of a `<details>` block would move")
-    summaries = [body.text_of(block).strip("#=\n ") for block in body.blocks if block.kind == "title"]
-    summaries += [meta.get("description", ""), meta["name"] if " " in meta.get("name", "") else ""]
-    for file in store.links.entries:
-        summaries += [entry.hook for entry in store.links.listed.get((file, fix.file), ())]
-    summaries += [f"{key}: {value}" for key, value in meta.items() if value and key not in NOT_CONTENT_KEYS]
-    has_chapters = any(block.kind == "heading" and block.rank == 1 for block in kept.blocks)
-    paragraphs = [f"{'#' if has_chapters else '##'} {fix.heading} {plain_text(stem(fix.file))}"]
-    for summary in sorted(summaries, key=len, reverse=True):
-        if summary.lower() not in " ".join([known, moved, *paragraphs]).lower():
-            paragraphs.append(summary.rstrip(":"))
-    if moved or len(paragraphs) > 1:
-        addition = "\n\n".join([*paragraphs, moved]).rstrip()
-        draft.edit(fix.into, [Edit(len(known), len(known), f"{paragraph_gap(known)}{addition}\n")])
-
-
-def remove_note(draft: Draft, fix: Retire | Move) -> None:
-    document = draft.document(fix.file)
-    if fix.into in draft.homes:
-        raise Refusal(f"{code(fix.into)} is removed by another of the chosen proposals")
-    if isinstance(fix, Move):
-        if draft.store.world.has(fix.into) or fix.into in draft.changed:
-            raise Refusal(f"the name {code(fix.into)} is taken")
-        draft.changed[fix.into] = document
-    elif fix.into:
-        merge_notes(draft, fix)
-    else:
-        draft.declared[fix.file].append(Edit(0, sys.maxsize))
-    draft.changed[fix.file] = None
-
-
-def needs_room(draft: Draft, fixes: Sequence[Fix]) -> bool:
-    """Whether a fix asks for room in an index that is nearly full, or a line would not load."""
-    store, index = draft.store, draft.document(draft.store.index_file)
-    if any(isinstance(fix, MakeRoom) for fix in fixes):
-        return measure_load(index).fullness >= NEARLY_FULL
-    if store.load and store.load.first_lost:
-        return any(isinstance(fix, AddLine) for fix in fixes)
-    return bool(store.load and len(index.text) > len(store.index.text) and measure_load(index).first_lost)
-
-
-# --- The check of every draft -----------------------------------------------------------------------------------------
-
-
-class Revision(NamedTuple):
-    """The part of a file that a draft changes, before and after. A check then costs no more than its patch."""
-
-    file: str
-    before: Markdown
-    home: str  # The file that holds it afterwards.
-    after: Markdown
-    shift: int = 0  # What to add to an offset in `before` to get the offset in the file.
-
-
-def edited_part(draft: Draft, file: str, home: str) -> Revision:
-    """Every edit with an untouched block on each side, under its headings and above the link definitions."""
-    markdown, (head, tail) = draft.store.markdown(file), draft.margins[file]
-    old, new, blocks = markdown.text, draft.document(home).text, markdown.blocks
-    first, last = markdown.block_at(head) - 1, markdown.block_at(len(old) - tail) + 1
-    body_start = parse_frontmatter(old).end
-    start, above, end = 0, "", max(body_start, blocks[last].end) if last < len(blocks) else len(old)
-    if first >= 0 and blocks[first].start >= body_start:
-        governing = (parent for parent in blocks[first].parents if parent.start >= body_start)
-        start, above = blocks[first].start, "".join(map(markdown.text_of, governing))
-    below = "".join(f"\n\n{match[0]}" for match in markdown.definitions.values() if not start <= match.start() < end)
-    before = without_frontmatter(above + old[start:end] + below)
-    after = without_frontmatter(above + new[start : end + len(new) - len(old)] + below)
-    return Revision(file, before, home, after, start - len(above))
-
-
-def revisions(draft: Draft) -> Iterator[Revision]:
-    store, nothing = draft.store, Markdown("")
-    for file in dict.fromkeys([*draft.changed, *filter(None, draft.homes.values())]):
-        home = draft.homes.get(file, file)
-        is_moved = bool(home) and home not in store.documents
-        if file not in store.documents:
-            if file not in draft.homes.values():
-                yield Revision(file, nothing, file, draft.body(file))
-        elif file in draft.homes and not is_moved:
-            yield Revision(file, without_frontmatter(store.documents[file].text), file, nothing)
-        elif file in draft.homes.values() or store.parsed.memories:
-            yield Revision(file, without_frontmatter(store.documents[file].text), file, draft.body(file))
-        elif file in draft.margins:
-            yield edited_part(draft, file, home)
-
-
-def read_back(draft: Draft, parts: list[Revision], also: Iterable[str]) -> Store:
-    """A small store of some notes as they would be, and of the index's edited part. It knows the rest by name."""
-    store = draft.store
-    files = [*(file for file in also if file in store.notes), *filterfalse(store.documents.__contains__, draft.changed)]
-    documents = {file: draft.document(file) for file in files if file not in draft.homes}
-    documents.update((part.home, Document(part.after.text)) for part in parts if part.home == store.index_file)
-    after = Store(store.world, store.settings, documents)
-    after.whole, after.lacks = store, draft.homes.keys()
-    return after
-
-
-def check_text(draft: Draft, parts: list[Revision]) -> None:
+def check_text(draft: Draft, before: dict[str, Markdown], after: dict[str, Markdown]) -> None:
     """Every block that no fix means to change must still stand somewhere, under the same labels."""
-    kept = {meaning for part in parts for meaning in meanings(part.after).values()}
-    for file, markdown, _, _, shift in parts:
-        touched, reworded = set[int](), set[int]()
-        for edit in draft.declared.get(file, ()):
-            first, last = (markdown.block_at(at - shift) for at in (edit.start, max(edit.start, edit.end - 1)))
-            starts = [block.start for block in markdown.blocks[max(0, first) : last + 1]]
-            touched.update(starts)
-            if edit.text or edit.start - shift not in starts:
-                reworded.update(starts)
+    kept = {meaning for markdown in after.values() for meaning in meanings(markdown).values()}
+    for file, markdown in before.items():
+        touched = set[int]()
+        for start, end, _ in draft.declared.get(file, ()):
+            blocks = markdown.blocks[max(0, markdown.block_at(start)) : markdown.block_at(max(start, end - 1)) + 1]
+            touched.update(block.start for block in blocks)
         for block, meaning in meanings(markdown).items():
-            if meaning in kept or block.start in touched:
-                continue
-            context = [parent.start for parent in block.parents]
-            context += [definition.start() for _, definition in markdown.references(block.start, block.end)]
-            if reworded.isdisjoint(context):
+            is_meant = draft.homes.get(file) == "" or any(part.start in touched for part in (*block.parents, block))
+            if meaning not in kept and not is_meant:
                 raise Refusal(f"{code(meaning[-1], 60)} in {code(file)} would be lost, or come under another label")
-
-
-def loose_ends(store: Store, texts: Iterable[tuple[str, Markdown]], whole: Store) -> set[str]:
-    """The last names of all that links in some files fail to reach. A bare filename counts if it is a note's."""
-    ends = set()
-    for file, markdown in texts:
-        names = [link for link in markdown.names if stem(link.target) in whole.links.by_name]
-        for link in markdown.links + names:
-            if not store.links.resolve(file, link) and not store.links.may_exist(file, link):
-                ends.add(posixpath.basename(link_path("", link.target)))
-    return ends
 
 
 @shared
@@ -6000,25 +5031,23 @@ def names_in_project(world: World) -> dict[str, str]:
 
 @shared
 def bare_names(store: Store) -> dict[str, list[str]]:
-    """The notes that give each name of several words as code, or in a key of their own such as `related`."""
+    """The notes that give each name of several words as code or in their frontmatter, where no patch can mend it."""
     found = defaultdict(list)
     for note in store.notes.values():
-        mendable = {link.start for link in stem_links(note.markdown)}
-        names = [span for start, span in note.markdown.spans() if start not in mendable]
         values = (value for key, value in note.meta.items() if key not in NOT_CONTENT_KEYS and "[[" not in value)
-        for name in chain(names, *(re.split(r"""[\[\]"', ]+""", value) for value in values)):
-            if "_" in name or "-" in name:
-                found[name].append(note.file)
+        names = [span for _, span in note.markdown.spans()] + re.findall(r"[\w-]+", " ".join(values))
+        names = [name for name in names if "_" in name or "-" in name]
+        for name in names + [stem(store.links.resolve(note.file, link) or "") for link in relation_links(note)]:
+            found[name].append(note.file)
     return found
 
 
-def check_removal(draft: Draft, file: str) -> None:
+def check_removal(store: Store, fix: Retire) -> None:
     """A note must stay if something leads to it that no patch can mend."""
-    store, home = draft.store, draft.homes[file]
-    aliases = (alias for alias, own in store.links.aliases.items() if own == file)
-    namers = bare_names(store).get(stem(file), []) if stem(home) != stem(file) else []
-    others = (namer for namer in namers if namer not in (file, home))
-    if outside := next(chain(aliases, others), None) or names_in_project(store.world).get(file):
+    file = fix.file
+    aliases = [alias for alias, own in store.aliases.items() if own == file]
+    namers = [namer for namer in bare_names(store).get(stem(file), ()) if namer not in (file, fix.into)]
+    if outside := next(chain(aliases, namers), None) or names_in_project(store.world).get(file):
         raise Refusal(f"{code(outside)} leads to {code(file)}; change that first")
     if file in store.links.sub_indexes:
         raise Refusal(f"{code(file)} lists other notes; move its entries first")
@@ -6026,18 +5055,16 @@ def check_removal(draft: Draft, file: str) -> None:
         raise Refusal(f"{code(unread)} is not on this disk, and may link to {code(file)}")
 
 
-def check_links(draft: Draft, parts: list[Revision], after: Store) -> None:
-    """Nothing that reached a note may dangle, in the store or outside it."""
-    store = draft.store
-    for file in draft.homes:
-        check_removal(draft, file)
-        for origin in {origin for origin, _ in store.links.referrers.get(file, ())} - draft.changed.keys():
-            links = [*links_by_note(store, origin).get(file, ()), *relation_links(store.notes.get(origin))]
-            if any(store.links.resolve(origin, link) and not after.links.resolve(origin, link) for link in links):
-                raise Refusal(f"{code(origin)} would still name {code(file)}; change that first")
-    ends = loose_ends(after, ((part.home, part.after) for part in parts), store)
-    if ends and (new := ends - loose_ends(store, ((part.file, part.before) for part in parts), store)):
-        raise Refusal(f"{listing(sorted(new))} would lead nowhere")
+def check_links(draft: Draft, before: dict[str, Markdown], after: dict[str, Markdown]) -> None:
+    """No link may still lead to a removed note, and no new one nowhere."""
+    links, old = draft.store.links, {link.target for markdown in before.values() for link in markdown.links}
+    for file, markdown in after.items():
+        for link in markdown.links + markdown.names:
+            key = links.resolve(file, link)
+            is_new = link.kind != "name" and link.target not in old and link.target not in after
+            is_gone = key in draft.homes and link.target != stem(draft.homes[key])
+            if is_gone or (is_new and not key and not links.may_exist(file, link)):
+                raise Refusal(f"{code(link.target)} in {code(file)} would lead nowhere")
 
 
 def check_files(draft: Draft) -> None:
@@ -6051,37 +5078,31 @@ def check_files(draft: Draft) -> None:
             raise Refusal(f"{code(file)} is saved as UTF-16")
         if conflict_marker(store, file):
             raise Refusal(f"{code(file)} has conflict markers")
-    mask = mask_for(store)
+    mask = store.mask
     if mask.pieces and mask.hides(draft_diff(draft).decode("utf-8", "replace")):
         raise Refusal("the patch would print a secret; remove that from the note first")
 
 
-def checked(draft: Draft, also: Iterable[str] = ()) -> Store:
-    """Refuse a draft that would do harm. Otherwise return it as a small store that has the notes in `also`."""
-    check_files(draft)
-    parts = list(revisions(draft))
-    after = read_back(draft, parts, also)
-    check_text(draft, parts)
-    check_links(draft, parts, after)
-    return after
-
-
-@shared
-def why_no_room(store: Store) -> str:
-    """Why no room can be made in the index. Many patches may need that, so it is tried once."""
-    try:
-        patch_draft(store, [MakeRoom(store.index_file)])
-    except Refusal as refusal:
-        return str(refusal)
-    return ""
-
-
 def patch_draft(store: Store, fixes: Sequence[Fix]) -> Draft:
-    """The checked draft of some fixes, with room made in the index if they need it."""
+    """Draft some fixes, read the draft back, and refuse it if it would do harm."""
+    retired = [fix for fix in fixes if isinstance(fix, Retire)]
+    removed = Counter(fix.file for fix in retired)
+    for fix in retired:
+        if removed[fix.file] > 1 or fix.into in removed:
+            raise Refusal(f"{code(fix.into or fix.file)} is needed by two of the chosen proposals")
+        check_removal(store, fix)
     draft = drafted(store, fixes)
-    if needs_room(draft, fixes):
-        make_room(draft)
-    checked(draft)
+    check_files(draft)
+    index = draft.document(store.index_file)
+    if store.load and len(index.text) > len(store.index.text):
+        load = measure_load(index)
+        if load.first_lost and (load.lines > store.load.lines or not store.load.first_lost):
+            raise Refusal(NO_ROOM)
+    files = [*draft.changed, *filter(None, draft.homes.values())]
+    before = {file: without_frontmatter(store.documents[file].text) for file in files if file in store.documents}
+    after = {file: draft.body(file) for file in files if file not in draft.homes}
+    check_text(draft, before, after)
+    check_links(draft, before, after)
     return draft
 
 
@@ -6096,41 +5117,9 @@ def quoted_path(path: str) -> bytes:
     return b'"' + re.sub(rb'[\x00-\x1f"\\\x7f]', lambda match: b"\\%03o" % match[0][0], data) + b'"'
 
 
-DIFF_CONTEXT = 3  # Lines on each side of a change, as git has.
+def file_diff(path: str, old: Document | None, new: Document | None) -> Iterator[bytes]:
+    import difflib
 
-
-def marked_lines(before: list[bytes], after: list[bytes]) -> Iterator[bytes]:
-    """Each line after a space, `-` or `+`. Edits keep lines in order, so one pass will do; difflib takes many."""
-    old, new, old_left, new_left = deque(before), deque(after), Counter(before), Counter(after)
-    while old or new:
-        if old and new and old[0] == new[0]:
-            mark = b" "
-        elif not old or not new:
-            mark = b"-" if old else b"+"
-        else:  # Drop the line that the other side lacks, or else the commoner, such as a blank one.
-            ours, theirs = new_left[old[0]] or math.inf, old_left[new[0]] or math.inf
-            mark = b"-" if ours >= theirs else b"+"
-        yield mark + (new[0] if mark == b"+" else old[0])
-        if mark != b"+":
-            old_left[old.popleft()] -= 1
-        if mark != b"-":
-            new_left[new.popleft()] -= 1
-
-
-def hunks(lines: list[bytes]) -> Iterator[bytes]:
-    changes = [nth for nth, line in enumerate(lines) if not line.startswith(b" ")]
-    shown = {nth + step for nth in changes for step in range(-DIFF_CONTEXT, DIFF_CONTEXT + 1)}
-    old_start = new_start = 0
-    for is_shown, numbers in groupby(range(len(lines)), shown.__contains__):
-        run = [lines[nth] for nth in numbers]
-        old, new = (sum(not line.startswith(mark) for line in run) for mark in (b"+", b"-"))
-        if is_shown:
-            yield b"@@ -%d,%d +%d,%d @@\n" % (old_start + bool(old), old, new_start + bool(new), new)
-            yield from (line if line.endswith(b"\n") else line + b"\n\\ No newline at end of file\n" for line in run)
-        old_start, new_start = old_start + old, new_start + new
-
-
-def file_diff(path: str, old: Document | None, new: Document | None, executable: bool) -> Iterator[bytes]:
     def side(prefix: str, document: Document | None) -> tuple[list[bytes], bytes]:
         if not document:
             return [], b"/dev/null"
@@ -6138,37 +5127,42 @@ def file_diff(path: str, old: Document | None, new: Document | None, executable:
         return io.BytesIO(document.data()).readlines(), name + b"\t" if b" " in name else name
 
     yield b"diff --git %s %s\n" % (quoted_path(f"a/{path}"), quoted_path(f"b/{path}"))
-    mode = b"100755" if executable else b"100644"
     if not old:
-        yield b"new file mode %s\n" % mode
-    if not new:
-        yield b"deleted file mode %s\n" % mode
+        yield b"new file mode 100644\n"
+    elif not new:
+        yield b"deleted file mode 100755\n" if old.executable else b"deleted file mode 100644\n"
     (before, old_name), (after, new_name) = side("a/", old), side("b/", new)
-    if before or after:
-        yield b"--- %s\n+++ %s\n" % (old_name, new_name)
-        yield from hunks(list(marked_lines(before, after)))
+    for line in difflib.diff_bytes(difflib.unified_diff, before, after, old_name, new_name):
+        yield line if line.endswith(b"\n") else line + b"\n\\ No newline at end of file\n"
 
 
 def draft_diff(draft: Draft) -> bytes:
     store, lines = draft.store, list[bytes]()
-    prefix = relative(store.place.folder, store.world.patch_folder)
+    prefix = prefix_of(store.place.folder, store.world.patch_folder)
     for file, new in sorted(draft.changed.items()):
         old = store.documents.get(file)
         if not old or not new or old.source != new.source:
-            lines += file_diff(prefix + file, old, new, bool(old and old.executable))
+            lines += file_diff(prefix + file, old, new)
     return b"".join(lines)
 
 
+def refusals(store: Store, findings: list[Finding]) -> list[tuple[Finding, str]]:
+    """The findings whose fixes are refused, and why. One draft settles all that do no harm; the rest are halved."""
+    try:
+        patch_draft(store, [finding.fix for finding in findings if finding.fix])
+    except Refusal as refusal:
+        if half := len(findings) // 2:
+            return refusals(store, findings[:half]) + refusals(store, findings[half:])
+        return [(findings[0], str(refusal))]
+    return []
+
+
 def patch_for(store: Store, findings: list[Finding]) -> bytes:
-    """One diff for all the findings. If that cannot be, the refusal names the ids at fault."""
+    """One diff for all the findings."""
     try:
         return draft_diff(patch_draft(store, [finding.fix for finding in findings if finding.fix]))
-    except Refusal as whole:
-        removals = [(finding.id, finding.fix) for finding in findings if isinstance(finding.fix, (Retire, Move))]
-        for (one, ours), (other, theirs) in combinations(removals, 2):
-            if ours.file == theirs.file or ours.file == theirs.into or ours.into == theirs.file:
-                raise Refusal(f"{one} and {other} clash: {whole}; choose one") from None
-        raise Refusal(f"{', '.join(finding.id for finding in findings[:10])}: {whole}; choose fewer") from None
+    except Refusal as refusal:
+        raise Refusal(f"{', '.join(finding.id for finding in findings[:10])} clash: {refusal}; choose fewer") from None
 
 
 # --- The plan of --apply-safe -----------------------------------------------------------------------------------------
@@ -6215,7 +5209,7 @@ def why_dismissed(store: Store, file: str, rule: str) -> str:
     return f"it is dismissed in `{IGNORE_FILE}`" if dismissed else ""
 
 
-def twin_documents(store: Store) -> dict[str, Document]:
+def twin_documents(store: Store) -> Documents:
     return store.twin.documents if store.twin else {}
 
 
@@ -6227,16 +5221,18 @@ def profile_notes(store: Store) -> dict[str, str | None]:
     return {file: own.get(nfc(file)) for file in files}
 
 
+def profile_only_notes(store: Store) -> list[str]:
+    return [file for file, own in profile_notes(store).items() if not own]
+
+
 @shared
 def differing(store: Store) -> list[tuple[str, str]]:
-    theirs = twin_documents(store)
-    readable = store.twin.pages if store.twin else {}
-    pairs = ((own, file) for file, own in profile_notes(store).items() if own in store.pages and file in readable)
-    return [
-        (own, file)
-        for own, file in pairs
-        if store.documents[own].text != theirs[file].text and essence(store.documents[own]) != essence(theirs[file])
-    ]
+    """The two names of each note that says something else in the profile store."""
+    ours, theirs = store.documents, twin_documents(store)
+    pairs = (
+        (own, file) for file, own in profile_notes(store).items() if own in store.pages and not theirs[file].problem
+    )
+    return [(own, file) for own, file in pairs if essence(ours[own]) != essence(theirs[file])]
 
 
 def gist(document: Document) -> str:
@@ -6267,16 +5263,11 @@ def why_unwanted(note: Memory, files: Collection[str]) -> str:
 
 @shared
 def why_nothing_is_copied(store: Store) -> str:
-    if former_notes(store.world) is None:
+    if notes_elsewhere(store.world) is None:
         return "the git history is too shallow to tell whether the repo deleted it"
     if other := other_project(store.world):
         return f"the profile store is shared with {other}"
     return store.format.closed or why_index_is_retired(store)
-
-
-@shared
-def former_notes(world: World) -> dict[str, str] | None:
-    return notes_elsewhere(world)
 
 
 @shared
@@ -6285,7 +5276,7 @@ def texts_in_git(store: Store) -> set[str]:
     import hashlib
 
     git, theirs, blobs = store.world.repo.git, twin_documents(store), {}
-    for file in (file for file, own in profile_notes(store).items() if not own):
+    for file in profile_only_notes(store):
         data = theirs[file].source.encode("utf-8", "replace")
         blobs[file] = hashlib.sha1(b"blob %d\0%b" % (len(data), data), usedforsecurity=False).hexdigest()
     known = git.sizes(blobs.values()) if git else {}
@@ -6293,13 +5284,11 @@ def texts_in_git(store: Store) -> set[str]:
 
 
 def why_index_is_retired(store: Store) -> str:
-    """It may say so above its first section, or in its last line if a rule or a blank line sets that apart."""
-    text = store.index.text.strip()
-    opening = "\n".join(text.split("\n")[:BANNER_LINES]).partition("\n##")[0]
-    footer = "".join(re.findall(r"\n(?:---+)?\n(.*\bthis (?:index|file)\b.*)\Z", text[-CONTEXT:], re.IGNORECASE))
-    if banner := RETIRED_INDEX.search(re.sub(r"(?m)^[-*+|] .*", "", f"{opening}\n{footer}")):
-        words = banner.string[banner.start() : word_around(banner.string, banner.end())[1]].partition("\n")[0]
-        return f"the index says {code(words.lstrip('# '), 80)}"
+    """It may say so above its first section."""
+    opening = "\n".join(store.index.text.strip().split("\n")[:BANNER_LINES]).partition("\n##")[0]
+    if banner := RETIRED_INDEX.search(re.sub(r"(?m)^[-*+|] .*", "", opening)):
+        line = "".join(around(banner.string, banner.start(), banner.start()))
+        return f"the index says {code(line.lstrip('# '), 80)}"
     return ""
 
 
@@ -6317,13 +5306,11 @@ def why_not_copied(store: Store, twin: Store, file: str) -> str:
         return f"the repo store has the same text in {code(same)}"
     if home := merged_notes(store).get(plain_text(stem(file))):
         return f"it was merged into {code(home)}"
-    if fate := world.repo.fates([nfc(file)]).get(nfc(file)):
-        return f"git shows that it was {fate.describe()}, and a copy would undo that"
-    if path := (former_notes(world) or {}).get(nfc(posixpath.basename(file)).casefold()):
-        return f"the repo has had it as {code(path)}, on some branch or in another store"
+    if path := (notes_elsewhere(world) or {}).get(nfc(posixpath.basename(file)).casefold()):
+        return f"the repo has had it as {code(path)}, and a copy could undo a deletion"
     if is_in_a_snapshot(store.place, file):
         return "a snapshot shows that the repo store had it, and a copy would undo its removal"
-    if mask_for(store).hides(f"{file} {document.text}") or any(find_secrets(document.text)):
+    if store.mask.hides(f"{file} {document.text}") or any(find_secrets(document.text)):
         return "it looks like it holds a secret"
     if any(find_hidden_text(document.text)):
         return "it holds hidden text"
@@ -6340,7 +5327,7 @@ def why_index_is_closed(store: Store) -> str:
         return "the index's name is taken by a folder"
     if conflict_marker(store, store.index_file):
         return "the index has conflict markers"
-    if store.index.symlink and store.world.leaves_project(store.index_file):
+    if store.index.symlink and leaves_project(store.place, store.index_file):
         return f"the index {OUTSIDE}"
     if not Markdown(f"{store.index.text}\n\nend").prose.endswith("end"):
         return "the index ends inside a code fence that is never closed"
@@ -6348,19 +5335,11 @@ def why_index_is_closed(store: Store) -> str:
 
 
 @shared
-def renamed_entries(store: Store) -> dict[str, Link]:
-    """Each note that git shows was renamed, with the index's link to its old name."""
+def renamed_notes(store: Store) -> set[str]:
+    """The notes that git shows were renamed, and that the index has under their old names."""
     file = store.index_file
-    dead = {entry.link.target: entry.link for entry in store.links.entries[file] if entry.listed and not entry.key}
-    fates = link_fates(store, ((file, link) for link in dead.values()))
-    return {fate.new_path: dead[target] for (_, target), fate in fates.items()}
-
-
-@shared
-def commented_out(store: Store) -> set[str | None]:
-    text, hidden = store.index_markdown.text, store.index_markdown.hidden(COMMENT)
-    comments = Markdown("\n".join(text[start + len("<!--") : end] for _, start, end in hidden))
-    return {store.links.resolve(store.index_file, link) for link in {Link(x.kind, x.target) for x in comments.links}}
+    dead = ((file, entry.link) for entry in store.links.entries[file] if entry.listed and not entry.key)
+    return {fate.new_path for fate in store.links.fates(dead).values()}
 
 
 def is_of_one_day(note: Memory) -> bool:
@@ -6369,71 +5348,84 @@ def is_of_one_day(note: Memory) -> bool:
     return bool(is_dated) and not note.is_advice and note.type != "reference"
 
 
+@shared
+def former_index(store: Store) -> tuple[str, bool]:
+    """The lines of this index and of each that git has, and whether all of those were read."""
+    most = 1 + MAX_FILE_BYTES // max(LOADED_UNITS, len(store.index.text))
+    versions = store.world.repo.versions({store.index_file: most})[store.index_file]
+    lines = {line for version in versions if version for line in decode(version).text.split("\n")}
+    return nfc("\n".join([store.index.text, *lines])), versions.count(None) <= 1
+
+
+def has_room(load: Load | None, line: str) -> bool:
+    return not load or (load.lines < LOADED_LINES and load.units + len(line) <= LOADED_UNITS)
+
+
 def why_not_indexed(store: Store, note: Memory, line: str) -> str:
-    if reason := why_unlisted(note) or why_index_is_closed(store) or why_dismissed(store, note.file, "orphan"):
+    reason = why_unlisted(note) or why_index_is_closed(store) or why_dismissed(store, note.file, "orphan")
+    if reason := reason or why_unwanted(note, store.documents):
         return reason
-    if reason := why_unwanted(note, store.documents):
-        return reason
-    if note.file in former_index(store).lines:
-        return "git shows that its line was once removed"
-    if note.file in commented_out(store):
-        return "its line is commented out"
+    if note.file in renamed_notes(store):
+        return "its entry still has its old name"
+    file = nfc(note.file)
+    if any(holds(former_index(store)[0], name) for name in {file, link_target(INDEX, file), f"[[{stem(file)}]]"}):
+        return "the index once named it, or does in a comment"
     if is_of_one_day(note) and all(map(store.world.repo.last_change, (note.file, store.index_file))):
         return "it tells of one day's work, and was committed without a line"
-    if old := renamed_entries(store).get(note.file):
-        return f"its entry still has its old name, {code(old.target)}"
     links = Markdown(line).links
     if not links or store.links.by_path.get(link_path(INDEX, links[0].target), note.file) != note.file:
         return "no link can spell its name"
-    return "its line would hold a secret" if mask_for(store).hides(line) else ""
-
-
-def plan_copies(store: Store, twin: Store) -> Iterator[Action]:
-    planned: dict[str, str] = {}  # Two profile notes can clash with each other as well.
-    store.world.repo.fates(nfc(file) for file, own in profile_notes(store).items() if not own)  # All at once.
-    for file, own in profile_notes(store).items():
-        if not own:
-            claims = [nfc(file).casefold(), "\0" + (gist(twin.documents[file]) or file)]
-            rival = next((planned[claim] for claim in claims if claim in planned), "")
-            reason = why_not_copied(store, twin, file) or (rival and f"{code(rival)} has its name or its text")
-            if not reason:
-                planned.update(dict.fromkeys(claims, file))
-            yield Action("copy", file, "held" if reason else "planned", reason or "it is only in the profile store")
-    for own, _ in differing(store):
-        yield Action("copy", own, "held", "it differs between the stores, and a copy never overwrites")
+    if store.mask.hides(line):
+        return "its line would hold a secret"
+    return "" if has_room(store.load, line) else NO_ROOM
 
 
 @shared
-def own_entries(store: Store) -> dict[str, Entry]:
-    """For each note, the first entry of the index that heads an item, or else one that has an item to itself."""
-    entries = store.links.entries[store.index_file][::-1]
-    alone = {entry.key: entry for entry in entries if entry.alone and entry.item.kind == "item"}
-    return alone | {entry.key: entry for entry in entries if entry.listed}
+def plan_copies(store: Store) -> list[Action]:
+    if not (twin := store.twin):
+        return []
+    actions, planned = [], dict[str, str]()  # Two profile notes can clash with each other as well.
+    for file in profile_only_notes(store):
+        claims = [nfc(file).casefold(), "\0" + (gist(twin.documents[file]) or file)]
+        rival = next(filter(None, map(planned.get, claims)), "")
+        if reason := why_not_copied(store, twin, file) or (rival and f"{code(rival)} has its name or its text"):
+            actions.append(Action("copy", file, "held", reason))
+        else:
+            planned.update(dict.fromkeys(claims, file))
+            actions.append(Action("copy", file, "planned", "it is only in the profile store"))
+    return actions
 
 
 def line_for(store: Store, note: Memory) -> str:
-    """The line that the profile's index has for a note, in its owner's words as far as they can stand alone."""
-    twin = store.twin
-    if not twin or not (entry := own_entries(twin).get(note.file)):
-        return index_line(note)
-    markdown, line = twin.index_markdown, line_of_its_own(twin.index.text, entry)
-    if any(markdown.references(entry.link.end, entry.end)):
-        return index_line(note)
-    has_lead = any(map(str.isalpha, markdown.text[entry.item.start : entry.start])) and entry.alone
-    hook = entry.hook or draft_hook(note, max(SHORTEST_HOOK, ENTRY_LENGTH - len(line)))
-    if labels := turning_labels(markdown, entry.item):
-        return index_line(note._replace(description=": ".join([*labels, hook])))
-    is_plain = [link.target for link in Markdown(line).links] == [link_target(INDEX, note.file)]
-    if not is_plain or line.count("**") % 2 or UNPRINTABLE.search(line):
-        return index_line(note._replace(description=ITEM.sub("", line, count=1) if has_lead else hook))
-    return line if entry.hook or has_lead or not hook else f"{line} — {hook}"
+    """The line that the profile's index has for a note, if it can stand alone; otherwise one in the note's words."""
+    if twin := store.twin:
+        markdown = twin.index_markdown
+        for entry in twin.links.listed.get((twin.index_file, note.file), ()):
+            line = " ".join(markdown.text_of(entry.item).split())
+            is_own = [link.target for link in Markdown(line).links] == [link_target(INDEX, note.file)]
+            # Any label but the title and the heading for its type could turn its meaning.
+            is_bare = all(
+                above.rank == 1 or heads_type(markdown.text_of(above), note.type) for above in entry.item.parents
+            )
+            if is_own and is_bare and entry.item.kind == "item" and line.isprintable() and "][" not in line:
+                return line
+    return index_line(note)
 
 
-def why_spoilt(index: Document, grown: Document, grown_load: Load) -> str:
+@lru_cache(maxsize=KEPT_VIEWS)
+def plan_line(store: Store, note: Memory) -> Action:
+    """What --apply-safe would do about an orphan, if it were the only one."""
+    line = line_for(store, note)
+    if reason := why_not_indexed(store, note, line):
+        return Action("index", note.file, "held", reason, line)
+    return Action("index", note.file, "planned", "no entry names it", line)
+
+
+def why_spoilt(index: Document, grown: Document) -> str:
     """Read an index back with one more line. It must load whole, and have just one more link."""
     if not grown.is_encodable():
         return f"the index is saved as {index.encoding}, which cannot hold the line"
-    if grown_load.first_lost:
+    if measure_load(grown).first_lost:
         return NO_ROOM
     new_links = len(Markdown(grown.text).links) - len(Markdown(index.text).links)
     if new_links != 1 or decode(grown.data()).text != grown.text:
@@ -6441,35 +5433,31 @@ def why_spoilt(index: Document, grown: Document, grown_load: Load) -> str:
     return ""
 
 
-@shared
 def safe_plan(store: Store) -> Plan:
     """What --apply-safe would add, and what it would hold back. With little room, feedback notes go first."""
-    actions, after = list(plan_copies(store, store.twin)) if store.twin else [], store
+    actions, after, index = list(plan_copies(store)), store, store.index
+    reason = "it differs between the stores, and a copy never overwrites"
+    actions += [Action("copy", own, "held", reason) for own, _ in differing(store)]
     if copies := {action.file: twin_documents(store)[action.file] for action in actions if action.status == "planned"}:
         after = Store(store.world, store.settings, dict(sorted({**store.documents, **copies}.items())))
-    index, load = store.index, store.load or Load(0, 0, 0, None)
-    for note in sorted(after.links.orphans, key=lambda note: (note.type != "feedback", note.type != "user", note.file)):
-        line = line_for(store, note)
-        reason = why_not_indexed(store, note, line)
-        if not reason and (load.lines >= LOADED_LINES or load.units + len(line) > LOADED_UNITS):
-            reason = NO_ROOM
-        if not reason:
-            grown = index.edited([placed(without_frontmatter(index.text), note.type, line)])
-            grown_load = measure_load(grown)
-            if not (reason := why_spoilt(index, grown, grown_load)):
-                index, load = grown, grown_load
-        actions.append(Action("index", note.file, "held" if reason else "planned", reason or "no entry names it", line))
+    for note in sorted(orphans(after), key=lambda note: (note.type != "feedback", note.type != "user", note.file)):
+        action = plan_line(store, note)
+        if action.status == "planned":
+            grown = index.edited([placed(without_frontmatter(index.text), note.type, action.line)])
+            if reason := why_spoilt(index, grown):
+                action = action._replace(status="held", reason=reason)
+            else:
+                index = grown
+        actions.append(action)
     return Plan(actions, index)
 
 
 def without_lines(index: Document, lines: Iterable[str], headings: Collection[str]) -> Document:
     """Take added lines out of an index that was edited since, and added headings that have nothing left under them."""
-    for line in lines:
-        matches = list(re.finditer(f"(?m)^{re.escape(line)}(?:\n|\\Z)", index.text))
-        index = index.edited(Edit(*match.span()) for match in matches[-1:])
-    for heading in headings:
-        matches = list(re.finditer(f"(?:(?<=\n)\n|(?<![^\n])){re.escape(heading)}\n(?=\n*(?:#|\\Z))", index.text))
-        index = index.edited(Edit(*match.span()) for match in matches[-1:])
+    forms = [f"(?m)^{re.escape(line)}(?:\n|\\Z)" for line in lines]
+    forms += [f"(?:(?<=\n)\n|(?<![^\n])){re.escape(heading)}\n(?=\n*(?:#|\\Z))" for heading in headings]
+    for form in forms:
+        index = index.edited(Edit(*match.span()) for match in list(re.finditer(form, index.text))[-1:])
     return index
 
 
@@ -6478,7 +5466,7 @@ def without_lines(index: Document, lines: Iterable[str], headings: Collection[st
 # ======================================================================================================================
 
 if TYPE_CHECKING:
-    Check = Callable[[Store], Iterable[Union[Finding, Unchecked]]]
+    Check = Callable[[Store], Outcome]
     Need = Callable[[Store], str]  # Why a rule cannot run on a store; empty if it can.
 
 
@@ -6562,10 +5550,6 @@ def hooks_of(store: Store, memory: Memory) -> list[str]:
     return [entry.hook for entry in store.links.listed.get((store.index_file, memory.key), ())]
 
 
-def removal(memory: Memory) -> Fix | None:
-    return Retire(memory.file) if memory.is_note else None
-
-
 def excerpt(text: str, start: int, end: int) -> str:
     """The sentence around a match, quoted. The ids of dated claims hash this, so its numbers must not change."""
     window = max(0, start - CONTEXT)
@@ -6583,48 +5567,33 @@ def excerpt(text: str, start: int, end: int) -> str:
 SAFE = "Run `--apply-safe`."
 
 
-def orphan_fix(store: Store, note: Memory, action: Action) -> Fix | None:
-    """Add the line that --apply-safe held back. A removed one returns if it had a hook and the note is as it was."""
-    if why_index_is_closed(store) or why_unwanted(note, store.documents) or why_unlisted(note):
-        return None
-    if old := renamed_entries(store).get(note.file):
-        return Relink(store.index_file, [old], note.file)
-    former, written = former_index(store).lines.get(note.file), store.world.repo.last_change(note.file)
-    if not former:
-        return AddLine(note.file, action.line)
-    if open_work(f"{former.text} {action.line}", OPEN_CUES):  # Such a line is taken out when it no longer holds.
-        return None
-    is_outdated = former.text.endswith(".md)") or (written and "" < former.removal.day < written.day)
-    return AddLine(note.file, action.line if is_outdated else former.text)
-
-
 @rule("index", WARNING, INDEX_CLEANUP, "Index it, or delete it if it is no longer wanted.")
-def orphan(store: Store) -> Iterator[Finding | Unchecked]:
+def orphan(store: Store) -> Outcome:
     """Neither the index nor a sub-index names the note.
 
     A sub-index is a note that mostly lists notes; one that the index does not reach is itself the orphan.
-    --apply-safe adds the missing line unless it has a reason to hold back. A README, a template and a retired note
-    are usually left out on purpose, and are only info.
+    --apply-safe adds the missing line unless it has a reason to hold back; then the patch does, if the note is one to
+    keep and the index has room. A README, a template and a retired note are usually left out on purpose, and are only
+    info.
     """
-    if not store.links.orphans:
-        return
-    held = {a.file: a for a in safe_plan(store).actions if a.kind == "index" and a.status == "held"}
-    for note in store.links.orphans:
-        action = held.get(note.file)
-        if not action:
+    for note in orphans(store):
+        _, file, status, reason, line = plan_line(store, note)
+        if status == "planned":
             yield about(note, "No index entry names it.", proposal=None, step=SAFE, cause="No index entry names them.")
             continue
-        message = f"No index entry names it, and `--apply-safe` holds back: {action.reason}."
-        cause = f"No index entry names them, and `--apply-safe` holds each back: {action.reason}."
-        if former := former_index(store).lines.get(note.file):
-            message += f" The line was {code(former.text)}."
-            cause = f"Their lines were taken out of the index {former.removal.when}."
-        step = (
-            "Delete it, or index it: the patch moves other entries to a sub-index." if action.reason == NO_ROOM else ""
+        message = f"No index entry names it, and `--apply-safe` holds back: {reason}."
+        finding = about(
+            note, message, cause=f"No index entry names them, and `--apply-safe` holds each back: {reason}."
         )
-        finding = about(note, message, fix=orphan_fix(store, note, action), cause=cause, step=step)
-        yield finding._replace(severity=INFO, step="Leave it out, or index it.") if why_unlisted(note) else finding
-    if not former_index(store).is_whole:
+        if why_unlisted(note):
+            yield finding._replace(severity=INFO, step="Leave it out, or index it.")
+        elif reason == NO_ROOM:
+            yield finding._replace(step="Shorten the index, then run `--apply-safe`.")
+        elif why_index_is_closed(store) or why_unwanted(note, store.documents) or file in renamed_notes(store):
+            yield finding
+        else:
+            yield finding._replace(fix=AddLine(file, line))
+    if orphans(store) and not former_index(store)[1]:
         yield Unchecked("Not every earlier index was read, so a removed line may go unnoticed.")
 
 
@@ -6636,9 +5605,7 @@ def is_absent(store: Store, file: str, entry: Entry) -> bool:
     path = link_path(file, link.target)
     if link.kind == "name" and not entry.listed and not points_to_a_note(store, file, link):
         return False
-    folder = posixpath.dirname(path)
-    is_unknown = folder and not store.world.reaches(folder) and path not in store.world.repo.events
-    if link.kind == "name" and entry.listed and is_unknown:
+    if link.kind == "name" and not store.world.reaches(posixpath.dirname(path)) and path not in store.world.repo.events:
         return False  # It may be shorthand for several files, as `a/b/c.md` is.
     in_project = link.kind == "name" and project and project.has(path)
     return not in_project and not store.links.may_exist(file, link)
@@ -6646,22 +5613,14 @@ def is_absent(store: Store, file: str, entry: Entry) -> bool:
 
 def points_to_a_note(store: Store, file: str, link: Link) -> bool:
     """A sentence may name any file. Whether it sends the reader to this one as to a note."""
-    markdown, (folder, name) = store.markdown(file), posixpath.split(link.target)
-    is_by_the_store = store.place.folder.replace(os.sep, "/").endswith(f"/{folder}")
-    path = link_path(file, name if is_by_the_store else link.target)
-    if "/" in path or stem(path).isupper() or NOT_A_FILE.search(path):
-        return False
-    before = around(markdown.text, link.start, link.end)[0]
-    column = passage_at(markdown, link.start, link.end).column if before.endswith("| ") else ""
-    is_sent = last_meaning(before, ["pointer"], "article") or cue_words(column) in (["file"], ["note"], ["details"])
-    if not (is_sent or TYPE_PREFIX.match(path) or path in store.world.repo.events):
-        return False
-    return record_score(Memory(markdown, file, file), (link.start, link.end), ["section", "line"]) < RECORD
+    before = around(store.markdown(file).text, link.start, link.end)[0]
+    is_sent = last_meaning(before, ["pointer"], "article") or TYPE_PREFIX.match(link.target)
+    return bool(is_sent) and "/" not in link.target and not stem(link.target).isupper()
 
 
 def judge_entry(store: Store, file: str, same: list[Entry], fate: Change | None, ignored: bool) -> Finding:
     """The finding for the entries of a file that have one absent target."""
-    entry, repo = same[0], store.world.repo
+    entry, links, repo = same[0], [entry.link for entry in same], store.world.repo
     target, now = code(entry.link.target), fate.new_path if fate else mended_target(store, entry.link)
     if fate:
         message = f"{target} was {fate.describe()}."
@@ -6669,39 +5628,32 @@ def judge_entry(store: Store, file: str, same: list[Entry], fate: Change | None,
         message = f"{target} is not there, but {code(now)} is."
     elif ignored:
         return at_entry(store, file, entry, f"{target} is not here, but git ignores it.", severity=INFO)
-    elif repo.git and not repo.is_partial:
+    elif repo.history and not repo.history.gap:
         message = f"{target} is not there; git never saw it, so it may be on another machine."
     else:
         message = f"{target} is not there."
     cause = fate.cause() if fate else f"Each {message.removeprefix(target).lstrip()}"
-    finding = at_entry(store, file, entry, message, now, cause=cause)
+    finding = at_entry(store, file, entry, message, now, cause=cause, fix=Relink(file, links, now))
     if now:
-        is_listed = (file, now) in store.links.listed and not entry.hook
-        fix: Fix = Relink(file, [entry.link for entry in same], "" if is_listed and entry.listed else now)
-        return finding._replace(fix=fix, step="Use the new name.")
+        return finding._replace(step="Use the new name.")
     if entry.link.kind == "name" and not entry.listed:
-        return finding._replace(step="Reword the sentence that names it.")
-    if not fate and repo.last_change(file) and any(len(content_words(entry.hook)) >= FACT_WORDS for entry in same):
+        return finding._replace(step="Reword the sentence that names it.", fix=None)
+    if not fate and repo.last_change(file) and len(content_words(entry.hook)) >= FACT_WORDS:
         # Nobody deleted it, and the hook is all there is.
-        fix = Replace(file, [unlinked(entry.link) for entry in same])
+        fix = Replace(file, list(map(unlinked, links)))
         return finding._replace(fix=fix, step="Restore the file, or keep the entry's words without the link.")
-    return finding._replace(fix=Relink(file, [entry.link for entry in same]))
+    return finding
 
 
 def mended_target(store: Store, link: Link) -> str:
-    """The file that a dead link would reach but for the folder that it starts from, or its letter case."""
+    """The file that a dead link would reach but for the folder that it starts from."""
     tail, project = re.sub(r"^(?:\.\./)+", "", link_path("", link.target)), store.world.project
     if link.kind != "link":
         return ""
-    if note := (store.whole or store).links.by_path.get(tail.casefold()):
+    if note := store.links.by_path.get(tail.casefold()):
         return note
-    if project and ("/" in tail or link.target.startswith("../")):
-        paths = [project.prefix + tail, f"{project.prefix}.claude/{tail}"]
-        if not link.target.startswith("../") and len(deeper := ending_in(tail, project.by_name)) == 1:
-            paths += deeper
-        for path in paths:
-            if found := project.by_folded_path.get(path.casefold()):
-                return store_relative(store.world, path_between(project.prefix, found))
+    if project and "/" in link.target and len(paths := ending_in(tail, project.by_name)) == 1:
+        return store_relative(store.world, path_between(project.prefix, paths[0]))
     return ""
 
 
@@ -6728,7 +5680,7 @@ def missing_target(store: Store) -> Iterator[Finding]:
             fix = Relink(file, [entry.link], entry.key)
             yield at_entry(store, file, entry, message, entry.key, fix=fix, step="Match the case.")
     ignored = store.world.repo.ignored(link_path(file, target) for file, target in absent)
-    fates = link_fates(store, ((file, same[0].link) for (file, _), same in absent.items()))
+    fates = store.links.fates((file, same[0].link) for (file, _), same in absent.items())
     for (file, target), same in absent.items():
         yield judge_entry(store, file, same, fates.get((file, target)), link_path(file, target) in ignored)
 
@@ -6737,17 +5689,9 @@ def anchor(text: str, entry: Entry) -> str:
     return text[entry.link.start : entry.link.end].rpartition("](")[2].partition("#")[2]
 
 
-def spare_entries(markdown: Markdown, same: list[Entry]) -> list[Link]:
-    """All but the fullest of a note's entries, if that one says all that they do."""
-    fullest = max(same, key=lambda entry: len(entry.hook))
-    said = " ".join(markdown.text_of(fullest.item).lower().split())
-    if any(entry.hook.lower() not in said or content_words(entry.link.label) - content_words(said) for entry in same):
-        return []
-    spare = [entry for entry in same if entry != fullest]
-    labels = {parent for entry in spare for parent in entry.item.parents if parent not in fullest.item.parents}
-    if any(not is_topic(label) or says(label, "standing", "pinned") for label in map(markdown.text_of, labels)):
-        return []
-    return [entry.link for entry in spare]
+def adds_nothing(markdown: Markdown, entry: Entry, first: Entry) -> bool:
+    ours, theirs = (set(wording(markdown.text_of(each.item)).split()) for each in (entry, first))
+    return is_plain(markdown, entry) and entry.item.parents == first.item.parents and ours <= theirs
 
 
 @rule("index", WARNING, INDEX_CLEANUP, "Keep one of them.")
@@ -6755,111 +5699,56 @@ def duplicate_entry(store: Store) -> Iterator[Finding]:
     """Two entries of one index name the same note.
 
     A mention inside another entry's text does not count, nor do entries for different `#anchors`. There is a
-    patch only if one entry says all that the others do.
+    patch only if they are plain lines under the same heading, and the first has all the words of the others.
     """
     for (file, key), entries in store.links.listed.items():
         markdown = store.markdown(file)
-        repeated = [same for same in grouped(entries, partial(anchor, markdown.text)).values() if len(same) > 1]
-        if repeated:
-            same = max(repeated, key=len)
-            message = f"{code(key)} has {len(same)} entries, the first on line {markdown.line_at(same[0].start)}."
-            spare = [spare_entries(markdown, same) for same in repeated]
-            yield at_entry(
-                store, file, same[1], message, key, fix=Relink(file, list(chain(*spare))) if all(spare) else None
-            )
+        groups = grouped(entries, partial(anchor, markdown.text)).values()
+        if repeats := {entry: first for first, *others in groups for entry in others}:
+            entry, first = next(iter(repeats.items()))
+            message = f"{code(key)} has {len(repeats) + 1} entries, the first on line {markdown.line_at(first.start)}."
+            is_spare = all(adds_nothing(markdown, *pair) for pair in repeats.items())
+            fix = Relink(file, [entry.link for entry in repeats]) if is_spare else None
+            yield at_entry(store, file, entry, message, key, fix=fix)
 
 
-STATUSES = {"unfinished": "not done", "finished": "done", "in use": "in use", "out of use": "out of use"}
 SUMMARY_LENGTH = 1000  # Characters of a hook or a description that are compared.
-CHECKOUT_SECONDS = 60  # Files whose times are this close were written by one checkout.
-SPARE_WORDS = 2  # A hook is replaced only if the new one lacks no more of its words, as of "in progress".
-COUNTED = pattern(
-    r"(?:\b([a-z]{1,20})(?: is|:)? v?)?(?<![\w.#-])(\d[\d.,]{0,12})(?<=\d)(?![\d-])(?= ?([A-Za-z%]{0,20}))"
-)
+COUNTED = pattern(r"(?<![\w.#-])(\d[\d.,]{0,12})(?<=\d) ?([a-z]{3,20}|%)")
 
 
 def checkable_claims(text: str) -> dict[str, set[str]]:
-    """The dates, the status and the numbers in a summary, each number under the word that it stands beside."""
-    claims = defaultdict(set)
+    """The dates, the status and the numbers in a summary, each number under the word that follows it."""
     text = text[:SUMMARY_LENGTH]
-    for day, start, end in list(find_dates(text)):
-        claims["the date"].add(day.isoformat())
-        text = text[:start] + " " * (end - start) + text[end:]
-    for before, number, after in COUNTED.findall(text.lower()):
-        for word in (after, before):
-            if word == "s" or (word and word.removesuffix("s") not in STOP_WORDS):
-                claims[f"the number beside `{word}`"].add(number)
-    for status, meaning in STATUSES.items():
-        if says(text, meaning):
-            claims["the status"].add(status)
+    claims = defaultdict(set)
+    claims["the date"] = {day.isoformat() for day, _, _ in find_dates(text)}
+    claims["the status"] = {status for status in ("done", "not done") if says(text, status)}
+    for number, word in COUNTED.findall(text.lower()):
+        claims[f"the number of `{word}`"].add(number)
     return claims
 
 
-def hook_fault(text: str, entry: Entry, note: Memory) -> str:
+def hook_fault(markdown: Markdown, entry: Entry, note: Memory) -> str:
     if not entry.hook:
-        has_sub_items = text.startswith(" ", entry.item.end)
-        said_elsewhere = has_sub_items or re.search(r"[^\W\d]|\|", text[entry.item.start : entry.start])
-        if said_elsewhere or len(entry.link.label) > SHORTEST_HOOK or not entry.alone or entry.link.kind == "import":
-            return ""
-        return f"The entry for {code(note.file)} has no hook."
-    is_checkable = re.search(r"\d", entry.hook) or says(entry.hook[:SUMMARY_LENGTH], *STATUSES.values())
-    if entry.hook == note.description or not is_checkable:
-        return ""
-    ours, theirs = checkable_claims(entry.hook), checkable_claims(note.description)
-    for kind, values in ours.items():
-        if theirs.get(kind) and values.isdisjoint(theirs[kind]):
-            sides = f"{listing(sorted(values))} against {listing(sorted(theirs[kind]))}"
+        is_bare = is_plain(markdown, entry) and entry.link.kind == "link" and len(entry.link.label) <= SHORTEST_HOOK
+        return f"The entry for {code(note.file)} has no hook." if is_bare else ""
+    for kind, ours in checkable_claims(entry.hook).items():
+        if ours and (theirs := checkable_claims(note.description)[kind]) and ours.isdisjoint(theirs):
+            sides = f"{listing(sorted(ours))} against {listing(sorted(theirs))}"
             return f"The hook and the description of {code(note.file)} differ on {kind}: {sides}."
     return ""
 
 
-def is_hook_older(store: Store, file: str, entry: Entry, versions: list[bytes | None]) -> bool:
-    """Whether a hook is known to be older than its note's description: by their dates, else by their commits."""
-    note, repo = store.notes[entry.key], store.world.repo
-    days = [max((day for day, _, _ in find_dates(text)), default=None) for text in (entry.hook, note.description)]
-    if days[0] and days[1]:  # A date that was still to come is a plan, and tells nothing of when it was written.
-        return days[0] < days[1] <= store.last_touched(note)[0]
-    listed, written = map(repo.last_change, (file, note.file))
-    is_saved_later = store.documents[file].mtime > store.documents[note.file].mtime + CHECKOUT_SECONDS
-    if not listed or not written or listed.day >= written.day or is_saved_later:
-        return False
-    past = zip(repo.events[nfc(note.file)], versions)
-    then = next((data for (commit, _), data in past if commit.depth >= listed.depth), None)
-    return not then or parse_note(note.file, decode(then).text).description != note.description
-
-
-def new_hook(store: Store, file: str, entry: Entry) -> Fix | None:
-    """Put the note's description in place of a hook."""
-    text, note = store.documents[file].text, store.notes[entry.key]
-    old = text[entry.link.end : entry.end].lstrip("*_")  # Those close the link's emphasis.
-    start = entry.end - len(old)
-    hook = draft_hook(note, max(SHORTEST_HOOK, ENTRY_LENGTH - len(" — ") - (start - entry.item.start)))
-    if not hook or not entry.alone or entry.item.kind == "row":
-        return None
-    # A hook often says more than the one thing on which the two differ.
-    dropped = set(filter(str.isalpha, content_words(entry.hook) - content_words(f"{entry.link.label} {hook}")))
-    return Replace(file, [Edit(start, entry.end, f" — {hook}")]) if len(dropped) <= SPARE_WORDS else None
-
-
-@rule("index", INFO, INDEX_CLEANUP, "Make the hook agree with the note.")
+@rule("index", INFO, INDEX_CLEANUP, "Read the note, and correct whichever of its hook and its description is older.")
 def hook_mismatch(store: Store) -> Iterator[Finding]:
     """An entry's hook is empty, or disagrees with the note's description on a number, a date or a status.
 
-    The hook is the text after the link. Other differences in wording are normal. The patch takes the description,
-    and is offered only if the hook is empty or known to be older.
+    The hook is the text after the link. Other differences in wording are normal. There is no patch, because either
+    side can be the outdated one.
     """
-    faults = []
     for file, entry in store.links.all_entries():
-        note, text = store.notes.get(entry.key), store.documents[file].text
-        is_kept_up = file == store.index_file or not is_record(store.pages[file])
-        if note and entry.listed and is_kept_up and (message := hook_fault(text, entry, note)):
-            faults.append((entry, at_entry(store, file, entry, message, note.file, fix=new_hook(store, file, entry))))
-    replacing = [entry for entry, finding in faults if finding.fix and entry.hook]
-    versions = store.world.repo.versions({entry.key: VERSIONS_READ[-1] for entry in replacing})
-    for entry, finding in faults:
-        if finding.fix and entry.hook and not is_hook_older(store, finding.file, entry, versions[entry.key]):
-            finding = finding._replace(fix=None)
-        yield finding
+        note = store.notes.get(entry.key)
+        if note and entry.listed and (message := hook_fault(store.markdown(file), entry, note)):
+            yield at_entry(store, file, entry, message, note.file)
 
 
 @rule("index", INFO, None, "Make `name:` and the filename agree.")
@@ -6892,18 +5781,17 @@ def over_budget(store: Store) -> Iterator[Finding]:
     """Lines of MEMORY.md fall past what Claude Code loads.
 
     It loads 200 lines and 25,000 UTF-16 code units, not counting frontmatter and block comments. From 90% of either
-    cap this is a warning. The patch moves whole items into a linked sub-index: records and finished work first, and
-    never open work, an entry marked as important or a note that may correct an older one.
+    cap this is a warning. The patch moves whole items into a linked sub-index: records first, advice last, of each the
+    oldest first, and never open work or an entry marked as important.
     """
     load, file = store.load, store.index_file
     if not load or load.fullness < NEARLY_FULL:
         return
-    size = f"{load.lines:,} of {LOADED_LINES} lines and {load.units:,} of {LOADED_UNITS:,} characters"
-    finding = Finding(file, None, file, f"The index is nearly full: {size}.", severity=WARNING, identity=[file])
+    finding = Finding(file, None, file, f"The index is nearly full: {load.size}.", severity=WARNING, identity=[file])
     if load.first_lost:
         lost, start = past_the_cap(store, load.first_lost), store.index_markdown.line_starts[load.first_lost - 1]
         names = listing(lost) or excerpt(store.index.text, start, start)
-        message = f"The index has {size}. Claude Code never sees it from this line on: {names}."
+        message = f"The index has {load.size}. Claude Code never sees it from this line on: {names}."
         finding = Finding(file, load.first_lost, next(iter(lost), file), message, lost, identity=[file])
     if store.parsed.memories:
         weakest = sorted(store.parsed.memories, key=partial(entry_rank, store.settings.today))[:5]
@@ -6914,10 +5802,6 @@ def over_budget(store: Store) -> Iterator[Finding]:
 
 
 STUB = pattern(r"(?i)(?:\S+ ){0,3}(?:PRs?|issue|pull request|ticket)|bug|fix|fixes")
-
-
-def flaw_finding(file: str, flaw: Flaw) -> Finding:
-    return Finding(file, flaw.line, flaw.subject, flaw.message, severity=flaw.severity, step=flaw.step)
 
 
 def quoted(value: str) -> str:
@@ -6964,13 +5848,10 @@ def frontmatter(store: Store) -> Iterator[Finding]:
             if flaw.severity != INFO or not (memory.key in store.links.sub_indexes or why_unlisted(memory)):
                 is_value = memory.is_note and flaw.subject in memory.meta
                 fix = set_value(store, memory, flaw.subject, memory.meta[flaw.subject]) if is_value else None
-                yield flaw_finding(memory.file, flaw)._replace(
-                    identity=(memory.key, flaw.message), fix=fix, cause=flaw.message
-                )
+                yield flaw._replace(file=memory.file, identity=(memory.key, flaw.message), fix=fix, cause=flaw.message)
         if memory.is_note:
             yield from description_faults(store, memory)
-    for flaw in store.parsed.flaws:
-        yield flaw_finding(store.index_file, flaw)
+    yield from (flaw._replace(file=store.index_file) for flaw in store.parsed.flaws)
 
 
 @rule("index", INFO, None, "Put what matters first, or split the note.")
@@ -6992,7 +5873,7 @@ def merge_marker(store: Store) -> Iterator[Finding]:
 
 
 @rule("index", ERROR, None, "Save it as UTF-8 text, or move it out of the store.")
-def unreadable(store: Store) -> Iterator[Finding | Unchecked]:
+def unreadable(store: Store) -> Outcome:
     """A file cannot be read as text.
 
     It may be binary, in an unknown encoding, over 16 MiB, nested too deeply, not a regular file, or closed to this
@@ -7019,14 +5900,13 @@ def secret(store: Store) -> Iterator[Finding]:
     flagged once is starred out wherever it appears.
     """
     records, found = {record.key: record for record in store.exported}, dict[object, Finding]()
-    for name, markdown, (kind, start, _) in secrets_in(store):
+    for name, markdown, (kind, start, _) in store.secrets:
         message = f"It holds what looks like {kind}."
         finding = (
             about(records[name], message) if name in records else Finding(name, markdown.line_at(start), kind, message)
         )
         found.setdefault((name, finding.line), finding)
-    for same in grouped(found.values(), attrgetter("file")).values():
-        yield from sorted(same, key=lambda finding: finding.line or 0)
+    yield from sorted(found.values(), key=lambda finding: (finding.file, finding.line or 0))
 
 
 @rule("index", WARNING, None, "Find out who wrote it, and take those characters out.")
@@ -7044,7 +5924,7 @@ def hidden_text(store: Store) -> Iterator[Finding]:
 
 
 @rule("index", INFO, INDEX_CLEANUP, "Rewrite them in their tidy form.")
-def untidy(store: Store) -> Iterator[Finding | Unchecked]:
+def untidy(store: Store) -> Outcome:
     """Typed entries are not in their tidy form.
 
     In that form all five sections are present; gaps are filled with the source `legacy`, the confidence 5/10 and
@@ -7067,43 +5947,28 @@ def partial_view(store: Store) -> Iterator[Finding]:
     It has fewer records than its total, a `next` page, or neither a total nor fewer records than `--limit`. A plan
     made from part of a store could delete the only copy of a fact, so nothing is proposed.
     """
-    if store.parsed.partial:
-        message = f"{store.parsed.partial} Nothing is proposed."
+    if store.partial:
+        message = f"{store.partial} Nothing is proposed."
         yield Finding(store.index_file, None, store.index_file, message, identity=["listing"])
 
 
 # --- backlinks --------------------------------------------------------------------------------------------------------
 
 
-NEAR_NAME = 0.87  # As alike as two names of eight letters that differ in one.
-NUMBERED = r"\d+\D?"  # No slip makes step 4 into step 5, or into step 4b.
+LONG_NAME = 7  # Shorter names are a stroke apart by chance.
 
 
-@shared
-def sorted_names(store: Store) -> tuple[list[str], list[str]]:
-    return sorted(store.links.by_loose_name), sorted(name[::-1] for name in store.links.by_loose_name)
+def slips(name: str) -> set[str]:
+    """Two names are one stroke of the pen apart if they share one of these. No slip makes step 4 into 5 or 4b."""
+    return {name, *(name[: at.start()] + name[at.end() :] for at in re.finditer(r"(?<!\d)\D", name[:CONTEXT]))}
 
 
-def nearly_named(store: Store, origin: Memory, link: Link) -> Memory | None:
-    """A memory whose name is a slip of the pen away. It sorts next to the target, read forwards or backwards."""
-    from difflib import get_close_matches
-
-    if link_path(origin.file, link.target).startswith("../"):
-        return None
-    name, (forwards, backwards) = loose_name(link.target), sorted_names(store)
-    ahead, behind = bisect_left(forwards, name), bisect_left(backwards, name[::-1])
-    near = forwards[max(0, ahead - 2) : ahead + 2] + [n[::-1] for n in backwards[max(0, behind - 2) : behind + 2]]
-    near = [other for other in near if re.findall(NUMBERED, other) == re.findall(NUMBERED, name)]
-    return next((store.links.by_loose_name[other] for other in get_close_matches(name, near, 1, NEAR_NAME)), None)
-
-
-def is_slip(one: str, other: str) -> bool:
-    """Whether two names are one stroke of the pen apart. Two strokes can make `safe` into `unsafe`."""
-    at = sum(takewhile(bool, map(eq, one, other)))
-    ours, theirs = one[at:], other[at:]
-    is_added, is_lost, is_changed = ours[1:] == theirs, ours == theirs[1:], ours[1:] == theirs[1:]
-    is_swapped = ours[1::-1] + ours[2:] == theirs
-    return is_added or is_lost or is_changed or is_swapped
+def nearly_named(store: Store, links: Iterable[Link]) -> dict[str, Memory]:
+    """For the targets of dead links, a memory whose name is a slip away."""
+    names = {link.target: loose_name(link.target) for link in links if not link.target.startswith("../")}
+    sought = {slip: target for target, name in names.items() if len(name) >= LONG_NAME for slip in slips(name)}
+    known = store.links.by_loose_name.items() if sought else ()
+    return {sought[slip]: memory for name, memory in known for slip in sought.keys() & slips(name)}
 
 
 def dangling_links(store: Store) -> Iterator[tuple[Memory, Link]]:
@@ -7120,28 +5985,19 @@ def dangling_links(store: Store) -> Iterator[tuple[Memory, Link]]:
                 yield memory, link
 
 
-def judge_link(store: Store, memory: Memory, link: Link, fate: Change | None) -> Finding:
-    shown = code(f"[[{link.target}]]" if link.kind == "wiki" else link.target)
-    found = partial(within, memory, memory.line_at(link.start), link.target)
+def judge_link(store: Store, memory: Memory, link: Link, fate: Change | None, near: Memory | None) -> Finding:
+    dead = code(f"[[{link.target}]]" if link.kind == "wiki" else link.target) + " leads nowhere"
+    found = partial(within, memory, memory.line_at(link.start), link.target, cause=fate.cause() if fate else "")
     if fate:
         now, evidence = fate.new_path, f"its target was {fate.describe()}"
     elif now := mended_target(store, link):
         evidence = f"{code(now)} is there"
-    elif (near := nearly_named(store, memory, link)) and near is not memory:
+    elif near and near is not memory:
         now, evidence = near.key, f"{code(near.key)} is nearly that name"
-        if not any(is_slip(loose_name(link.target), loose_name(name)) for name in (now, near.meta.get("name", ""))):
-            return found(f"{shown} leads nowhere; {evidence}.", related=[now], step="Point it there, if that is meant.")
     else:
-        return found(f"{shown} leads nowhere.", severity=INFO, step="Write that note, or unlink it.")
-    step = "Point it there." if now else "Unlink it, or restore the note."
-    fix = relink(store, memory, link.target, now)
-    return found(
-        f"{shown} leads nowhere; {evidence}.",
-        related=[now] if now else [],
-        fix=fix,
-        step=step,
-        cause=fate.cause() if fate else "",
-    )
+        return found(f"{dead}.", severity=INFO, step="Write that note, or unlink it.")
+    finding = found(f"{dead}; {evidence}.", fix=relink(store, memory, link.target, now))
+    return finding._replace(related=[now], step="Point it there.") if now else finding
 
 
 def relink(store: Store, memory: Memory, target: str, to: str) -> Fix | None:
@@ -7158,16 +6014,18 @@ def broken_link(store: Store) -> Iterator[Finding]:
     type prefix. With no deleted, renamed or nearly equal target it is only info, because Claude Code allows links to
     notes that are not written yet. The patch also mends a link that only has the wrong depth or letter case.
     """
-    dead = [same[0] for same in grouped(dangling_links(store), lambda pair: (pair[0].key, pair[1].target)).values()]
-    fates = link_fates(store, ((memory.file, link) for memory, link in dead))
-    yield from (judge_link(store, memory, link, fates.get((memory.file, link.target))) for memory, link in dead)
+    dead = distinct(dangling_links(store), lambda pair: (pair[0].key, pair[1].target))
+    fates = store.links.fates((memory.file, link) for memory, link in dead)
+    near = nearly_named(store, (link for _, link in dead))
+    for memory, link in dead:
+        yield judge_link(store, memory, link, fates.get((memory.file, link.target)), near.get(link.target))
     for memory in store.everything:
         for kind, target, line, required, _ in memory.relations:
             if required and not store.links.named(target):
                 yield within(memory, line, target, f"Its {code(kind)} names {code(target)}, which does not exist.")
         if memory.key not in store.links.entries:
             yield from links_in_the_wrong_case(store, memory)
-    if not store.whole and not store.place.file:
+    if not store.place.file:
         yield from (dead_import(store, source, link) for source, link in dead_imports(store.world))
 
 
@@ -7190,57 +6048,32 @@ def dead_import(store: Store, source: Instruction, link: Link) -> Finding:
     )
 
 
-def points_onward(store: Store, old: Memory, new: Memory) -> bool:
-    """Whether a note opens with a clause such as "Replaced by [[new]]"."""
-    markdown = old.markdown
-    early = (link for link in markdown.links + markdown.names if link.start < old.body_start + CONTEXT)
-    passages = (passage_at(markdown, x.start, x.end) for x in early if store.links.resolve(old.file, x) == new.key)
-    return old.is_note and any(says(f"{passage.before} {passage.after}", "gone") for passage in passages)
-
-
 @rule("backlinks", WARNING, RESOLVE, "Record it on both sides, or on neither.", needs=linked_memories)
 def one_sided_supersede(store: Store) -> Iterator[Finding]:
     """`supersedes` and `superseded-by` disagree.
 
-    A note that names its replacement in its first lines has said enough.
+    A note that is marked as superseded in any way has said enough.
     """
     stated = [(m, relation, store.links.named(relation.target)) for m in store.everything for relation in m.relations]
     known = {(memory.key, relation.kind, other.key) for memory, relation, other in stated if other}
-    for memory, relation, other in stated:
-        if not other or not relation.mutual or (other.key, OPPOSITE[relation.kind], memory.key) in known:
+    for memory, (kind, target, line, _, mutual), other in stated:
+        if not other or not mutual or (other.key, OPPOSITE[kind], memory.key) in known:
             continue
-        if relation.kind != "supersedes" or not points_onward(store, other, memory):
-            message = (
-                f"It says `{relation.kind}` {code(other.key)}, which has no `{OPPOSITE[relation.kind]}` back to it."
-            )
-            subject = relation.target if memory.is_note else memory.key
-            yield within(
-                memory,
-                relation.line,
-                subject,
-                message,
-                related=[other.key],
-                identity=(memory.key, other.key),
-                cause=f"Each says `{relation.kind}` of a memory that does not say so too.",
-            )
+        if kind != "supersedes" or not (other.is_note and other.retired):
+            message = f"It says `{kind}` {code(other.key)}, which has no `{OPPOSITE[kind]}` back to it."
+            finding = within(memory, line, target if memory.is_note else memory.key, message, related=[other.key])
+            cause = f"Each says `{kind}` of a memory that does not say so too."
+            yield finding._replace(identity=(memory.key, other.key), cause=cause)
 
 
 # --- paths ------------------------------------------------------------------------------------------------------------
 
-WRITTEN_AFTER = 1  # A sign from git: a note begun after a path went is more likely to tell of it than to rely on it.
 ANY_SIGN = 1  # Code is named in the story of every change to it, so for a name one hint of a record is enough.
 MANY_NAMESAKES = 3  # A path that ends this many removed ones could mean any of them, or none.
 FEW_CITED = 20  # A store that cites this many files,
 FEW_PRESENT = 0.2  # of which under this share are there, is about another project.
 SAME_FILE = 0.9  # A file that took a new name and kept less of its text may no longer do what the note says.
 LIVES_ON = "/"  # For a former path: it went behind a symlink or into a submodule, so it may well be there.
-
-
-class Absence(NamedTuple):
-    """A path that guidance names and the project lacks."""
-
-    mention: Mention
-    fate: Change | None  # None if git never saw it.
 
 
 def paths_in(store: Store, project: Repo, memory: Memory) -> Iterator[tuple[Mention, str]]:
@@ -7250,12 +6083,11 @@ def paths_in(store: Store, project: Repo, memory: Memory) -> Iterator[tuple[Ment
         if mention.kind == "link":
             is_of_store = token.lower().endswith(".md") or store.world.repo.events.get(link_path(memory.file, token))
             token = "" if is_of_store else project_path(store.world, memory.file, token) or token
-        if (path := repo_path(token, project)) and not is_generated(path):
+        if path := repo_path(token, project):
             yield mention, path
 
 
 class CitedPaths(NamedTuple):
-    citers: dict[str, list[Memory]]  # Of each path.
     files: set[str]  # The paths that are plainly given as files.
     missing: list[Mention]
 
@@ -7266,11 +6098,10 @@ def cited_paths(store: Store, project: Repo) -> CitedPaths:
     own = store.links.entries[store.index_file]
     entries = {(store.index_file, entry.link.at) for entry in own if entry.listed or "/" not in entry.link.target}
     is_there = cache(lambda path: project.has(path) or store.world.has(path))
-    cited = CitedPaths(defaultdict(list), set(), [])
+    cited = CitedPaths(set(), [])
     for memory in [*store.current, *store.index_as_note]:
         for mention, path in paths_in(store, project, memory):
             if (memory.key, mention.start) not in entries:
-                cited.citers[path].append(memory)
                 if mention.kind == "span" and is_file_name(path):
                     cited.files.add(path)
                 if not is_there(path):
@@ -7290,7 +6121,7 @@ def former_path(mention: Mention, project: Repo, history: History) -> str:
     if not 0 < len(matches) < MANY_NAMESAKES:
         return next(iter(ending_in(mention.path, project.by_name)), "")  # Git tracks it, and the disk lacks it.
     for match in matches:
-        if is_behind_symlink(project, match) or SUBMODULES_CHANGED in history.last_removal(match).diff:
+        if is_behind_symlink(project.top, match) or SUBMODULES_CHANGED in history.last_removal(match).diff:
             return LIVES_ON
     return matches[0]
 
@@ -7298,23 +6129,22 @@ def former_path(mention: Mention, project: Repo, history: History) -> str:
 def is_checkable(mention: Mention) -> bool:
     """Whether a mention is surely of a file, even if git never saw one."""
     path = mention.path
-    if path.startswith("build/"):  # Only git can tell a script there from a build's output.
-        return False
     is_library = re.fullmatch(r"[A-Za-z]+\.js", path)  # Such as Node.js.
     is_script = path.rpartition(".")[2] in SCRIPT_SUFFIXES and not is_library
     return mention.kind == "span" and is_file_name(path) and ("/" in path or is_script) and "[" not in path
 
 
 def is_written_after(store: Store, memory: Memory, former: str) -> bool:
+    """A note begun after a path went is more likely to tell of it than to rely on it."""
     repo = store.world.repo
     versions = repo.events.get(nfc(memory.file))
-    if not versions or not repo.history or not former or not repo.history.files_of(former):
+    if not versions or not repo.history or not repo.history.files_of(former):
         return False
     return repo.history.last_removal(former).time <= versions[-1].commit.time
 
 
 def describes_another_tree(store: Store, project: Repo) -> str:
-    _, files, missing = cited_paths(store, project)
+    files, missing = cited_paths(store, project)
     present = files - {mention.path for mention in missing}
     if len(files) >= FEW_CITED and len(present) < FEW_PRESENT * len(files):
         return f"Only {len(present)} of the {len(files)} cited files are in this project, so it describes another tree."
@@ -7322,8 +6152,8 @@ def describes_another_tree(store: Store, project: Repo) -> str:
 
 
 @shared
-def absences(store: Store, project: Repo) -> list[Absence]:
-    """Each memory's first mention of each path that is not there, though neither it nor git gives a reason why."""
+def absences(store: Store, project: Repo) -> list[tuple[Mention, Change | None]]:
+    """Each memory's first mention of each path that guidance names and the project lacks, with how git saw it go."""
     missing, history = cited_paths(store, project).missing, project.history
     former = {mention: former_path(mention, project, history) if history else "" for mention in missing}
     kept = [mention for mention, path in former.items() if path != LIVES_ON and (path or is_checkable(mention))]
@@ -7331,44 +6161,50 @@ def absences(store: Store, project: Repo) -> list[Absence]:
         kept = [mention for mention in kept if former[mention] == project.prefix + mention.path]
     found: list[Mention] = []
     for same in grouped(kept, lambda mention: (mention.memory, posixpath.basename(mention.path))).values():
-        if is_guidance(same, WRITTEN_AFTER * is_written_after(store, same[0].memory, former[same[0]])):
-            written = {mention.path for mention in same if mention.kind != "link"}  # A link's label may spell it.
-            distinct = (mention for mention in same if mention.kind != "link" or mention.path not in written)
-            found += (mentions[0] for mentions in grouped(distinct, attrgetter("token")).values())
+        if is_guidance(same, head_start=is_written_after(store, same[0].memory, former[same[0]])):
+            found += distinct(same, attrgetter("path"))
     ignored = project.ignored({mention.path for mention in found})
     sought = {m: former[m] and path_between(project.prefix, former[m]) for m in found if m.path not in ignored}
     fates = project.fates(filter(None, sought.values()))
-    return [Absence(mention, fates.get(path)) for mention, path in sought.items()]
+    return [(mention, fates.get(path)) for mention, path in sought.items()]
 
 
-def tells_of_the_past(mention: Mention) -> bool:
-    """The reason for a rule is too doubtful for a warning, but is mended along with that rule."""
-    signs = signs_at(mention.memory, (mention.start, mention.end))
-    return sum(sign.weight for sign in signs if sign.name != "why") >= RECORD
+def is_unambiguous(mention: Mention, project: Repo) -> bool:
+    """Whether a mention can mean only one removed path. With `./` it may be meant from some other folder."""
+    meanings = ending_in(mention.path, project.removed_by_name)
+    return project.prefix + mention.path in meanings or (len(meanings) == 1 and not mention.token.startswith("./"))
 
 
 def new_path_fix(store: Store, project: Repo, mention: Mention, fate: Change) -> Fix | None:
     """Use a path's new name wherever guidance has the old one. A link's label changes only with its target."""
-    now = fate.new_path
+    now, file = fate.new_path, mention.memory.file
     has_new_job = fate.likeness < SAME_FILE and posixpath.basename(now) != posixpath.basename(mention.path)
     if not mention.memory.is_note or has_new_job or holds(mention.memory.text, now):  # It may contrast the two.
         return None
-    if mention.token.startswith("./") and not project.fates([mention.path]):  # It is meant from some other folder.
-        return None
-    file, edits = mention.memory.file, list[Edit]()
-    markdown = store.markdown(file)
-    links = {link.start: link for link in markdown.links}
+    markdown, edits = store.markdown(file), list[Edit]()
     labels = [match.span() for match in INLINE_LINK.finditer(markdown.prose)]
     for place, path in paths_in(store, project, Memory(markdown, file, file)):
-        if path != mention.path or tells_of_the_past(place):
+        # The reason for a rule is too doubtful for a warning, but is mended along with that rule.
+        if path != mention.path or sum(sign.weight for sign in place.signs() if sign.name != "why") >= RECORD:
             continue
         if place.kind == "link":
-            edits += retargeted(file, links[place.start], store_relative(store.world, now))
+            edits += retargeted(
+                file, next(x for x in markdown.links if x.start == place.start), store_relative(store.world, now)
+            )
         elif not any(start < place.start < end for start, end in labels):
             token = nfc(place.token).replace("\\", "/")
             lead = "./" if token.startswith("./") else ""  # A shell needs it.
             edits.append(Edit(place.start, place.end, lead + now + token.partition(path)[2]))
     return Replace(file, edits) if edits else None
+
+
+def history_gaps(project: Repo) -> Iterator[Unchecked]:
+    if not project.history:
+        yield Unchecked("Without git, deleted and renamed files and names are not recognised.")
+        if len(project.files) >= MAX_FILES:
+            yield Unchecked(f"Only the first {MAX_FILES:,} files of the project were listed.")
+    elif project.history.gap:
+        yield Unchecked(project.history.gap)
 
 
 def dead_file_findings(store: Store, project: Repo) -> Iterator[Finding]:
@@ -7385,7 +6221,7 @@ def dead_file_findings(store: Store, project: Repo) -> Iterator[Finding]:
 
 
 @rule("paths", WARNING, STALE_REF, "Correct the path, or drop what the note says about it.", needs=a_project)
-def stale_path(store: Store) -> Iterator[Finding | Unchecked]:
+def stale_path(store: Store) -> Outcome:
     """Guidance names a path that is not there, and git shows that it went.
 
     The path may be in backticks, in a command, in a sentence or a link's target. It exists if it does from the root or
@@ -7404,20 +6240,16 @@ def stale_path(store: Store) -> Iterator[Finding | Unchecked]:
                 f"{code(token)} was {fate.describe()}.",
                 cause=fate.cause(),
             )
-            meanings = ending_in(mention.path, project.removed_by_name)
-            if now and not now.startswith("../") and (len(meanings) == 1 or project.prefix + mention.path in meanings):
+            if now and not now.startswith("../") and is_unambiguous(mention, project):
                 fix = new_path_fix(store, project, mention, fate)
                 finding = finding._replace(related=finding.related or [now], fix=fix, step="Use the new path.")
             yield finding
+            if fate.gap:
+                yield Unchecked(fate.gap)
     yield from dead_file_findings(store, project)
     if reason := describes_another_tree(store, project):
         yield Unchecked(reason)
-    if not project.git:
-        cause = "The project is not in git" if store.settings.use_git else "Git was turned off"
-        yield Unchecked(f"{cause}, so deleted and renamed files and names are not recognised.")
-    if not project.complete:
-        yield Unchecked(f"Only the first {MAX_FILES:,} files of the project were listed.")
-    yield from store.world.git_gaps()
+    yield from history_gaps(project)
 
 
 @rule("paths", INFO, STALE_REF, "Check whether it lives somewhere else.", needs=a_project)
@@ -7432,252 +6264,185 @@ def unverified_path(store: Store) -> Iterator[Finding]:
             yield within(memory, memory.line_at(mention.start), token, f"{code(token)} is not in this project.")
 
 
-def writings(store: Store, history: History, memory: Memory) -> list[Commit]:
-    """The commits that the code was at whenever a memory was written, newest first."""
+def writings(store: Store, history: History, memory: Memory) -> list[int]:
+    """The depths that the history was at whenever a memory was written."""
     repo = store.world.repo
     if repo.history is history and repo.last_change(memory.file):
-        return [version.commit for version in repo.events[nfc(memory.file)]]
+        return [version.commit.depth for version in repo.events[nfc(memory.file)]]
     saved = store.documents[memory.file].mtime
     if memory.recorded and (not memory.is_note or "modified" in memory.meta):
         saved = datetime.combine(memory.recorded, datetime.max.time()).timestamp()
-    return list(islice((commit for commit in history.commits if commit.time <= saved), 1))
+    return list(islice((commit.depth for commit in history.commits if commit.time <= saved), 1))
 
 
-def first_naming(mention: Mention, commits: list[Commit], texts: Sequence[str]) -> int:
-    """The depth of the history at which a memory began to name something. An edit elsewhere in it checks no name."""
-    naming = (commit for commit, text in zip(commits, texts) if mention.token in text)
-    return max((commit.depth for commit in naming), default=commits[0].depth)
+def lost_name(mention: Mention, holder: Source) -> Finding:
+    name = f"/{mention.token}" if mention.kind == "command" else mention.token
+    edit = f"that file changed {Change(holder.until.id, holder.until.day).when}"
+    message = f"{code(name)} is no longer in the code. It was still in {code(holder.path)} before {edit}."
+    return within(mention.memory, mention.memory.line_at(mention.start), name, message, cause=message)
 
 
-def held_since(
-    history: History, since: dict[Mention, int], holders: dict[Name, Source]
-) -> Iterator[tuple[Mention, Source]]:
-    """The names that the code had at or after a depth. If the holder is older, its file is read as it was then."""
-    then = {mention: (holders[name_of(mention)].path, depth) for mention, depth in since.items()}
-    older = {mention for mention, depth in since.items() if holders[name_of(mention)].until.depth >= depth}
-    sources = code_at(history, map(then.__getitem__, older))
-    for mention in since:
-        if mention not in older:
-            yield mention, holders[name_of(mention)]
-        elif (source := sources.get(then[mention])) and not lacking([name_of(mention)], [source]):
-            yield mention, source
-
-
-def named_as_current(memories: Iterable[Memory], names: Collection[Name]) -> Iterator[Mention]:
-    """Each memory's first mention of each of the names, unless it tells of that as history."""
-    for memory in memories:
-        for name, mentions in grouped(name_mentions(memory), name_of).items():
-            if name in names and is_guidance(mentions, ANY_SIGN):
-                yield mentions[0]
-
-
-def lost_names(store: Store, project: Repo, history: History) -> Iterator[tuple[Mention, Source]]:
-    """Each name in guidance that went from the code after it was written, with the last version seen to have it.
+def lost_names(store: Store, project: Repo, history: History) -> Outcome:
+    """Each name in guidance that went from the code after it was written.
 
     The search narrows in stages: the lines that went, the files that changed, and only then the whole project.
     """
-    written, citers = {}, defaultdict(list)
+    written, cited = {}, set[Name]()
     for memory in [*store.current, *store.index_as_note]:
         names = set(map(name_of, name_mentions(memory))) if record_score(memory) + ANY_SIGN < RECORD else ()
-        if names and (commits := writings(store, history, memory)):
-            written[memory] = commits
-            for name in names:
-                citers[name].append(memory)
+        if names and (depths := writings(store, history, memory)):
+            written[memory] = depths
+            cited.update(names)
     if not written:
         return
-    depths = sorted({commit.depth for commits in written.values() for commit in commits})
-    sought = citers.keys() - store.world.users_commands
-    former = former_code(history, depths, {name.kind for name in sought})
-    holders = last_holders(project, former, sought)
-    suspects = list(named_as_current({memory for name in holders for memory in citers[name]}, holders))
+    former, gap = former_code(history, sorted(set(chain(*written.values()))), {name.kind for name in cited})
+    if gap:
+        yield Unchecked(gap)
+    holders = last_holders(project, former, cited - store.world.users_commands)
+    suspects = []
+    for memory, depths in written.items():
+        if any(name.text in memory.text for name in holders):
+            for name, mentions in grouped(name_mentions(memory), name_of).items():
+                if name in holders and holders[name].until.depth < max(depths) and is_guidance(mentions, ANY_SIGN):
+                    suspects.append(mentions[0])
     gone = lacking(set(map(name_of, suspects)), other_code(project, former))
-    suspects = [mention for mention in suspects if name_of(mention) in gone]
-    versions = store.world.repo.versions({mention.memory.file: VERSIONS_READ[-1] for mention in suspects})
-    texts = {file: [decode(version or b"").text for version in own] for file, own in versions.items()}
-    suspects.sort(
-        key=lambda mention: (mention.memory.file, mention.memory.line or 0, mention.memory.key, mention.start)
-    )
-    since = {each: first_naming(each, written[each.memory], texts[each.memory.file]) for each in suspects}
-    yield from held_since(history, since, holders)
+    yield from (lost_name(mention, holders[name_of(mention)]) for mention in suspects if name_of(mention) in gone)
 
 
 @rule("paths", WARNING, STALE_REF, "Find what replaced it, or drop what the note says about it.", needs=a_project)
-def stale_symbol(store: Store) -> Iterator[Finding | Unchecked]:
+def stale_symbol(store: Store) -> Outcome:
     """Guidance names something that the code had when the note was written, and has no longer.
 
-    It may be an identifier of several words, a `call()`, an npm script, a make or just target or a slash command,
-    written as code. It counts from when the note first had it, whatever was edited since. A name that the code never
-    defined, or only in tests, is left alone, and so is one beside any sign of a record. At most three older versions
-    of a file are searched, and 16 MiB in all.
+    It may be an identifier of several words, a `call()`, an npm script or a slash command, in backticks. A name that
+    the code never defined, or only in tests, is left alone, and so is one beside any sign of a record. At most three
+    older versions of a file are searched, and 16 MiB in all.
     """
-    project = store.world.project
-    if not project or not project.history:
-        return
+    project = cast("Repo", store.world.project)
+    yield from history_gaps(project)
     if any(project.files.values()):
         yield Unchecked("The checkout is sparse, so names were not checked against the code.")
-        return
-    for mention, holder in lost_names(store, project, project.history):
-        memory, until = mention.memory, holder.until
-        name = f"/{mention.token}" if mention.kind == "command" else mention.token
-        edit = f"that file changed {Change(until.short, until.day).when}"
-        message = f"{code(name)} is no longer in the code. It was still in {code(holder.path)} before {edit}."
-        yield within(memory, memory.line_at(mention.start), name, message, cause=message)
-    yield from store.world.git_gaps()
+    elif project.history:
+        yield from lost_names(store, project, project.history)
 
 
 # --- duplicates -------------------------------------------------------------------------------------------------------
 
 READING = 0.54  # The most close pairs to list for each note of the store.
-MUCH_LONGER = 1.5  # No patch merges a note into one that is this many times shorter,
-MERGEABLE = 0.35  # or less similar than this: they may be two sides of one topic.
-SENTENCE_STOP = pattern(r"[*)\s]*(?:[.。!]|$)")
 
 
 class Merge(NamedTuple):
     retired: Memory
     kept: Memory
     why: str
-    similarity: float = 0.0
+    similarity: float = 0.0  # Of those that were paired by their words.
 
 
 def choose_keeper(store: Store, pair: Pair) -> Merge:
+    """The first merit in which the two differ decides."""
     repo = store.world.repo
-    unignored = repo.files if repo.git else {}
     merits: dict[str, Callable[[Memory], Any]] = {
         "the other is a sync tool's copy": lambda memory: not original_of(memory.file, store.documents),
         "it is the latest entry of its key": lambda memory: pair.one.key == pair.other.key and entry_order(memory),
-        "it is pinned": lambda memory: memory.pinned,
-        "git ignores the other": lambda memory: repo.prefix + nfc(memory.file) in unignored,
+        "git ignores the other": lambda memory: bool(repo.git) and repo.prefix + nfc(memory.file) in repo.files,
         "it is guidance, and the other a record": lambda memory: not is_record(memory),
         "it is the one in the index": lambda memory: memory.key in store.links.indexed,
-        "recall shows all of it": lambda memory: len(memory.text.encode(errors="replace")) <= RECALLED_BYTES,
-        "it covers the other": lambda memory: pair.kind == "contained" and memory is pair.other,
-        "less has to move": lambda memory: len(memory.body),
-        "it is newer": lambda memory: (memory.recorded or date.min, memory.moment),
+        "it is the fuller": lambda memory: len(memory.body),
+        "it is newer": lambda memory: memory.recorded or date.min,
     }
     kept, retired = sorted((pair.one, pair.other), key=attrgetter("line", "key"))
     for why, merit in merits.items():
-        if merit(kept) < merit(retired):
-            return Merge(kept, retired, why, pair.similarity)
-        if merit(kept) > merit(retired):
+        if merit(kept) != merit(retired):
+            retired, kept = sorted((retired, kept), key=merit)
             return Merge(retired, kept, why, pair.similarity)
     return Merge(retired, kept, "it comes first", pair.similarity)
 
 
 def merge_advice(merge: Merge) -> str:
-    """Which memory to keep and why, and what would move into it."""
-    known = content_words(merge.kept.text)
-    extra = [line for line in merge.retired.body.split("\n") if not known.issuperset(content_words(line))]
-    text = "" if merge.kept.line else f" ({code(merge.kept.text, 400)})"
-    keep = f"Keep {code(merge.kept.key)}{text}, as {merge.why}."
-    if not extra:
-        return f"{keep} The other adds no new word."
-    first = min(extra, key=lambda line: line.startswith("#")).replace("**", "").lstrip("-> ")
-    more = f" and {plural(len(extra) - 1, 'more line')}" if len(extra) > 1 else ""
-    return f"{keep} Only {code(merge.retired.key)} says {code(first, 100)}{more}."
+    """How alike two memories are, and which to keep. A record that has no line to look up is quoted."""
+    retired, kept, why, similarity = merge
+    advice = f"Keep {code(kept.key)}, as {why}."
+    if not kept.line:
+        advice += f" It says {code(kept.text, 400)}, and the other {code(retired.text, 400)}."
+    if retired.key.lower() == kept.key.lower():
+        return f"The key is repeated. {advice}"
+    if retired.body.split() == kept.body.split():
+        return f"They are word for word the same. {advice}"
+    return f"They are {min(similarity, 0.99):.0%} alike. {advice}" if similarity else advice
 
 
-def how_alike(merge: Merge) -> str:
-    if merge.retired.key.lower() == merge.kept.key.lower():
-        return "The key is repeated. "
-    if merge.retired.body.split() == merge.kept.body.split():
-        return "They are word for word the same. "
-    return f"They are {min(merge.similarity, 0.99):.0%} alike. " if merge.similarity else ""
-
-
-def one_keeper(pairs: list[Merge]) -> Iterator[Merge]:
+def one_keeper(merges: Iterable[Merge]) -> Iterator[Merge]:
     """A plan that deletes by id must keep one record of each cluster, and never name that one for deletion."""
-    for cluster in connected(pairs, lambda merge: (merge.retired.key, merge.kept.key)):
-        members = dict.fromkeys(memory for merge in cluster for memory in (merge.retired, merge.kept))
-        keeper = max(members, key=lambda memory: (memory.pinned, len(memory.body), memory.moment))
-        for memory in members:
-            if memory is not keeper and not memory.pinned:
-                why = "it is the fullest" if len(keeper.body) > len(memory.body) else "no other is fuller or newer"
-                yield Merge(memory, keeper, "it is pinned" if keeper.pinned else why)
-
-
-def replaces_whole(store: Store, merge: Merge) -> bool:
-    """Whether a memory replaces all of another. A sentence that goes on after the link may limit that to a part."""
-    retired, kept = merge.retired, merge.kept
-    own = (link for link in replaced_links(kept) if store.links.resolve(kept.file, link) == retired.key)
-    rests = [around(kept.text, link.start, link.end)[1] for link in own]
-    ends_there = any(SENTENCE_STOP.match(rest) or REPLACED.match(rest) for rest in rests)
-    return bool(retired.retired) or not rests or ends_there
-
-
-def may_be_two(store: Store, merge: Merge) -> bool:
-    """Whether two notes are too little alike to be merged unread. If one links to the other, its writer knew both."""
-    retired, kept = merge.retired, merge.kept
-    if not merge.similarity or content_words(retired.body) <= content_words(kept.text):
-        return False
-    are_linked = kept.file in links_by_note(store, retired.file) or retired.file in links_by_note(store, kept.file)
-    return merge.similarity < (SAME if are_linked else MERGEABLE)
+    clusters: dict[Memory, list[Memory]] = {}
+    for merge in merges:
+        small, large = sorted((clusters.setdefault(memory, [memory]) for memory in merge[:2]), key=len)
+        if small is not large:
+            large += small
+            clusters.update(dict.fromkeys(small, large))
+    for cluster in {cluster[0]: cluster for cluster in clusters.values()}.values():
+        keeper = max(cluster, key=lambda memory: (memory.pinned, len(memory.body), memory.moment))
+        why = "it is pinned" if keeper.pinned else "no other is fuller"
+        yield from (Merge(memory, keeper, why) for memory in cluster if memory is not keeper and not memory.pinned)
 
 
 def merge_fix(store: Store, merge: Merge) -> Fix | None:
-    """A record is never rewritten, so only an exact copy of one is merged."""
+    """Notes that are only loosely alike may be two sides of one topic. A record is never rewritten."""
     retired, kept = merge.retired, merge.kept
     if not retired.is_note or not kept.is_note or (is_record(kept) and retired.body != kept.body):
         return None
     if (retired, kept) in replacements(store):
-        return Retire(retired.file, kept.file, "Superseded text, merged from") if replaces_whole(store, merge) else None
-    if len(retired.body) > MUCH_LONGER * len(kept.body) + CONTEXT:  # It may be the whole, and the other one part of it.
-        return None
-    return None if may_be_two(store, merge) else Retire(retired.file, kept.file)
+        return Retire(retired.file, kept.file, "Superseded text, merged from")
+    return Retire(retired.file, kept.file) if merge.similarity >= SAME else None
 
 
-@shared
-def merges(store: Store) -> list[Merge]:
+def merges(store: Store) -> Iterable[Merge]:
     found = {frozenset(pair): Merge(*pair, "it says that it replaces the other") for pair in replacements(store)}
-    for note in filter(attrgetter("is_note"), store.current):
-        if CONFLICT_MARK.search(note.file) and (original := store.notes.get(original_of(note.file, store.documents))):
-            found.setdefault(frozenset((note, original)), Merge(note, original, "the other is a sync tool's copy"))
-    for pair in compared(store).pairs:
-        if pair.clash:
-            found.pop(pair.members, None)
-        elif pair.kind != "close":
-            found.setdefault(pair.members, choose_keeper(store, pair))
-    if store.format.is_export:
-        return list(one_keeper(list(found.values())))
-    return list(found.values())
+    for pair in close_pairs(store):
+        if pair.is_duplicate:
+            found.setdefault(frozenset(pair[:2]), choose_keeper(store, pair))
+    agreed = [merge for members, merge in found.items() if members not in conflicts(store)]
+    return one_keeper(agreed) if store.format.is_export else agreed
 
 
-def facts_in_notes(store: Store) -> Iterator[tuple[Memory, Memory]]:
-    """Each fact in the index that is, word for word, all that a note says."""
-    facts = {tuple(wording(fact.text).split()): fact for fact in inline_facts(store)}
-    for note in store.current:
-        is_brief = facts and len(note.text) - note.body_start < BRIEF_NOTE
-        if is_brief and (fact := facts.get(tuple(wording(note.untitled_body).split()))):
-            yield fact, note
+@cache
+def notes_by_body(store: Store) -> dict[str, Memory]:
+    bodies = ((" ".join(note.body.split()), note) for note in reversed(store.current) if note.is_note)
+    return {body: note for body, note in bodies if len(body) > SHORT_BODY // 2}
+
+
+def repeated_elsewhere(store: Store) -> Iterator[Finding]:
+    """The notes that another project holds too. A project's own stores are meant to agree."""
+    homes = {}
+    for peer in reversed(store.peers):
+        if not peer.place.root or peer.place.root != store.place.root:
+            for body in sorted(notes_by_body(peer).keys() & notes_by_body(store)):
+                homes[notes_by_body(store)[body]] = peer.place.at(notes_by_body(peer)[body].file)
+    step = "If it holds everywhere, move it to your own CLAUDE.md."
+    for note, home in homes.items():
+        message = f"The same note is in {code(home)}."
+        yield about(note, message, related=[home], proposal=PROMOTE, step=step, identity=(note.file, "elsewhere"))
 
 
 @rule("duplicates", WARNING, MERGE, "Merge them, or dismiss this if the split is deliberate.")
-def duplicate(store: Store) -> Iterator[Finding | Unchecked]:
-    """Two memories say the same, one contains the other, or one says that it replaces the other.
+def duplicate(store: Store) -> Outcome:
+    """Two memories say the same, or one `supersedes` the other.
 
     Likeness is by shared words, the rarer the weightier, in any script. `X` beside `X_history`, `X_archive` or
     `X_detail`, a numbered series and archived notes are not duplicates. The note to keep is the one that is guidance,
-    indexed and within what recall shows. The patch moves what only the other says into it, word for word, and repoints
-    the links. There is none if the other is much longer or only loosely alike: read both, and use --retire with --into.
-    A line of the index that repeats another or a note counts too, and with --all a note that several stores hold.
+    indexed and fuller. The patch appends the whole of the other to it, and repoints the links. There is none if they
+    are only loosely alike: read both, and use --retire with --into. A line of the index that repeats another counts
+    too, and with --all a note that several stores hold.
     """
     for merge in merges(store):
         retired, kept, fix = merge.retired, merge.kept, merge_fix(store, merge)
         step = f"Save the merged text, then delete {code(retired.key)}." if store.format.is_export else ""
-        message = how_alike(merge) + merge_advice(merge)
-        yield about(retired, message, related=[kept.key], fix=fix, step=step, identity=identity_of(retired, kept))
-    for pair in compared_inline(store):
-        if pair.similarity >= COPY and pair.kind == "same":
-            first, again = sorted(pair.members, key=attrgetter("line"))
-            message = f"Line {first.line} says this already: {code(again.fact, 120)}"
-            yield about(again, message, step="Keep one of them.", identity=identity_of(first, again))
-    for fact, note in facts_in_notes(store):
-        message = f"{code(note.file)} says this already: {code(fact.fact, 120)}"
-        yield about(fact, message, related=[note.key], step="Keep one of them.", identity=identity_of(fact, note))
-    for file, others in store.repeats.items():
-        message = f"The same note is in {listing(others)}."
-        step = "If it holds everywhere, move it to your own CLAUDE.md."
-        yield Finding(file, None, file, message, others, proposal=PROMOTE, step=step, identity=(file, "elsewhere"))
+        identity = identity_of(retired, kept)
+        yield about(retired, merge_advice(merge), related=[kept.key], fix=fix, step=step, identity=identity)
+    for first, *others in grouped(store.inline_facts, attrgetter("fact")).values():
+        if others and len(content_words(first.fact)) >= ALIKE_WORDS:
+            message = f"Line {first.line} says this already: {code(first.fact, 120)}"
+            for again in others:
+                yield about(again, message, step="Keep one of them.", identity=identity_of(first, again))
+    yield from repeated_elsewhere(store)
     if len(store.current) >= SAMPLE:
         yield Unchecked("Among this many memories, each is compared only with those that share its rarest words.")
 
@@ -7691,8 +6456,6 @@ def verdict(store: Store, one: Memory, other: Memory, offset: int) -> str:
         return f"{code(other.key)} always loads: correct whichever is wrong."
     for winner, loser in ((one, other), (other, one)):
         name = code(winner.key) if winner.key != loser.key else f"The one on line {winner.line}"
-        if (loser, winner) in replacements(store):
-            return f"{name} says that it replaces the other: retire {code(loser.key)}."
         if advice := store.format.wins(winner, loser):
             return f"{name} {advice}"
     return "Which is right is unclear: check, then correct the other."
@@ -7700,90 +6463,78 @@ def verdict(store: Store, one: Memory, other: Memory, offset: int) -> str:
 
 @rule("duplicates", WARNING, RESOLVE, "Check which is right, and correct the other.")
 def conflict(store: Store) -> Iterator[Finding]:
-    """Two memories, or one and CLAUDE.md, give the same subject an opposite instruction or value.
+    """A memory opens with a sentence that another, or CLAUDE.md, has too but for a negation or a value.
 
-    Facts written in the index count, and so does your own CLAUDE.md. This is never proposed as a merge. For
-    contradictions in different words, read what `topic-cluster` lists.
+    Facts written in the index count, and so does your own CLAUDE.md. This is never proposed as a merge. Most
+    contradictions are in other words, and it takes a reader to see them.
     """
-    for pair in compared(store).pairs + compared_inline(store):
-        if pair.clash:
-            one, other, ours, theirs = pair.one, pair.other, pair.clash.ours, pair.clash.theirs
-            quotes = [code(sentence.text.replace("**", ""), 140) for sentence in (ours, theirs)]
-            where = code(f"{other.key}:{other.line_at(theirs.offset)}" if other.key == other.file else other.key)
-            step = verdict(store, one, other, theirs.offset)
-            finding = about(one, f"It says {quotes[0]}, but {where} says {quotes[1]}.", related=[other.key], step=step)
-            yield finding._replace(line=one.line_at(ours.offset), identity=identity_of(one, other))
+    for one, ours, other, theirs in conflicts(store).values():
+        where = code(f"{other.key}:{other.line_at(theirs.offset)}" if other.key == other.file else other.key)
+        message = f"It says {code(ours.text, 140)}, but {where} says {code(theirs.text, 140)}."
+        finding = about(one, message, related=[other.key], step=verdict(store, one, other, theirs.offset))
+        yield finding._replace(line=one.line_at(ours.offset), identity=identity_of(one, other))
 
 
 def name_topic(note: Memory) -> str:
     """The type and the word after it in a note's name, if that word tells a topic."""
     prefix, word = TYPE_PREFIX.match(stem(note.file)), nfc(name_words(note)[0])
-    is_filler = word in ("", "use", "keep") or word.isdigit() or (len(word) > 1 and not telling_words(word))
-    if not prefix or is_filler or SPLIT_SUFFIX.search(stem(note.file)):
+    if not prefix or word.isdigit() or not content_words(word) - NOT_FRAME or SPLIT_SUFFIX.search(stem(note.file)):
         return ""
     return f"{prefix[1].lower()}_{word}"
 
 
 @rule("duplicates", INFO, MERGE, "Read them together: merge them if they are one fact, and correct what is outdated.")
 def topic_cluster(store: Store) -> Iterator[Finding]:
-    """The reading list: the closest pairs of notes, then those named alike, as `feedback_billing_*` are.
+    """The closest pairs of notes, then those named alike, as `feedback_billing_*` are.
 
     Most are distinct facts about one topic, but this is where reworded duplicates and contradictions are.
     """
     notes = [memory for memory in store.current if memory.is_note]
-    pairs = [pair for pair in compared(store).pairs if pair.kind == "close" and pair.one.is_note and pair.other.is_note]
+    pairs = [pair for pair in close_pairs(store) if not pair.is_duplicate and pair.one.is_note and pair.other.is_note]
     clusters = [
-        (sorted((pair.one.key, pair.other.key)), f"are {pair.similarity:.0%} alike")
+        (sorted(pair[:2], key=attrgetter("key")), f"are {pair.similarity:.0%} alike")
         for pair in pairs[: int(READING * len(notes))]
     ]
     for topic, named in grouped(notes, name_topic).items():
         if topic and len(named) > 1:
-            clusters.append(([note.key for note in named], f"are all named {code(topic + '*')}"))
-    said = {frozenset((merge.retired.key, merge.kept.key)) for merge in merges(store)}
-    said.update(frozenset((pair.one.key, pair.other.key)) for pair in compared(store).pairs if pair.clash)
-    for keys, evidence in clusters:
-        if frozenset(keys) not in said:
-            said.add(frozenset(keys))
-            first, *others = keys
-            yield Finding(first, None, first, f"It and {listing(others)} {evidence}.", others, identity=sorted(keys))
+            clusters.append((named, f"are all named {code(topic + '*')}"))
+    said = {*conflicts(store), *(frozenset(merge[:2]) for merge in merges(store))}
+    for members, evidence in clusters:
+        if frozenset(members) not in said:
+            said.add(frozenset(members))
+            others = [note.key for note in members[1:]]
+            message = f"It and {listing(others)} {evidence}."
+            yield about(members[0], message, related=others, identity=identity_of(*members))
 
 
-def is_still_needed(store: Store, memory: Memory, source: Memory) -> bool:
-    """Whether a memory has a job that its source does not do, though their words are the same."""
-    if memory.fact:  # It may be a note's only entry, or lead into items of its own.
-        index, links = inline_text(store)[0].markdown, memory.markdown.links + memory.markdown.names
-        last_line = (memory.line or 1) + memory.text.count("\n") - 1
-        nth = index.block_at(index.line_starts[last_line - 1])
-        if any(store.links.resolve(memory.file, link) for link in links) or any(family(index, nth)):
-            return True
-    # A brief order holds for all files, and a rule with `paths:` only for some.
-    is_wider = store.instructions[source].kind == "scoped" and len(memory.body.split()) < FEWEST_RUNS
-    return is_wider or memory.pinned or memory in in_conflict(store)
+@shared
+def restatements(store: Store) -> dict[Memory, Memory]:
+    """Each memory of which most stands in one of the instructions. A run of words counts for the first that has it."""
+    said_by: dict[tuple[str, str, str], Memory] = {}
+    for source in reversed(store.instructions):
+        said_by.update(zip(word_runs(spelled(source).split()), repeat(source)))
+    found, disputed = {}, set(chain.from_iterable(conflicts(store)))
+    for memory in store.current + store.inline_facts:
+        words = spelled(memory).split()
+        if any(map(said_by.get, word_runs(words, len(words) // PROBES + 1))):
+            runs = list(word_runs(words))
+            source, shared = Counter(filter(None, map(said_by.get, runs))).most_common(1)[0]
+            is_most = shared >= max(FEWEST_RUNS, MOST * len(runs)) or shared == len(runs) > FACT_WORDS
+            if is_most and not memory.pinned and memory not in disputed:
+                found[memory] = source
+    return found
 
 
-def restatements(store: Store) -> dict[Memory, Origin]:
-    origins = compared(store).origins.items()
-    return {memory: origin for memory, origin in origins if not is_still_needed(store, memory, origin.source)}
-
-
-@rule("duplicates", WARNING, PRUNE, "Delete it: that file keeps the text.")
+@rule("duplicates", WARNING, PRUNE, "If that file loads wherever this is needed, move the rest there and delete this.")
 def restated(store: Store) -> Iterator[Finding]:
     """All or most of a memory stands in CLAUDE.md, a rule, a skill or the README.
 
-    Your own CLAUDE.md, rules and skills count too. The patch deletes a note only if every sentence of it is in a file
-    of the project, other than a rule with `paths:`. A short memory that adds a reason or a detail is kept.
+    Your own CLAUDE.md, rules and skills count too. There is no patch, because settings can keep that other copy from
+    loading. Use --retire once you know that it does.
     """
-    for memory, (source, start) in restatements(store).items():
-        found = partial(about, memory, related=[source.key], identity=[memory.file, *identity_of(memory)])
-        if store.instructions[source].kind == "scoped":
-            step = "Delete it, unless it says more than that rule, or holds beyond its `paths:`."
-            yield found(f"Most of it stands in {code(source.key)}.", step=step)
-        elif start:
-            fix = None if source.key.startswith(("~", "../")) else removal(memory)
-            yield found(f"It only repeats {code(f'{source.key}:{source.line_at(start.offset)}')}.", fix=fix)
-        else:
-            step = f"Move what is still missing to {code(source.key)}, then delete it."
-            yield found(f"Most of it stands in {code(source.key)}.", step=step)
+    for memory, source in restatements(store).items():
+        identity = [memory.file, *identity_of(memory)]
+        yield about(memory, f"Most of it stands in {code(source.key)}.", related=[source.key], identity=identity)
 
 
 PROMOTED_UNDER = {"Pitfalls": "Recurring Issues", "Patterns": "Fix Patterns"}  # The rest: "Config Conventions".
@@ -7797,7 +6548,7 @@ def promotable(store: Store) -> Iterator[Finding]:
     It has a confidence of 8 or more, is 30 days old or was recorded again, is not about one file, and fits a bullet.
     """
     sure = [entry for entry in store.current if (entry.confidence or 0) >= SURE and len(entry.cited) != 1]
-    doubted = {memory.key for memory in chain(in_conflict(store), restatements(store))}
+    doubted = {memory.key for memory in chain(restatements(store), *conflicts(store))}
     for entry in {entry.key.lower(): entry for entry in sure if entry.key not in doubted}.values():
         fits = 0 < len(entry.body) <= BULLET_LENGTH and "\n" not in entry.body
         is_proven = entry.repeated or store.age(entry) >= PROVEN_DAYS
@@ -7805,8 +6556,7 @@ def promotable(store: Store) -> Iterator[Finding]:
             bullet = code(f"- **{entry.key}:** {entry.body} ({entry.confidence}/10)", 400)
             heading = PROMOTED_UNDER.get(entry.section, "Config Conventions")
             step = f"Move it to `## Project Learnings` in CLAUDE.md, under `{heading}`, as {bullet}."
-            proof = "was recorded again" if entry.repeated else f"is {plural(store.age(entry), 'day')} old"
-            yield about(entry, f"It has confidence {entry.confidence}/10 and {proof}.", step=step)
+            yield about(entry, f"It has confidence {entry.confidence}/10, and has proved itself.", step=step)
 
 
 # --- dates ------------------------------------------------------------------------------------------------------------
@@ -7819,12 +6569,9 @@ CUE_AFTER = pattern(
     r"|(?P<deadline>截止|之?前完成|までに|마감(?!.\w))|(?P<until>まで(?!の)|까지(?!의)))"
 )
 # The rest read text in lower case.
-ASIDE = pattern(r" commit \w+|(?<=deadline) for(?: \w+){1,3}?(?= is|:)")  # It parts a cue from its date.
-MUST_BY = pattern(r"\bmust(?: \w+){1,3} by\b")
 PAST_TENSE = pattern(r"(?<!is|re|be|ys|ns) [a-z]{2,}[a-df-z]ed\b|\w(?:aba|ava|ábamos|ávamos)\b")  # Not "is locked".
 STORY = pattern(r"\A[- ]*(?:we |i )?[a-z]{3,}ed [^:]*\Z|[a-z] [a-z]+ on \Z")  # As in "Moved the state".
 CHECK_ALONE = pattern(r"(?:\A|\()\W*\w+(?: \w\w)?\W*\Z")  # "(verified on", but not "the fix was verified on".
-PERIOD = pattern(r"\bdu [^,;]{1,24} au\W*\Z")
 LABEL_LINE = pattern(r"#+ .{0,120}|\W{0,4}\*\*[^*]{0,100}(?::\*\*|\*\* ?:)")
 
 
@@ -7859,35 +6606,36 @@ class Dated(NamedTuple):
 def cue_beside(before: str, after: str) -> str:
     if match := CUE_AFTER.match(after):
         return str(match.lastgroup)
-    lead = before[-NEAR:].lower().replace("(updated", "last updated")
-    return last_meaning(MUST_BY.sub("due", ASIDE.sub("", lead)), DATE_CUES)
+    return last_meaning(before[-NEAR:].lower().replace("(updated", "last updated"), DATE_CUES)
 
 
-def past_dates(store: Store) -> Iterator[Dated]:
+@shared
+def past_dates(store: Store) -> list[Dated]:
     """The dates before today, outside code, links and filenames."""
-    for memory in store.current + inline_text(store):
-        text = memory.markdown.prose
-        for day, start, end in find_dates(text):
-            before, after = around(text, start, end)
-            in_link = re.search(r"\[\[[^\]]*\Z|\]\([^)]*\Z", before[-NEAR:])
-            in_name = re.fullmatch("[A-Za-z][_/-]", before[-2:]) or re.match(r"[_/-][A-Za-z]|\.md", after)
-            if day < store.settings.today and not in_link and not in_name:
-                yield Dated(memory, day, start, end, before, after, cue_beside(before, after))
+    found = []
+    for memory in store.current + store.inline_text:
+        if YEAR.search(memory.text):
+            text = memory.markdown.prose
+            for day, start, end in find_dates(text):
+                before, after = around(text, start, end)
+                in_link = re.search(r"\[\[[^\]]*\Z|\]\([^)]*\Z", before[-NEAR:])
+                in_name = re.fullmatch("[A-Za-z][_/-]", before[-2:]) or re.match(r"[_/-][A-Za-z]|\.md", after)
+                if day < store.settings.today and not in_link and not in_name:
+                    found.append(Dated(memory, day, start, end, before, after, cue_beside(before, after)))
+    return found
 
 
 def label_around(dated: Dated) -> str:
     """The heading or bold label in which a date stands, or ""."""
     label = LABEL_LINE.match(dated.before + " " * (dated.end - dated.start) + dated.after)
-    if label and label.end() > len(dated.before):
-        return FILENAME.sub("", label[0])
-    return ""
+    return FILENAME.sub("", label[0]) if label and label.end() > len(dated.before) else ""
 
 
 def is_claim(dated: Dated) -> bool:
     """Whether a date says when something was so, rather than when something happened."""
     opening, rest = dated.opening, dated.after[: 2 * NEAR]
     if dated.cue == "as of":
-        return not PERIOD.search(opening)
+        return True
     if dated.cue == "checked":
         return bool(CHECK_ALONE.search(opening)) and not says(f"{opening} {rest}", "done", "settled")
     if dated.cue == "state":
@@ -7902,7 +6650,7 @@ def is_claim(dated: Dated) -> bool:
 
 
 def is_due(dated: Dated) -> bool:
-    """Whether a date is a deadline or an expiry, and one that was not met, moved, or told as history."""
+    """Whether a date is a deadline or an expiry, and one that was not met, or told as history."""
     if dated.cue not in ("deadline", "expiry", "until"):
         return False
     opening, rest = dated.opening, CLAUSE_BOUND.split(dated.after)[0].lower()
@@ -7910,34 +6658,15 @@ def is_due(dated: Dated) -> bool:
         clause = f"{opening} {rest}".lstrip("-* ")
         if says(clause, "past", "settled") or PAST_TENSE.search(clause) or YEAR.search(opening):
             return False
-    rest = rest[: NEAR // 2]
-    is_moved = any(day > dated.day for day, _, _ in find_dates(rest))
-    return not is_moved and not says(f"{opening} {rest}", "done", "settled")
+    return not says(f"{opening} {rest[: NEAR // 2]}", "done", "settled")
 
 
-class Overdue(NamedTuple):
-    limits: list[Dated]  # Deadlines and expiries.
-    claims: list[Dated]
-
-
-@shared
-def overdue_dates(store: Store) -> Overdue:
-    found = Overdue([], [])
-    for dated in past_dates(store):
-        is_old = (store.settings.today - dated.day).days > store.settings.stale_days
-        if is_due(dated):
-            found.limits.append(dated)
-        elif is_old and dated.memory.type in CLAIM_SEVERITIES and is_claim(dated):
-            found.claims.append(dated)
-    return found
-
-
-def first_on_each_line(findings: Iterable[Finding]) -> Iterator[Finding]:
-    return (same[0] for same in grouped(findings, lambda finding: (finding.identity[0], finding.line)).values())
+def first_on_each_line(findings: Iterable[Finding]) -> list[Finding]:
+    return distinct(findings, lambda finding: (finding.identity[0], finding.line))
 
 
 @rule("dates", WARNING, REVERIFY, "Check it, then correct it or date it anew.")
-def stale_claim(store: Store) -> Iterator[Finding]:
+def stale_claim(store: Store) -> list[Finding]:
     """A `project` memory dates a state of affairs, and that date is over `--stale-days` old.
 
     A state word next to the date ("as of", "Status 2026-03-04:") marks a claim, and so does unfinished work in the same
@@ -7945,172 +6674,91 @@ def stale_claim(store: Store) -> Iterator[Finding]:
     could be swapped the later reading is taken. In a memory with no type this is info.
     """
     findings = []
-    for dated in overdue_dates(store).claims:
-        age, severity = (store.settings.today - dated.day).days, CLAIM_SEVERITIES[dated.memory.type]
-        # Its own date makes every claim look a little like a record, so it takes twice the signs to excuse it.
-        if record_score(dated.memory, (dated.start, dated.end), ["section"]) < 2 * RECORD:
+    for dated in past_dates(store):
+        age, severity = (store.settings.today - dated.day).days, CLAIM_SEVERITIES.get(dated.memory.type)
+        if age > store.settings.stale_days and severity and is_claim(dated) and not is_due(dated):
             findings.append(dated.finding(f"A claim from {age:,} days ago", severity=severity))
     return first_on_each_line(findings)
 
 
-def is_all_it_says(dated: Dated) -> bool:
-    """Whether a date stands in the only clause of its memory, whose description has no rule or fact of its own."""
-    memory = dated.memory
-    if dated.start < memory.body_start or len(memory.text) - memory.body_start > CONTEXT:
-        return False
-    own_words = content_words(memory.description) - content_words(f"{memory.body} {' '.join(name_words(memory))}")
-    if len(own_words) > OWN_WORDS or COMMAND.search(memory.description):
-        return False
-    return not re.search(r"[.,;，。]\s*\w|\n| and ", memory.body.replace(memory.text[dated.start : dated.end], ""))
-
-
 @rule("dates", WARNING, REVERIFY, "Say how it ended, or give the new date.")
-def expired(store: Store) -> Iterator[Finding]:
+def expired(store: Store) -> list[Finding]:
     """A stated deadline or expiry has passed.
 
-    The whole memory has expired if its frontmatter says `expires` or `valid_until`, or if the expiry is in its only
-    clause. Then the proposal is to delete it.
+    The whole memory has expired if its frontmatter says `expires` or `valid_until`. Then the patch deletes it.
     """
-
-    def pruned(finding: Finding, memory: Memory) -> Finding:
-        if memory.pinned:
-            return finding
-        return finding._replace(proposal=PRUNE, step="Delete it, or give the new date.", fix=removal(memory))
-
     findings = []
     for memory in store.current:
         for key in sorted(memory.meta.keys() & EXPIRY_KEYS):
             if (day := parse_date(memory.meta[key])) and day < store.settings.today:
                 field = parse_frontmatter(store.documents[memory.file].text).fields.get(key)
-                line = field.line if field else memory.line
-                findings.append(pruned(within(memory, line, memory.meta[key], f"It expired on {day}."), memory))
-    for dated in overdue_dates(store).limits:
-        finding = dated.finding("This date has passed")
-        is_whole = dated.cue != "deadline" and dated.memory not in inline_text(store) and is_all_it_says(dated)
-        findings.append(pruned(finding, dated.memory) if is_whole else finding)
+                finding = within(
+                    memory, field.line if field else memory.line, memory.meta[key], f"It expired on {day}."
+                )
+                if not memory.pinned:
+                    fix = Retire(memory.file) if memory.is_note else None
+                    finding = finding._replace(proposal=PRUNE, step="Delete it, or give the new date.", fix=fix)
+                findings.append(finding)
+    findings += (dated.finding("This date has passed") for dated in past_dates(store) if is_due(dated))
     return first_on_each_line(findings)
 
 
-UNDER_WAY = cues(
-    "in_progress wip unfinished underway in_arbeit in_bearbeitung en_cours en_curso en_progreso em_andamento",
-    "进行中 進行中 作業中 진행.?중 작업.?중",
-)
-# At the end of a clause the words describe this work; within one, or after "while", they are a rule about such work.
+# At the end of a clause such words describe this work; within one, they are a rule about such work.
 IN_PROGRESS = pattern(
-    rf"\A(?!.*\b(?i:while|when|if|whether|unless)\b).*?{UNDER_WAY}[*\s]*(?:[:.,;(\[\])—–：，。-]|\Z)"
-    r"|\A\W*(?:TODO\b|WIP\b(?! limit)|(?i:work in progress|waiting|blocked) on"
-    r"|(?i:currently) [a-z]+ing\b(?<!using)(?<!running)|正在)"
+    r"(?i)(?:\b(?:in[ _-]progress|wip|unfinished|underway|in arbeit|in bearbeitung|en cours|en curso|en progreso"
+    r"|em andamento)|进行中|進行中|作業中|진행.?중|작업.?중)[*\s]*(?:[:.,;(\[\])—–：，。-]|\Z)"
 )
-TASK = pattern(r"\A\D{1,20}\d[\w.]*")
-STATUS_LINE = pattern(r"(?im)^[ \t>*#-]{0,9}(?:status|statut|état|estado|stand|状态|状態|상태)\b[^\n]{0,80}")
-
-
-def declares_done(text: str) -> bool:
-    """Whether a clause is just a word for done, unlike "Closed beta" and "3 services done", and nothing is open."""
-    clauses = re.split(r"[.,:;()—–，。：]| - ", text.lower())
-    bare = (re.sub(r"\b(?:all|now|verified|\w*\d[\w-]*)\b|#", "", clause) for clause in clauses)
-    return any(spaced(cue_words(clause)) in cues_for("done") for clause in bare) and not open_work(text)
-
-
-def is_closed_below(memory: Memory) -> bool:
-    """Whether a note opens with a numbered task, such as "Phase 3", and a later heading says that it is done."""
-    first, *later = [heading.title[:CONTEXT] for heading in memory.markdown.headings] or [""]
-    task = TASK.findall(first)
-    return bool(task) and any(TASK.findall(title) == task and declares_done(TASK.sub("", title)) for title in later)
-
-
-def says_in_progress(memory: Memory, hooks: list[str]) -> str:
-    """The words in which a memory calls itself work in progress. Its status, then its description, overrule others."""
-    status = memory.meta.get("status", "").replace("_", " ")
-    if not status and (line := STATUS_LINE.search(memory.text[: RECALLED_BYTES // 2])):
-        status = line[0]
-    if IN_PROGRESS.search(status):
-        return status.replace("**", "")
-    if says(status, "done") or declares_done(memory.description[:CONTEXT]):
-        return ""
-    opening = [line.partition(". ")[0] for line in memory.body[:CONTEXT].split("\n") if line]
-    said = [memory.description, *hooks, *opening[: 2 if memory.body.startswith("#") else 1]]
-    if not memory.is_note:
-        said.append(memory.key)
-    telling = (words for words in said if IN_PROGRESS.search(words[:CONTEXT]) and not says(words[:CONTEXT], "done"))
-    return next(telling, "").replace("**", "")
 
 
 @rule("dates", WARNING, PRUNE, "Say how it ended, or delete it.")
 def leftover(store: Store) -> Iterator[Finding]:
     """Work in progress has been untouched for `--stale-days`.
 
-    It must call itself that at its start, in its status, in its description or in its hook, and not go on to say that
+    It must call itself that in its status, its description, its hook or its first line, and in none of these say that
     it is done. A fact in the index is as old as the index. Notes of the types `user` and `feedback` only talk about
     such work, and are left alone.
     """
-    for memory in [*store.current, *inline_facts(store)]:
-        age = store.age(memory)
-        is_old_work = age > store.settings.stale_days and not memory.is_advice and not memory.pinned
-        words = says_in_progress(memory, hooks_of(store, memory)) if is_old_work else ""
-        if words and ("status" in memory.meta or not is_closed_below(memory)):
+    for memory in store.current + store.inline_facts:
+        first_line = memory.body[:CONTEXT].partition("\n")[0]
+        said = [memory.meta.get("status", ""), memory.description, *hooks_of(store, memory), first_line]
+        words = next(filter(IN_PROGRESS.search, said), "").replace("**", "")
+        if not words or memory.is_advice or memory.pinned or says(" . ".join(said), "done"):
+            continue
+        if (age := store.age(memory)) > store.settings.stale_days:
             message = f"It says {code(words, 120)}, and is untouched for {age:,} days."
             yield about(memory, message, identity=[memory.file, *identity_of(memory)])
 
 
-def may_be_in_use(store: Store, note: Memory) -> bool:
-    referrers = (store.notes.get(origin) for origin, _ in store.links.referrers.get(note.file, ()))
-    said = " ".join([note.text, *hooks_of(store, note)])
-    return open_work(said) > 0 or any(referrer and referrer.is_advice for referrer in referrers)
-
-
-@rule("dates", INFO, PRUNE, "Archive it, or dismiss this if it is still needed.")
+@rule("dates", INFO, PRUNE, "Check that the work is over, then move it to `archive/` or use `--retire`.")
 def finished(store: Store) -> Iterator[Finding]:
     """A note is only a record of work that is over, with no open task, rule or lesson.
 
-    The patch moves it to `archive/`, and mends the links to it and in it. There is none if it or its hook has any word
-    for open work, however long it is, or if a `user` or `feedback` note names it.
+    There is no patch: only a reader can tell that nothing in it is still needed.
     """
     for memory in store.current:
         if memory.is_note and is_finished(memory):
             reasons = ", and ".join(sign.reason for sign in note_signs(memory))
-            fix = None if may_be_in_use(store, memory) else Move(memory.file, f"archive/{memory.file}")
-            yield about(memory, f"It only records finished work: {reasons}.", fix=fix)
-
-
-def commits_since(store: Store, memories: Collection[Memory]) -> Counter[Memory]:
-    """For each piece of guidance, the commits since it was written that changed a file which it cites."""
-    project, counts = store.world.project, Counter[Memory]()
-    if not memories or not project or not project.history:
-        return counts
-    citers: dict[str, set[Memory]] = defaultdict(set)
-    for path, citing in cited_paths(store, project).citers.items():
-        if len(files := ending_in(path, project.by_name)) == 1:
-            citers[files[0]].update(memory for memory in citing if memory in memories)
-    days = {memory: str(store.last_touched(memory)[0]) for memory in memories}
-    first = min(days.values())
-    for commit in project.history.commits:
-        if commit.day > first:
-            touched = set[Memory]().union(*map(citers.__getitem__, citers.keys() & commit.diff.split("\0")))
-            counts.update(memory for memory in touched if commit.day > days[memory] and not is_record(memory))
-    return counts
+            yield about(memory, f"It only records finished work: {reasons}.")
 
 
 @rule("dates", INFO, REVERIFY, "Check that it still holds.")
 def aged(store: Store) -> Iterator[Finding]:
     """A memory has been untouched for `--age-threshold` days.
 
-    Guidance whose cited files have changed most since comes first. Age comes from the latest of the `last_verified`,
-    `updated`, `modified` and `date` keys, else from the last commit that changed more than bookkeeping, else from the
-    file's time. It is a warning for a typed entry of confidence 4 or less that was not recorded again in 90 days, and
-    for a live mneme cell unseen for over 45.
+    The oldest comes first. Age comes from the latest of the `last_verified`, `updated`, `modified` and `date` keys,
+    else from the last commit that changed more than bookkeeping, else from the file's time. It is a warning for a
+    typed entry of confidence 4 or less that was not recorded again in 90 days, and for a live mneme cell unseen for
+    over 45.
     """
-    ages = {memory: store.age(memory) for memory in store.current}
-    overdue = {memory for memory, age in ages.items() if memory.shelf_life is not None and age > memory.shelf_life}
-    old = {memory: age for memory, age in ages.items() if memory in overdue or age > store.settings.age_threshold}
-    commits = commits_since(store, old)
-    for memory in sorted(old, key=lambda memory: (-commits[memory], -old[memory])):
-        message = f"It is {old[memory]:,} days old, by {store.last_touched(memory)[1]}"
-        if memory in overdue and memory.confidence is not None:
-            message += f", and its confidence is only {memory.confidence}/10"
-        if commits[memory]:
-            message += f", and the files that it cites have had {plural(commits[memory], 'commit')} since"
-        yield about(memory, f"{message}.", severity=WARNING if memory in overdue else INFO)
+    for memory in sorted(store.current, key=store.age, reverse=True):
+        age = store.age(memory)
+        message = f"It is {age:,} days old, by {store.last_touched(memory)[1]}"
+        if memory.shelf_life is not None and age > memory.shelf_life:
+            if memory.confidence is not None:
+                message += f", and its confidence is only {memory.confidence}/10"
+            yield about(memory, f"{message}.", severity=WARNING)
+        elif age > store.settings.age_threshold:
+            yield about(memory, f"{message}.")
 
 
 # --- drift ------------------------------------------------------------------------------------------------------------
@@ -8123,20 +6771,18 @@ def aged(store: Store) -> Iterator[Finding]:
     "Copy it by hand if it is wanted; otherwise delete it from the profile store.",
     needs=a_twin,
 )
-def profile_only(store: Store) -> Iterator[Finding | Unchecked]:
+def profile_only(store: Store) -> Outcome:
     """A note is only in the profile store, so no other machine has it.
 
     --apply-safe copies it into the repo store and indexes it, unless it has a reason to hold back.
     """
-    only = {file for file, own in profile_notes(store).items() if not own}
-    for action in safe_plan(store).actions:
-        if action.kind == "copy" and action.file in only:
-            finding = Finding(action.file, None, action.file, "It is only in the profile store.")
-            if action.status == "held":
-                held = f"only in the profile store, and `--apply-safe` holds back: {action.reason}."
-                yield finding._replace(message=f"It is {held}", cause=f"Each is {held}")
-            else:
-                yield finding._replace(proposal=None, step=SAFE, cause="They are only in the profile store.")
+    for _, file, status, reason, _ in plan_copies(store):
+        if status == "held":
+            held = f"only in the profile store, and `--apply-safe` holds back: {reason}."
+            yield Finding(file, None, file, f"It is {held}", cause=f"Each is {held}")
+        else:
+            only = "only in the profile store."
+            yield Finding(file, None, file, f"It is {only}", proposal=None, step=SAFE, cause=f"They are {only}")
     for file, document in twin_documents(store).items():
         if document.problem:
             yield Unchecked(f"The profile's {code(file)} {document.problem}.")
@@ -8151,34 +6797,15 @@ def repo_only(store: Store) -> Iterator[Finding]:
             yield about(note, "It is only in the repo store.")
 
 
-def last_change(store: Store, file: str) -> tuple[date, str, float]:
-    """The day of a note's last change, then what breaks a tie."""
-    note = store.pages[file]
-    return store.last_touched(note)[0], note.meta.get("modified", ""), store.documents[file].mtime
-
-
-def added_lines(store: Store, own: str, theirs: Document, versions: list[bytes | None]) -> Fix | None:
-    """Take over what the profile's copy adds, if it changes nothing else and the repo never had those lines."""
-    from difflib import SequenceMatcher
-
-    ours = store.documents[own]
-    start = parse_frontmatter(ours.text).end
-    old = (ours.text[start:].rstrip() + "\n").splitlines(keepends=True)
-    new = (theirs.text[parse_frontmatter(theirs.text).end :].rstrip() + "\n").splitlines(keepends=True)
-    offsets, edits = list(accumulate(map(len, old), initial=start)), []
-    for action, at, _, first, last in SequenceMatcher(None, old, new, autojunk=False).get_opcodes():
-        added = "".join(new[first:last])
-        if action == "insert" and offsets[at] > len(ours.text):  # The last line has no line break.
-            edits.append(Edit(len(ours.text), len(ours.text), f"\n{added}"))
-        elif action == "insert":
-            edits.append(Edit(offsets[at], offsets[at], added))
-        elif action != "equal":
-            return None
-    earlier = (decode(version).text for version in versions if version)
-    were_removed = any(edit.text.strip() in text for text in earlier for edit in edits if edit.text.strip())
-    if were_removed or essence(ours)[1:] != essence(theirs)[1:] or any(find_hidden_text(theirs.text)):
+def added_lines(own: str, ours: Document, theirs: Document, versions: list[bytes | None]) -> Fix | None:
+    """Take over what the profile's copy adds at its end, if it changes nothing else and the repo never had that."""
+    (old, *our_fields), (new, *their_fields) = essence(ours), essence(theirs)
+    added = new.removeprefix(old)
+    was_removed = any(added.strip() in decode(version).text for version in versions if version)
+    if added == new or added[:1] != "\n" or our_fields != their_fields or was_removed or any(find_hidden_text(added)):
         return None
-    return Replace(own, edits)
+    end = len(ours.text.rstrip())
+    return Replace(own, [Edit(end, end, added)])
 
 
 @rule(
@@ -8188,19 +6815,19 @@ def differs(store: Store) -> Iterator[Finding]:
     """A note has one name and two contents.
 
     Line ends and the keys that Claude Code adds by itself do not count. There is a patch if the profile's copy only
-    adds lines, and is not the older.
+    adds lines at its end, and is not the older.
     """
     twin = cast("Store", store.twin)
     versions = store.world.repo.versions({own: VERSIONS_READ[-1] for own, _ in differing(store)})
     for own, file in differing(store):
-        ours, theirs = last_change(store, own), last_change(twin, file)
-        newer = {ours: "The repo's", theirs: "The profile's"}[max(ours, theirs)] if ours != theirs else "Neither"
-        message = f"{newer} copy is newer (repo {ours[0]}, profile {theirs[0]})."
-        markdown = twin.pages[file].markdown
-        if extra := only_in(markdown, store.pages[own].markdown):
-            message += f" Only the profile's says {code(markdown.text_of(extra[0]), 120)}."
-        fix = added_lines(store, own, twin.documents[file], versions[own]) if theirs[:2] >= ours[:2] else None
-        yield about(store.pages[own], message, fix=fix)
+        copy = parse_note(file, twin.documents[file].text)
+        ours, theirs = store.last_touched(store.pages[own])[0], twin.last_touched(copy)[0]
+        message = f"The repo's copy is from {ours}, and the profile's from {theirs}."
+        known = set(store.pages[own].text.split("\n"))
+        if extra := next(filterfalse(known.__contains__, copy.body.split("\n")), ""):
+            message += f" Only the profile's says {code(extra, 120)}."
+        fix = added_lines(own, store.documents[own], twin.documents[file], versions[own])
+        yield about(store.pages[own], message, fix=fix if theirs >= ours else None)
 
 
 @rule(
@@ -8210,7 +6837,7 @@ def differs(store: Store) -> Iterator[Finding]:
     "Move the notes that are worth keeping, then delete that store.",
     needs=a_folder_of_its_own,
 )
-def stranded(store: Store) -> Iterator[Finding | Unchecked]:
+def stranded(store: Store) -> Outcome:
     """A profile store belongs to a worktree of this project, or to a folder that is gone.
 
     Claude Code no longer loads it. --all finds those whose folder is gone, by the transcripts beside them.
@@ -8242,6 +6869,7 @@ class Comparison(NamedTuple):
 
     label: str
     before: Store
+    secrets: list[str]  # That it held then.
     removed: list[str]
     added: list[str]
     changed: list[str]
@@ -8274,11 +6902,11 @@ def selected_rules(names: str | None) -> list[Rule]:
 REVISING_RULES = ("stale-path", "stale-symbol", "duplicate", "restated", "stale-claim", "expired", "leftover")
 
 
-def run_rule(store: Store, declared: Rule) -> Iterator[Finding | Unchecked]:
+def run_rule(store: Store, declared: Rule) -> Outcome:
     """Run a rule if it can run, and give each finding the rule's defaults and an id of its own."""
     if declared.name not in store.format.rules and any(declared.name in other.rules for other in FORMATS):
         return
-    if store.parsed.partial and declared.detector != "index":
+    if store.partial and declared.detector != "index":
         yield Unchecked(f"The listing is incomplete, so the {declared.detector} detector did not run.")
         return
     if declared.needs and (reason := declared.needs(store)):
@@ -8293,7 +6921,7 @@ def run_rule(store: Store, declared: Rule) -> Iterator[Finding | Unchecked]:
         times[finding.id] += 1
         if times[finding.id] > 1:
             finding = finding._replace(id=checksum(finding.id, str(times[finding.id])))
-        if store.parsed.partial:
+        if store.partial:
             finding = finding._replace(proposal=None)
         elif finding.proposal == "":
             finding = finding._replace(proposal=declared.proposal)
@@ -8302,28 +6930,13 @@ def run_rule(store: Store, declared: Rule) -> Iterator[Finding | Unchecked]:
         yield finding._replace(severity=finding.severity or declared.severity, step=finding.step or declared.step)
 
 
-def proved(store: Store, finding: Finding) -> Finding:
-    """Try a finding's fix. Unless it does no harm and the finding is gone afterwards, say why and offer no patch."""
-    fix = finding.fix
-    if not fix:
-        return finding
-    try:
-        draft = drafted(store, [fix])
-        touches_index = store.index_file in {*draft.changed, fix.file}
-        if touches_index and needs_room(draft, [fix]) and (reason := why_no_room(store)):
-            raise Refusal(reason)
-        after = checked(draft, [finding.file, *finding.related]) if draft.changed else None
-        if after and finding.file not in draft.homes:
-            again = (found for found in run_rule(after, RULES[finding.rule]) if isinstance(found, Finding))
-            if any(found.id == finding.id for found in again):
-                raise Refusal("the finding would remain")
-    except Refusal as refusal:
-        return finding._replace(fix=None, message=f"{finding.message} No patch: {refusal}.")
-    return finding
-
-
-def with_proofs(result: Result) -> Result:
-    return result._replace(findings=[proved(result.store, finding) for finding in result.findings])
+def proved(result: Result) -> Result:
+    """Read back the patches of each rule. A finding whose patch would do harm says why, and offers none."""
+    findings = {finding.id: finding for finding in result.findings}
+    for same in grouped(filter(attrgetter("fix"), result.findings), attrgetter("rule")).values():
+        for finding, reason in refusals(result.store, same):
+            findings[finding.id] = finding._replace(fix=None, message=f"{finding.message} No patch: {reason}.")
+    return result._replace(findings=list(findings.values()))
 
 
 def idle_dismissals(store: Store, dismissed: list[Finding]) -> Iterator[str]:
@@ -8385,46 +6998,7 @@ def freshness(store: Store) -> int:
     return round(100 * math.fsum(0.5**half for half in halves) / len(halves)) if halves else 100
 
 
-def mark_repeats(stores: list[Store]) -> None:
-    """Tell each store which of its notes other projects hold too. A project's own stores are meant to agree."""
-    notes = [(store, note) for store in stores for note in store.current if note.is_note]
-    for body, ((home, first), *others) in grouped(notes, lambda pair: " ".join(pair[1].body.split())).items():
-        for store, note in others:
-            if len(body) > SHORT_BODY // 2 and (store.place.root or store) != (home.place.root or home):
-                store.repeats[note.file] = [os.path.join(home.place.folder, first.file)]
-
-
 # --- A store and its past ---------------------------------------------------------------------------------------------
-
-
-def past_store(store: Store, since: str) -> tuple[Store, str]:
-    """The store as it was at a git revision or at the last snapshot that was asked for, and a name for that time."""
-    place, repo = store.place, store.world.repo
-    remedy = "use --snapshot before a clean-up, and --since snapshot after it"
-    if since == "snapshot":
-        if not (taken := snapshots(place, "manual")):
-            raise Refusal(f"there is no snapshot of {place.path}; {remedy}")
-        copy = place._replace(folder=taken[-1])
-        earlier = earlier_version(store, read_documents(copy), World(copy, use_git=False).attachment_texts())
-        return earlier, f"snapshot {os.path.basename(taken[-1])}"
-    if not repo.git:
-        raise Refusal(f"{place.path} is not in git, so there is no revision {since}; {remedy}")
-    files = repo.git.files_at(since, repo.prefix)
-    is_own = is_note_path if store.format.has_index else place.file.__eq__
-    own = {file: files.pop(file) for file in list(files) if is_own(file)}
-    if not own:
-        raise Refusal(f"git holds nothing of {place.path} at {since}; {remedy}")
-    if len(documents := repo.git.documents(own)) < len(own):
-        raise Refusal(f"this clone lacks the store's contents at {since}; fetch them, or use a snapshot")
-    sizes = {} if place.file or store.world.is_shared else repo.git.sizes(files.values())
-    others = repo.git.documents({f: blob for f, blob in files.items() if sizes.get(blob, math.inf) <= MAX_TEXT_BYTES})
-    return earlier_version(store, documents, {file: other.text for file, other in others.items()}), since
-
-
-def earlier_version(store: Store, documents: dict[str, Document], attachment_texts: dict[str, str]) -> Store:
-    earlier = Store(store.world, store.settings, documents)
-    earlier.lacks, earlier.attachment_texts = store.documents.keys() - documents.keys(), attachment_texts
-    return earlier
 
 
 def own_texts(store: Store) -> dict[str, str]:
@@ -8495,8 +7069,7 @@ def newly_broken(before: Store, store: Store) -> list[tuple[str, str]]:
     were_broken = {link_path(*end) for end in dead_ends(before)}  # A merge may have moved one to another file.
     broken = {end for end in dead_ends(store) if link_path(*end) not in were_broken}
     for memory in store.memories:
-        names = memory.markdown.names + stem_links(memory.markdown)
-        dead = (link for link in names if not store.links.resolve(memory.file, link))
+        dead = (link for link in memory.markdown.names if not store.links.resolve(memory.file, link))
         broken.update((memory.file, link.target) for link in dead if before.links.resolve(memory.file, link))
     outside = names_in_instructions(store.world)
     gone = filterfalse(store.world.reaches, before.notes.keys() & outside.keys())
@@ -8504,14 +7077,50 @@ def newly_broken(before: Store, store: Store) -> list[tuple[str, str]]:
     return sorted(broken)
 
 
+def past_files(store: Store, since: str) -> tuple[str, Documents, Iterable[str]]:
+    """A name for a git revision or the last snapshot, the store's documents then, and the texts of its other files."""
+    place, repo = store.place, store.world.repo
+    remedy = "use --snapshot before a clean-up, and --since snapshot after it"
+    if since == "snapshot":
+        if not (taken := snapshots(place, "manual")):
+            raise Refusal(f"there is no snapshot of {place.path}; {remedy}")
+        copy = place._replace(folder=taken[-1])
+        others = World(copy, use_git=False).attachment_texts()
+        return f"snapshot {os.path.basename(taken[-1])}", read_documents(copy), others.values()
+    if not repo.git:
+        raise Refusal(f"{place.path} is not in git, so there is no revision {since}; {remedy}")
+    files = repo.git.files_at(since, repo.prefix)
+    is_own = is_note_path if store.format.has_index else place.file.__eq__
+    own = {file: files.pop(file) for file in list(files) if is_own(file)}
+    if not own:
+        raise Refusal(f"git holds nothing of {place.path} at {since}; {remedy}")
+    contents = repo.git.blobs(own.values())
+    if contents.keys() != set(own.values()):
+        raise Refusal(f"this clone lacks the store's contents at {since}; fetch them, or use a snapshot")
+    sizes = {} if place.file or store.world.is_shared else repo.git.sizes(files.values())
+    blobs = repo.git.blobs(blob for blob, size in sizes.items() if size <= MAX_TEXT_BYTES)
+    return (
+        since,
+        {file: decode(contents[blob]) for file, blob in own.items()},
+        (decode(data).text for data in blobs.values()),
+    )
+
+
 def compare(store: Store, since: str) -> Comparison:
-    before, label = past_store(store, since)
+    label, documents, others = past_files(store, since)
+    before = Store(store.world, store.settings, documents)
     old, new = ({**own_texts(side), **{m.key: m.text for m in side.parsed.memories}} for side in (before, store))
-    changed = sorted(key for key in old if key in new and old[key] != new[key])
-    unindexed = sorted({note.file for note in store.links.orphans} - {note.file for note in before.links.orphans})
-    removed, added = sorted(old.keys() - new.keys()), sorted(new.keys() - old.keys())
-    lost, broken = lost_facts(before, store), newly_broken(before, store)
-    return Comparison(label, before, removed, added, changed, lost, broken, unindexed)
+    return Comparison(
+        label,
+        before,
+        secrets=before.mask.secrets + secret_values(others),
+        removed=sorted(old.keys() - new.keys()),
+        added=sorted(new.keys() - old.keys()),
+        changed=sorted(key for key in old.keys() & new.keys() if old[key] != new[key]),
+        lost=lost_facts(before, store),
+        broken=newly_broken(before, store),
+        unindexed=sorted({note.file for note in orphans(store)} - {note.file for note in orphans(before)}),
+    )
 
 
 # --- Decisions --------------------------------------------------------------------------------------------------------
@@ -8533,13 +7142,13 @@ def chosen_findings(result: Result, names: str) -> list[Finding]:
     """The findings that --patch names and that have a patch."""
     chosen: dict[str, Finding] = {}
     for name, unproved in named_findings(result.findings, names).items():
-        named = [proved(result.store, finding) for finding in unproved]
+        named = proved(result._replace(findings=unproved)).findings
         patches = [finding for finding in named if finding.fix]
         removals = [finding.id for finding in named if isinstance(finding.fix, Retire)]
         if removals and name in RULES:
             raise Refusal(f"a patch for {name} removes a note, so it must be chosen by id: {', '.join(removals[:10])}")
         if named and not patches and (name not in RULES or "," not in names):
-            raise Refusal(mask_for(result.store)(f"{named[0].id} has no patch. {named[0].message} {named[0].step}"))
+            raise Refusal(result.store.mask(f"{named[0].id} has no patch. {named[0].message} {named[0].step}"))
         chosen.update((finding.id, finding) for finding in patches)
     return list(chosen.values())
 
@@ -8562,7 +7171,7 @@ def retirement(store: Store, note: str, into: str | None) -> bytes:
     try:
         return draft_diff(patch_draft(store, [fix]))
     except Refusal as refusal:
-        raise Refusal(mask_for(store)(f"no patch for {fix.file}: {refusal}")) from None
+        raise Refusal(store.mask(f"no patch for {fix.file}: {refusal}")) from None
 
 
 def dismissal_lines(result: Result, names: str, reason: str) -> list[str]:
@@ -8575,7 +7184,7 @@ def dismissal_lines(result: Result, names: str, reason: str) -> list[str]:
             line = f"{finding.id} {finding.rule} {' '.join(sorted(members))}  {comment}"
         else:
             line = f"{finding.id}  {comment} ({finding.rule} in {finding.file})"
-        lines.append(mask_for(result.store)(printable(line)))
+        lines.append(result.store.mask(printable(line)))
     return lines
 
 
@@ -8616,15 +7225,14 @@ class Budget(NamedTuple):
 
 
 EVERYTHING = Budget(sys.maxsize, sys.maxsize, sys.maxsize)
-BUDGETS = [Budget(items, FEW, 600) for items in (200, 100, 60, 40, 30)]
-BUDGETS += [Budget(items, 2, 500) for items in (30, 24, 20, 16)]
-BUDGETS += [Budget(items, 1, 400) for items in (16, 13, 10, 7, 4)] + [Budget(2, 1, 120), Budget(1, 0, 40)]
+BUDGETS = [Budget(items, FEW, 600) for items in (200, 100, 60, 40, 30, 24, 20)]
+BUDGETS += [Budget(items, 1, 400) for items in (20, 16, 13, 10, 7, 4)] + [Budget(2, 1, 120), Budget(1, 0, 40)]
 
 
 def mask_of(results: list[Result]) -> Mask:
     """What hides every secret that was found, in the stores as they are and as they were."""
-    earlier = [result.since.before for result in results if result.since]
-    return mask_for(*(result.store for result in results), *earlier)
+    secrets = [secret for result in results for secret in result.store.mask.secrets]
+    return Mask(secrets + [secret for result in results if result.since for secret in result.since.secrets])
 
 
 def location(finding: Finding) -> str:
@@ -8633,17 +7241,8 @@ def location(finding: Finding) -> str:
 
 def tally(findings: Iterable[Finding], always: bool = False) -> str:
     counts = Counter(finding.severity for finding in findings)
-    said = {
-        ERROR: plural(counts[ERROR], ERROR),
-        WARNING: plural(counts[WARNING], WARNING),
-        INFO: f"{counts[INFO]:,} info",
-    }
-    return ", ".join(said[severity] for severity in SEVERITIES if always or counts[severity])
-
-
-def gauge(used: int, cap: int, unit: str) -> str:
-    filled = min(10, math.ceil(10 * used / cap))
-    return f"`[{'#' * filled}{'.' * (10 - filled)}]` {used:,} of {cap:,} {unit}"
+    said = (plural(counts[severity], severity) for severity in SEVERITIES if always or counts[severity])
+    return ", ".join(said).replace("infos", "info")
 
 
 def news(result: Result) -> list[Finding]:
@@ -8762,11 +7361,8 @@ def proposal_lines(result: Result, budget: Budget) -> list[str]:
 
 
 def first_step(result: Result) -> str:
-    if not (items := worklist(result)):
-        return "Nothing needs a decision."
-    first, count = items[0].findings[0], len(items[0].findings)
-    where = f"{count:,} `{first.rule}` findings" if items[0].has_one_cause else f"`{first.rule}` in {code(first.file)}"
-    return f"Start with the {where}. {first.step}"
+    items = worklist(result)
+    return f"Decide {plural(len(items), 'item')}, the most harmful first." if items else "Nothing needs a decision."
 
 
 def health_card(result: Result, budget: Budget) -> list[str]:
@@ -8784,7 +7380,7 @@ def health_card(result: Result, budget: Budget) -> list[str]:
     if result.dismissed:
         card["Findings"] += f"; {len(result.dismissed):,} dismissed"
     if load := store.load:
-        card["Index"] = f"{gauge(load.lines, LOADED_LINES, 'lines')}, {gauge(load.units, LOADED_UNITS, 'characters')}"
+        card["Index"] = f"{load.fullness:.0%} full: {load.size}"
     elif store.index_file == INDEX:
         card["Index"] = "unreadable" if store.index.problem else f"there is no `{INDEX}`"
     if result.last is not None and len(result.rules) == len(RULES):
@@ -8794,7 +7390,7 @@ def health_card(result: Result, budget: Budget) -> list[str]:
         card["First"] = first_step(result)
     else:
         card["Findings"] += ", of the selected rules alone"
-    lines = [f"- **{title}:** {said[: max(budget.width, 2 * CONTEXT) * 2]}" for title, said in card.items()]
+    lines = [f"- **{title}:** {said}" for title, said in card.items()]
     if result.remarks:
         lines += ["- **Dismissals:**", *budget.bullets(result.remarks, budget.few, "  ")]
     return lines
@@ -8804,23 +7400,18 @@ def detector_section(result: Result, detector: str, budget: Budget) -> list[str]
     """A count of what the detector found, its findings that need no decision, and what it could not check."""
     if not any(declared.detector == detector for declared in result.rules):
         return ["Not selected."]
-    own = [finding for finding in result.findings if RULES[finding.rule].detector == detector]
+    own = sorted((finding for finding in result.findings if RULES[finding.rule].detector == detector), key=harm)
     gaps = [f"Not checked: {reason}" for reason, name in result.skipped.items() if name == detector]
-    if not own and len(gaps) < 2:
-        return [budget.clip(next(iter(gaps), "Nothing found."))]
     lines = info_lines(result, budget, (finding for finding in own if not finding.proposal))
-    lines += budget.bullets(gaps, max(budget.few, FEW))
-    if own:
-        counts = Counter(finding.rule for finding in sorted(own, key=harm))
-        lines[:0] = [f"{tally(own)}: {', '.join(f'{name} {count:,}' for name, count in counts.items())}.", ""]
-    return lines if lines[-1] else lines[:-1]
+    if counts := Counter(finding.rule for finding in own):
+        lines.insert(0, f"{tally(own)}: {', '.join(f'{name} {count:,}' for name, count in counts.items())}.")
+    return lines + budget.bullets(gaps, FEW) or ["Nothing found."]
 
 
 def describe(action: Action) -> str:
-    file, done = code(action.file), action.status == "applied"
     if action.kind == "index":
-        return f"{'Indexed' if done else 'Index'} {file} as {code(action.line)}."
-    return f"{'Copied' if done else 'Copy'} {file} from the profile store."
+        return f"{code(action.file)} gets the index line {code(action.line)}."
+    return f"{code(action.file)} is copied from the profile store."
 
 
 def action_lines(actions: list[Action], budget: Budget) -> list[str]:
@@ -8834,21 +7425,16 @@ def action_lines(actions: list[Action], budget: Budget) -> list[str]:
     return (budget.bullets(added, budget.items) or ["- Nothing to add."]) + budget.bullets(reasons, budget.items)
 
 
-def lost_lines(lost: list[Lost], budget: Budget) -> list[str]:
-    """A line for each note; or with no limit, one for each fact, with the line that held it."""
-    if budget is EVERYTHING:
-        return [f"{code(x.fact)}, from {code(f'{x.file}:{x.line}')}: {code(x.text)}" for x in lost]
+def lost_lines(lost: list[Lost]) -> list[str]:
+    """A line for each note."""
     by_note = grouped(lost, attrgetter("file"))
-    return [f"{code(file)} ({len(own)}): {', '.join(code(x.fact, 80) for x in own)}" for file, own in by_note.items()]
+    return [f"{code(file)} ({len(own)}): {listing(x.fact for x in own)}" for file, own in by_note.items()]
 
 
 def comparison_lines(store: Store, since: Comparison, budget: Budget) -> list[str]:
-    def size(load: Load | None) -> str:
-        return f"{plural(load.lines, 'line')}, {load.units:,} characters" if load else "none"
-
     lines = [f"- **Memories:** {len(since.before.memories):,} before, {len(store.memories):,} now"]
-    if store.load or since.before.load:
-        lines.append(f"- **Index:** {size(since.before.load)} before; {size(store.load)} now")
+    if load := since.before.load:
+        lines.append(f"- **Index before:** {load.size}")
     lines.append(f"- **Changed:** {len(since.changed):,}")
     lists = {
         "Added": [code(file) for file in since.added],
@@ -8858,11 +7444,10 @@ def comparison_lines(store: Store, since: Comparison, budget: Budget) -> list[st
     }
     for title, items in lists.items():
         lines += [f"- **{title}:** {len(items) or 'none'}", *budget.bullets(items, budget.items, "  ")]
-    lines.append(f"- **Lost facts:** {len(since.lost) or 'none'}")
-    by_kind = grouped(since.lost, lambda lost: lost.file in store.documents)
-    for is_edit, title in ((True, "Dropped in an edit"), (False, "Of notes removed whole")):
-        if lost := by_kind.get(is_edit):
-            lines += [f"  - {title}:", *budget.bullets(lost_lines(lost, budget), budget.items, "    ")]
+    lines += [
+        f"- **Lost facts:** {len(since.lost) or 'none'}",
+        *budget.bullets(lost_lines(since.lost), budget.items, "  "),
+    ]
     return [*lines, "", "Facts are code, URLs, paths and amounts. Lost prose cannot be judged: read the diff."]
 
 
@@ -8883,15 +7468,10 @@ def store_report(result: Result, budget: Budget, view: str) -> list[str]:
     return health_card(result, budget) + [line for title in sections for line in ("", title, "", *sections[title])]
 
 
-def store_names(results: list[Result]) -> dict[Store, str]:
-    """Each store's project and kind, or else its path. A project that shares its name is given in full."""
-    roots = {result.store: result.store.place.root or result.store.place.stranded_from for result in results}
-    uses, names = Counter(map(os.path.basename, set(roots.values()))), {}
-    for store, root in roots.items():
-        place, name = store.place, os.path.basename(root)
-        kind = f"subagent {os.path.basename(place.folder)}" if place.kind == "subagent" else place.kind
-        names[store] = f"{name if uses[name] == 1 else root} ({kind})" if name else place.path
-    return names
+def store_name(place: Place) -> str:
+    """A store's project and kind, or else its path."""
+    root = place.root or place.stranded_from
+    return f"{root} ({place.kind})" if root and place.kind != "subagent" else place.path
 
 
 def shell_word(text: str) -> str:
@@ -8900,11 +7480,11 @@ def shell_word(text: str) -> str:
     return f'"{text}"' if os.name == "nt" else shlex.quote(text)
 
 
-def summary_table(results: list[Result], names: Mapping[Store, str], most: int) -> list[str]:
+def summary_table(results: list[Result], most: int) -> list[str]:
     lines = ["| Store | Memories | Errors | Warnings | Info | Index | Freshness |", "|---|--:|--:|--:|--:|--:|--:|"]
     for result in results[:most]:
         store, counts = result.store, Counter(finding.severity for finding in result.findings)
-        cells = [code(names[store]).replace("|", "\\|"), len(store.memories)]
+        cells = [code(store_name(store.place)).replace("|", "\\|"), len(store.memories)]
         cells += [counts[severity] for severity in SEVERITIES]
         cells += [f"{store.load.fullness:.0%}" if store.load else "-", f"{freshness(store)}%"]
         lines.append(f"| {' | '.join(map(str, cells))} |")
@@ -8917,13 +7497,12 @@ def machine_report(results: list[Result], budget: Budget) -> list[str]:
     """One table of all stores, then the first items of those that need attention, the worst first."""
     results = sorted(results, key=lambda result: [-sum(f.severity == s for f in result.findings) for s in SEVERITIES])
     loud = [(result, items) for result in results if (items := worklist(result))]
-    names = store_names(results)
-    lines = summary_table(results, names, budget.items * 5)
+    lines = summary_table(results, budget.items * 5)
     lines += ["", "A run on one store also gives its info, and what could not be checked.", "", PROPOSED]
     for result, items in loud[: budget.items]:
         command = f"memory-dream {printable(shell_word(result.store.place.path))} ".replace("`", "'")
         page, most = Page(result, budget, command), budget.few
-        lines += ["", f"### {code(names[result.store], 500)}", ""]
+        lines += ["", f"### {code(store_name(result.store.place), 500)}", ""]
         lines += [f"{plural(len(items), 'item')}: `{command.strip()}` lists them. {result.loss}".strip(), ""]
         lines += (line for item in items[:most] for line in page.item(item))
     if len(loud) > budget.items:
@@ -8956,7 +7535,7 @@ def with_ids(report: str, results: list[Result], several: bool, run: str) -> str
 # --- For programs -----------------------------------------------------------------------------------------------------
 
 
-def finding_json(finding: Finding) -> dict[str, Any]:
+def finding_json(finding: Finding) -> JsonObject:
     return {
         "id": finding.id,
         "detector": RULES[finding.rule].detector,
@@ -8974,9 +7553,9 @@ def finding_json(finding: Finding) -> dict[str, Any]:
     }
 
 
-def store_json(result: Result) -> dict[str, Any]:
+def store_json(result: Result) -> JsonObject:
     store, load = result.store, result.store.load
-    data: dict[str, Any] = {
+    data: JsonObject = {
         "path": store.place.path,
         "root": store.place.root,
         "profile": store.twin.place.folder if store.twin else None,
@@ -9176,8 +7755,8 @@ def replace_index(path: str, before: bytes | None, after: bytes) -> bool:
 
 def sweep(store: Store, copies: Iterable[str]) -> None:
     """Remove the temporary files of a run that was killed."""
-    files = [*copies, os.path.realpath(os.path.join(store.place.folder, store.index_file)), store.index_file]
-    folders = {os.path.dirname(os.path.join(store.place.folder, file)) for file in files} | {state_folder(store.place)}
+    files = [*copies, os.path.realpath(store.place.at(store.index_file)), store.index_file]
+    folders = {os.path.dirname(store.place.at(file)) for file in files} | {state_folder(store.place)}
     for path in chain.from_iterable(map(children, sorted(folders))):
         if os.path.basename(path).startswith(TEMPORARY):
             os.unlink(path)
@@ -9194,13 +7773,13 @@ def take_snapshot(store: Store, kind: str) -> str:
     if not place.file and not is_shared(place.folder):
         everything = walk(place.folder, lambda name: name[0] == "." or name == REPORTS)
         visible = (file for file, _ in everything if not posixpath.basename(file).startswith("."))
-        files.update(file for file in visible if not os.path.islink(os.path.join(place.folder, file)))
+        files.update(file for file in visible if not os.path.islink(place.at(file)))
     older = snapshots(place, kind)
     unfinished = os.path.join(state_folder(place), "snapshots", kind, "unfinished")
     shutil.rmtree(unfinished, ignore_errors=True)
     os.makedirs(unfinished)
     for file in sorted(files):
-        if os.path.isfile(source := os.path.join(place.folder, file)) and os.access(source, os.R_OK):
+        if os.path.isfile(source := place.at(file)) and os.access(source, os.R_OK):
             os.makedirs(os.path.dirname(os.path.join(unfinished, file)), exist_ok=True)
             shutil.copyfile(source, os.path.join(unfinished, file))
     number = int(os.path.basename(older[-1])[:SERIAL_DIGITS]) + 1 if older else 1
@@ -9230,7 +7809,7 @@ def undo_path(place: Place, pending: bool = False) -> str:
 UNDO_KEYS = {"version": int, "index": str, "after": str, "lines": dict, "headings": list, "copies": dict}
 
 
-def read_undo_record(path: str) -> dict[str, Any]:
+def read_undo_record(path: str) -> JsonObject:
     try:
         record = read_json(path)
     except Refusal as refusal:
@@ -9241,7 +7820,7 @@ def read_undo_record(path: str) -> dict[str, Any]:
     return record
 
 
-def write_undo_record(store: Store, plan: Plan, copies: dict[str, dict[str, Any]]) -> None:
+def write_undo_record(store: Store, plan: Plan, copies: dict[str, JsonObject]) -> None:
     import json
 
     lines = {action.file: action.line for action in plan.actions if action.status == "planned" and action.line}
@@ -9275,28 +7854,28 @@ def check_replaceable(path: str) -> None:
         raise PermissionError(errno.EACCES, "Permission denied", path)
 
 
-def carry_out(store: Store, plan: Plan, copies: dict[str, dict[str, Any]]) -> Iterator[Action]:
+def carry_out(store: Store, plan: Plan, copies: dict[str, JsonObject]) -> Iterator[Action]:
     """Copy first and index second: a kill in between leaves an orphan, which the next run indexes."""
     place, planned = store.place, [action for action in plan.actions if action.status == "planned"]
     originals = {a.file: store.twin.documents[a.file].data() for a in planned if a.kind == "copy" and store.twin}
     for file, data in originals.items():
         copies[file] = {"source": os.path.join(place.profile or "", file), "digest": digest(data)}
     if any(action.kind == "index" for action in planned):
-        check_replaceable(os.path.realpath(os.path.join(place.folder, store.index_file)))
+        check_replaceable(os.path.realpath(place.at(store.index_file)))
     write_undo_record(store, plan, copies)
     for action in planned:
         if action.kind == "copy":
             mode = stat.S_IMODE(os.stat(copies[action.file]["source"]).st_mode) & 0o666 | 0o600
-            if not create(os.path.join(place.folder, action.file), originals[action.file], mode):
+            if not create(place.at(action.file), originals[action.file], mode):
                 del copies[action.file]
                 return write_undo_record(store, plan, copies)
             yield action
     lines = [action for action in planned if action.kind == "index"]
-    if lines and replace_index(os.path.join(place.folder, store.index_file), index_bytes(store), plan.new_index.data()):
+    if lines and replace_index(place.at(store.index_file), index_bytes(store), plan.new_index.data()):
         yield from lines
 
 
-def effects(place: Place, record: dict[str, Any]) -> tuple[dict[str, dict[str, Any]], bool]:
+def effects(place: Place, record: JsonObject) -> tuple[dict[str, JsonObject], bool]:
     """What there is of a record's run: the copies that it made, and whether the index has its lines."""
     if not record:
         return {}, False
@@ -9354,8 +7933,8 @@ def apply_safe(place: Place, settings: Settings) -> list[Action]:
     return applied
 
 
-def why_kept(store: Store, file: str, copy: dict[str, Any]) -> str:
-    path = os.path.join(store.place.folder, file)
+def why_kept(store: Store, file: str, copy: JsonObject) -> str:
+    path = store.place.at(file)
     if not os.path.lexists(path):
         return ""
     if os.path.islink(path) or digest(read_bytes(path)) != copy["digest"]:
@@ -9367,11 +7946,11 @@ def why_kept(store: Store, file: str, copy: dict[str, Any]) -> str:
     return "it was committed since" if store.world.repo.last_change(file) else ""
 
 
-def is_linked_since(store: Store, file: str, record: dict[str, Any], kept: Collection[str]) -> bool:
+def is_linked_since(store: Store, file: str, record: JsonObject, kept: Collection[str]) -> bool:
     """Whether a copy is named by one that stays, or by a file that was saved after it, other than by its own line."""
     if file not in store.documents:
         return False
-    for origin, at in store.links.referrers.get(file, ()):
+    for origin, at in referrers(store).get(file, ()):
         if origin == store.index_file:
             line = store.index_markdown.text[at + 1 :].partition("\n")[0]
             before = decode((record["before"] or "").encode("latin-1")).text
@@ -9385,7 +7964,7 @@ def is_linked_since(store: Store, file: str, record: dict[str, Any], kept: Colle
     return file in names_in_project(store.world)
 
 
-def what_undo_keeps(store: Store, record: dict[str, Any]) -> dict[str, str]:
+def what_undo_keeps(store: Store, record: JsonObject) -> dict[str, str]:
     """The notes whose copies or lines others may now rely on, each with the reason."""
     last = store.world.repo.versions({record["index"]: 1})[record["index"]][:1]
     committed = "".join(decode(version).text for version in last if version)
@@ -9400,9 +7979,9 @@ def what_undo_keeps(store: Store, record: dict[str, Any]) -> dict[str, str]:
     return kept
 
 
-def undo_index(place: Place, record: dict[str, Any], kept: Collection[str], write: bool) -> Iterator[str]:
+def undo_index(place: Place, record: JsonObject, kept: Collection[str], write: bool) -> Iterator[str]:
     """An index that nobody has touched gets its old bytes back. From any other, only the added lines are taken."""
-    path = os.path.join(place.folder, record["index"])
+    path = place.at(record["index"])
     original = None if record["before"] is None else record["before"].encode("latin-1")
     lines = {file: line for file, line in record["lines"].items() if file not in kept}
     now = read_bytes(path)
@@ -9443,10 +8022,10 @@ def undo(store: Store, write: bool) -> list[str]:
     said += [f"{'Removed' if write else 'Would remove'} the copy of {code(file)}." for file in copies]
     if write:
         for file in copies:
-            os.unlink(os.path.join(place.folder, file))
+            os.unlink(place.at(file))
             with suppress(OSError):
                 for folder in filter(None, parents(posixpath.dirname(file))):
-                    os.rmdir(os.path.join(place.folder, folder))
+                    os.rmdir(place.at(folder))
         log(place, (f"undo: {line}" for line in said))
         os.unlink(undo_path(place))
     return said or ["Everything that was added is already gone."]
@@ -9454,11 +8033,11 @@ def undo(store: Store, write: bool) -> list[str]:
 
 def append_dismissals(place: Place, lines: list[str]) -> None:
     """Add to `.dreamignore`, keeping every byte of it. Call it under the lock."""
-    path = os.path.join(place.folder, IGNORE_FILE)
+    path = place.at(IGNORE_FILE)
     before = read_bytes(path)
     old = decode(before or b"")
     gap = "\n" if old.text and not old.text.endswith("\n") else ""
-    new = old.edited([Edit(len(old.text), len(old.text), gap + "".join(f"{line}\n" for line in lines))])
+    new = old.edited([at_end(old.text, gap + "".join(f"{line}\n" for line in lines))])
     if old.problem or not new.is_encodable():
         raise Refusal(f"{path} {old.problem or 'cannot hold that text'}; save it as UTF-8")
     if not replace_index(path, before, new.data()):
@@ -9694,7 +8273,7 @@ def add_action_flags(add: Callable[..., Any]) -> None:
     add("--undo", action="store_true", help="take back the last --apply-safe")
     add("--patch", action=Joined, metavar="WHAT", help="print a patch for these comma-separated finding ids or rules")
     add("--retire", action=Joined, metavar="NOTE", help="print a patch that removes a note and mends every link to it")
-    add("--into", metavar="NOTE", help="with --retire: first move what only it says into this note")
+    add("--into", metavar="NOTE", help="with --retire: first append the whole of it to this note")
     add("--dismiss", action=Joined, metavar="IDS", help="add these comma-separated ids, or a rule's, to .dreamignore")
     add("--reason", metavar="TEXT", help="with --dismiss: why")
     add("--snapshot", action="store_true", help="copy the store to the state folder, and print the path")
@@ -9811,16 +8390,14 @@ def dismiss(store: Store, options: argparse.Namespace) -> None:
 
 def analyse_all(finder: Finder, settings: Settings, rules: list[Rule]) -> list[Result]:
     """A store that cannot be read becomes a finding, and does not stop the others."""
-    stores, results = [], []
-    for place in finder.find_all():
+    places, results = finder.find_all(), list[Result]()
+    for nth, place in enumerate(places, 1):
         try:
-            stores.append(open_store(place, settings))
+            store = open_store(place, settings, [result.store for result in results])
         except (Refusal, OSError) as error:
             index = Document(problem=f"is in a store that cannot be read: {code(str(error))}")
-            stores.append(Store(World(place, settings.use_git), settings, {INDEX: index}))
-    mark_repeats(stores)
-    for nth, store in enumerate(stores, 1):
-        results.append(with_proofs(analyse(store, rules, partial(show_progress, f"store {nth} of {len(stores)}:"))))
+            store = Store(World(place, settings.use_git), settings, {INDEX: index})
+        results.append(proved(analyse(store, rules, partial(show_progress, f"store {nth} of {len(places)}:"))))
     return results
 
 
@@ -9833,7 +8410,7 @@ def analyse_one(place: Place, settings: Settings, rules: list[Rule], options: ar
     if writes and (applied := apply_safe(place, settings)):
         store = open_store(place, settings)
         since = since and compare(store, options.since)
-    result = with_proofs(analyse(store, rules, show_progress))
+    result = proved(analyse(store, rules, show_progress))
     return result._replace(actions=applied + result.actions, since=since)
 
 
@@ -9849,11 +8426,8 @@ def report_target(place: Place | None, options: argparse.Namespace) -> tuple[str
 
 
 def chosen_view(options: argparse.Namespace) -> str:
-    if options.full:
-        return "everything"
-    if options.apply_safe:
-        return "actions"
-    return "since" if options.since else "worklist"
+    views = {"everything": options.full, "actions": options.apply_safe, "since": options.since}
+    return next(filter(views.get, views), "worklist")
 
 
 def print_results(results: list[Result], options: argparse.Namespace) -> None:
@@ -9921,9 +8495,7 @@ def print_undo(store: Store, options: argparse.Namespace) -> None:
 
 
 def print_skill(finder: Finder, options: argparse.Namespace) -> None:
-    project = real(options.path) if options.path else finder.project()[0]
-    if not os.path.isdir(project):
-        raise Refusal(f"{options.path} is not a folder; give the project's folder")
+    project = named_folder(options.path, "PATH") if options.path else finder.project()[0]
     folder = os.path.join(real(options.install_skill or os.path.join(project, ".claude", "skills")), "memory-dream")
     emit("".join(f"{line}\n" for line in install_skill(folder, SKILL, write=not options.dry_run)))
 
