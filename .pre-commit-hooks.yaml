@@ -3,5 +3,6 @@
   description: Fail on errors in the project's Claude Code memory
   entry: memory-dream .claude/memory --missing-ok --format concise --fail-on error
   language: python
+  stages: [pre-commit]
   always_run: true
   pass_filenames: false

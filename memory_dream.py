@@ -70,7 +70,6 @@ INDEX = "MEMORY.md"
 REPORTS = "_reports"
 IGNORE_FILE = ".dreamignore"
 SUBAGENT_FOLDERS = ("agent-memory", "agent-memory-local")
-SETTINGS_FILES = ("settings.local.json", "settings.json")
 MNEME_SUFFIXES = (".mneme", ".mn")
 LEARNINGS = (".superstack", "learnings.md")  # Where a project usually keeps typed entries.
 NOT_NOTE_FOLDERS = (REPORTS, "logs", "sessions")
@@ -224,6 +223,7 @@ class Entry(NamedTuple):
     end: int
     link: Link
     listed: bool  # It heads an item, and is not a word in a sentence.
+    in_hook: bool  # It is such a word in an item that another link heads.
     alone: bool  # No other link shares its item.
     hook: str
     item: Block
@@ -294,6 +294,7 @@ class Finding(NamedTuple):
     fix: Fix | None = None
     identity: Sequence[str] = ()  # What the id is made from, where the file and the subject will not do.
     cause: str = ""  # What it has in common with others of its rule, if one decision can settle them all.
+    compared: Sequence[str] = ()  # The texts that it is a judgement of. A dismissal lapses when one of them changes.
     rule: str = ""
     id: str = ""
 
@@ -335,6 +336,8 @@ class Place(NamedTuple):
     file: str = ""  # The one file that was asked for; "-" is standard input.
     stranded_from: str = ""  # The folder, now gone, that a profile store belonged to.
     gaps: Sequence[Unchecked] = ()  # Settings that could not be read.
+    off: str = ""  # A sentence, if Claude Code is set to load no store.
+    abandoned: str = ""  # The default profile store, where `autoMemoryDirectory` names another.
 
     @property
     def path(self) -> str:
@@ -357,6 +360,11 @@ class Settings(NamedTuple):
 def checksum(*parts: str) -> str:
     text = unicodedata.normalize("NFC", "\0".join(parts))
     return format(zlib.crc32(text.encode("utf-8", "replace")), "08x")
+
+
+def fingerprint(text: str) -> str:
+    """A hash in which line ends and indentation do not count."""
+    return checksum(" ".join(text.split()))
 
 
 # ======================================================================================================================
@@ -767,7 +775,10 @@ def split_item(text: str, links: list[Link], item: Block) -> Iterator[Entry]:
     for link, head in zip(links, heads):
         stop = next(stops, end) if head else link.end
         hook = " ".join(text[link.end : stop].split()).lstrip("*_").lstrip(DECORATION).rstrip(SEPARATORS)
-        yield Entry(link.start, stop, link, head, len(links) == 1, hook, item)
+        yield Entry(link.start, stop, link, head, listed and not head, len(links) == 1, hook, item)
+
+
+GAP = pattern(r".*\n*")
 
 
 class Load(NamedTuple):
@@ -792,14 +803,16 @@ def utf16_length(text: str) -> int:
 
 
 def unloaded_lines(text: str) -> set[int]:
-    """The lines that Claude Code drops from an index: its frontmatter, and comments that stand alone."""
-    front = text[: parse_frontmatter(text).end]
-    lines = set(range(1, len(front.removesuffix("\n").split("\n")) + 1)) if front else set()
-    if "<!--" in text:
-        markdown = Markdown(text)
-        for _, start, end in markdown.hidden(COMMENT):
-            if not "".join(around(markdown.visible, start, end)).strip():
-                lines.update(range(markdown.line_at(start), markdown.line_at(end - 1) + 1))
+    """The lines that Claude Code drops from an index: frontmatter, and a lone comment with the blank lines after it."""
+    markdown, lines = Markdown(text), set[int]()
+    if text.startswith("---") and (end := parse_frontmatter(text).end):
+        lines.update(range(1, markdown.line_at(end - 1) + 1))
+    for _, start, end in markdown.hidden(COMMENT):
+        before, after = around(markdown.visible, start, end)
+        is_in_list = before and markdown.blocks[markdown.block_at(start)].kind == "item"
+        if not (before + after).strip() and not is_in_list:
+            gap = cast("re.Match[str]", GAP.match(text, end))
+            lines.update(range(markdown.line_at(start), markdown.line_at(gap.end() - 1) + 1))
     return lines
 
 
@@ -821,7 +834,8 @@ def measure_load(index: Document) -> Load:
 # --- Frontmatter ------------------------------------------------------------------------------------------------------
 
 FRONT_OPEN = pattern(r"(?:\s|<!--(?:[^-]|-(?!->)){0,4000}-->){0,200}(?<![^\n])---[ \t]*\n")
-FRONT_CLOSE = pattern(r"\n(?:---|\.\.\.)[ \t]*(?:\n|\Z)")
+FRONT_CLOSE = pattern(r"\n---[ \t]*(?:\n|\Z)")
+SECOND_FRONT = pattern(r"\s*---[ \t]*\n(?:.+\n){0,20}?(?:name|description):")
 FRONT_KEY = pattern(r"([ \t]*)[\"']?([\w-]{1,80})[\"']? ?:(?:[ \t]+(.*)|$)")
 QUOTED = pattern(r"""(?:"((?:[^"\\]|\\[0abtnvfre "/\\NLP_xuU])*)"|'((?:[^']|'')*)')(?:\s+#.*)?""")
 BADLY_QUOTED = pattern(r"""(["'])((?:(?!\1).)*(?:\1\w.*)?)\1""")  # Unlike `"a" or "b"`, its outer quotes are a pair.
@@ -829,6 +843,7 @@ BLOCK_SCALAR = pattern(r"[|>][+\d-]{0,2}(?: |$)")
 NOT_PLAIN_STARTS = (*"@`%*,[]{}|>\"'", "- ", "? ")
 INVALID_VALUE = "is not valid YAML, so Claude Code may blank the frontmatter"
 CUT_VALUE = "is cut by YAML at its ` #`"
+UNREAD_FRONT = "Claude Code does not read this frontmatter: it takes only a block that starts on the first line."
 PROSE_KEYS = ("name", "description", "title")  # After the value of any other key, ` #` starts a real comment.
 LONGEST_VALUE = 4000  # Characters of a value that are looked at.
 
@@ -910,6 +925,8 @@ def parse_frontmatter(text: str) -> Frontmatter:
         return front._replace(flaws=[malformed(opening_line, "---", "The frontmatter has no closing `---`.")])
     if not fields or (front.meta.get("name") == "" and not front.meta.get("description")):
         front.flaws.append(malformed(opening_line, "---", "The frontmatter is blank, so recall has nothing to go by."))
+    elif opening_line > 1 or ("description" not in front.meta and SECOND_FRONT.match(text, end)):
+        front.flaws.append(malformed(1, "---", UNREAD_FRONT, step="Make it the only block, at the very top."))
     return front
 
 
@@ -924,8 +941,14 @@ def add_field(front: Frontmatter, field: Field) -> None:
         value, fault = ", ".join(line[2:] for line in field.lines), ""
     if fault == CUT_VALUE and key not in PROSE_KEYS:
         value, fault = value.partition(" #")[0], ""
+    if "---" in raw:
+        fault = "holds `---`, where Claude Code ends the frontmatter"
     if fault:
-        front.flaws.append(malformed(field.line, key, f"The value of `{key}` {fault}."))
+        flaw = malformed(field.line, key, f"The value of `{key}` {fault}.")
+        if fault == INVALID_VALUE and len(field.lines) == 1 and raw[0] not in "\"'":
+            message = f"The value of `{key}` is not strict YAML. Claude Code reads it, but other tools may not."
+            flaw = flaw._replace(message=message, severity=INFO, identity=[flaw.message])
+        front.flaws.append(flaw)
     if not front.meta.get(key):
         front.meta[key], front.fields[key] = value.strip(), field
 
@@ -1174,6 +1197,14 @@ SECRET_FORMATS = (
     ),
     SecretForm(
         "a Slack webhook", ["hooks.slack"], pattern(r"hooks\.slack\.com/services/(T\w{6,20}/B\w{6,20}/\w{20,})")
+    ),
+    SecretForm(  # A password need not look random, if it has a digit and stands alone after its label.
+        "a password or key",
+        ["pass"],
+        pattern(
+            r"(?ai)pass(?:word|wd|phrase)[*`\"']{0,3} ?[:=][ *`\"']{0,5}(?!sha|md5|argon|pbkdf|base64)"
+            r"((?=[a-z!#%@^&+]*\d)[a-z\d!#%@^&+]{6,40})(?=[*`\"']|[.,;)]?(?:\n|\Z| [(—-]))"
+        ),
     ),
     SecretForm("a signed token", ["eyj"], pattern(r"(?a)(?<![\w-])(eyJ[\w-]{10,}\.eyJ[\w-]{10,}\.[\w-]{16,})")),
 )
@@ -1674,21 +1705,16 @@ CONFLICT_MARK = pattern(
     r"|[._-](?:sync-)?conflict(?:ed)?-\d[\w-]*"
     r"|_(?-i:BACKUP|BASE|LOCAL|REMOTE)_\d+|\.conflict(?:ed)?\d*(?=\.md$)|_[^_/]+_\w{3}-[\d-]{9,}_\w*conflict(?:_\d+)?"
 )
-# and what iCloud, OneDrive and file managers do. These count only if the name without them is a note's.
-COPY_MARK = pattern(
-    r"(?: \d{1,2}| ?\(\d{1,2}\)|(?i:(?: -)? (?:copy|kopie|copie|c[oó]pia|副本|コピー|복사본)(?: \d+)?)"
-    r"|\.(?:orig|bak)|-(?:DESKTOP|LAPTOP)-\w+|-\S*(?:['’]s )?MacBook(?: Pro| Air)?\S*)(?=\.md$)"
-)
+# and what iCloud, OneDrive, file managers and any other tool do. These count only if the name before them is a file's.
+COPY_MARK = pattern(r"[ .~(\[@]|(?<=MEMORY)[-_](?!(?i:archive|history))|-(?:DESKTOP|LAPTOP)-|-\S*(?:['’]s )?MacBook")
 
 
 def original_of(file: str, files: Collection[str]) -> str:
-    """The file of which a sync tool made this copy; empty if it is no such copy."""
+    """The file of which some tool made this copy, to go by its name; empty if it is no such copy."""
     if CONFLICT_MARK.search(file):
         return CONFLICT_MARK.sub("", file)
-    if not (mark := COPY_MARK.search(file)):
-        return ""
-    starts = (at for at in range(mark.end(), mark.start() - 1, -1) if COPY_MARK.match(file, at))  # Names hold dashes.
-    return next(filter(files.__contains__, (f"{file[:at]}.md" for at in starts)), "")
+    originals = (f"{file[:at]}.md" for at in range(len(file) - len(".md"), 0, -1) if COPY_MARK.match(file, at))
+    return next((original for original in originals if original in files and original != file), "")
 
 
 def essence(document: Document) -> tuple[str, ...]:
@@ -2620,9 +2646,9 @@ def read_instructions(root: str | None) -> list[Instruction]:
     homes, paths = [config_folder()], []
     if root:
         homes.insert(0, os.path.join(root, ".claude"))
-        own = [os.path.join(folder, "CLAUDE.md") for folder in (root, homes[0])]
-        paths = own if any(map(os.path.isfile, own)) else [os.path.join(root, "AGENTS.md")]
-        paths += [os.path.join(root, "CLAUDE.local.md"), *(os.path.join(above, "CLAUDE.md") for above in parents(root))]
+        paths = [os.path.join(above, name) for above in parents(root) for name in ("CLAUDE.md", "CLAUDE.local.md")]
+        if not any(map(os.path.isfile, [*paths, os.path.join(homes[0], "CLAUDE.md")])):
+            paths = [os.path.join(root, "AGENTS.md")]
     for home in homes:
         paths += [os.path.join(home, "CLAUDE.md"), *markdown_below(os.path.join(home, "rules"))]
     found: dict[str, Instruction] = {}
@@ -2658,6 +2684,11 @@ GIT_CONFIG = ("-c", "core.fsmonitor=false", "-c", "log.showSignature=false", "-c
 GIT_DIFF = ("--no-textconv", "--no-ext-diff", "--ignore-submodules", "-r")
 
 
+RETIRED_FOLDER = pattern(
+    r"(?i)(?:^|/)[_.]*(?:archived?|archives|attic|old|retired|deprecated|legacy|obsolete|unused|disabled|trash|backups?)/"
+)
+
+
 class Change(NamedTuple):
     """How a path went."""
 
@@ -2679,6 +2710,11 @@ class Change(NamedTuple):
     @property
     def when(self) -> str:
         return f"in {self.commit} on {self.day}" if self.commit else "in a change that is not committed yet"
+
+    @property
+    def successor(self) -> str:
+        """The path to use in its place. One in a folder of retired things is none."""
+        return "" if RETIRED_FOLDER.search(self.new_path) else self.new_path
 
 
 UNCOMMITTED_DELETION = Change("", "")
@@ -2702,6 +2738,14 @@ class Commit(NamedTuple):
     depth: int = 0  # Its place in the history, counted from the newest.
 
 
+def trusted_folders() -> Iterator[str]:
+    """The options for each `safe.directory` in the environment, which is how CI containers give it."""
+    number = os.environ.get("GIT_CONFIG_COUNT", "")
+    for nth in range(int(number) if re.fullmatch("[0-9]{1,4}", number) else 0):
+        if os.environ.get(f"GIT_CONFIG_KEY_{nth}", "").lower() == "safe.directory":
+            yield from ("-c", f"safe.directory={os.environ.get(f'GIT_CONFIG_VALUE_{nth}', '')}")
+
+
 class Reply(NamedTuple):
     """What git printed, or why it failed."""
 
@@ -2723,7 +2767,7 @@ class Git:
         import subprocess
 
         kept = {key: value for key, value in os.environ.items() if key in GIT_KEPT or not key.startswith("GIT_")}
-        command = ["git", "-C", self.top, *GIT_CONFIG, *arguments]
+        command = ["git", "-C", self.top, *GIT_CONFIG, *trusted_folders(), *arguments]
         try:
             done = subprocess.run(
                 command, input=os.fsencode(stdin), capture_output=True, env={**kept, **GIT_SET}, timeout=GIT_SECONDS
@@ -3378,6 +3422,23 @@ def folders_with_slug(name: str) -> list[str]:
     return found
 
 
+OFF_SWITCHES = {"autoMemoryEnabled": ["false"], "CLAUDE_CODE_DISABLE_AUTO_MEMORY": ["1", "true"]}
+
+
+def chosen_store(settings: JsonObject) -> str:
+    """The folder that `autoMemoryDirectory` names, if Claude Code would heed it."""
+    folder = str(settings.get("autoMemoryDirectory"))
+    return real(folder) if "\0" not in folder and (os.path.isabs(folder) or re.match("~/+[^/]", folder)) else ""
+
+
+def default_store(main: str) -> str:
+    names = [os.environ.get("CLAUDE_CODE_PROJECT_DIR_NAME", "")]
+    if not os.environ.get("CLAUDE_CONFIG_DIR") or not re.fullmatch(r"[A-Za-z0-9_-]{1,64}", names[0]):
+        names = [slug(main), slug(main, composed=False)]
+    stores = [real(config_folder("projects", name, "memory")) for name in names]
+    return next(filter(os.path.isdir, stores), stores[0])
+
+
 def named_folder(path: str, source: str) -> str:
     if not os.path.isdir(real(path)):
         raise Refusal(f"{source} names {path}, which is not a folder; correct it")
@@ -3393,25 +3454,42 @@ class Finder:
         self.use_git = use_git
         self.gaps: list[Unchecked] = []
 
-    def setting(self, path: str, key: str) -> str:
+    def read(self, *path: str) -> JsonObject:
         try:
-            value = read_json(path).get(key)
+            return read_json(os.path.join(*path))
         except Refusal as refusal:
-            self.gaps.append(Unchecked(f"The `{key}` setting is unknown: {code(str(refusal), 400)}."))
-            return ""
-        return value if isinstance(value, str) and "\0" not in value else ""
+            self.gaps.append(Unchecked(f"Some settings are unknown: {code(str(refusal), 400)}."))
+            return {}
 
-    def chosen_store(self, files: Iterable[str]) -> str:
-        """The first `autoMemoryDirectory` in some settings that Claude Code would heed."""
-        folders = (self.setting(file, "autoMemoryDirectory") for file in files)
-        return next((real(folder) for folder in folders if os.path.isabs(folder) or folder.startswith("~/")), "")
+    def settings(self, root: str) -> JsonObject:
+        """Claude Code's settings for a project, and among them those in `env`. A later file overrules an earlier."""
+        launch = real(os.environ.get("CLAUDE_PROJECT_DIR") or root)
+        if not inside(launch, root):
+            launch = root
+        files = [self.read(config_folder("settings.json")), self.read(launch, ".claude", "settings.json")]
+        folders = dict.fromkeys([self.main_folder(root), root, launch])
+        files += [self.read(folder, ".claude", "settings.local.json") for folder in folders]
+        parts = files + [file["env"] for file in files if isinstance(file.get("env"), dict)]
+        return {key: value for part in parts for key, value in part.items()}
+
+    def main_folder(self, root: str) -> str:
+        return main_checkout(root) if self.use_git else root
+
+    def with_settings(self, place: Place) -> Place:
+        settings = self.settings(place.root or place.folder)
+        for name, values in OFF_SWITCHES.items():
+            if str({**os.environ, **settings}.get(name)).lower() in values:
+                place = place._replace(off=f"Auto memory is switched off by `{name}`: Claude Code loads no store.")
+        if place.root and chosen_store(settings) and has_notes(default := default_store(self.main_folder(place.root))):
+            place = place._replace(abandoned=default)
+        return place._replace(gaps=self.gaps)
 
     def named_projects(self) -> Iterator[tuple[str | None, str]]:
         yield self.root, "--root"
         yield os.environ.get("CLAUDETOOLS_ROOT"), "CLAUDETOOLS_ROOT"
         for folder in parents(real(".")):
             if os.path.isfile(identity := os.path.join(folder, ".claude", "identity.json")):
-                named = self.setting(identity, "claudetools_root")
+                named = str(self.read(identity).get("claudetools_root") or "").replace("\0", " ")
                 yield named and os.path.join(folder, os.path.expanduser(named)), ".claude/identity.json"
                 break
         project, found, _ = os.path.abspath(__file__).rpartition(os.path.join(os.sep, ".claude", "skills", ""))
@@ -3429,7 +3507,9 @@ class Finder:
 
     def project_around(self, folder: str) -> str:
         top = git_top(folder) if self.use_git else None
-        chosen = self.chosen_store(os.path.join(folder, ".claude", name) for name in SETTINGS_FILES)
+        chosen = chosen_store(
+            self.read(folder, ".claude", "settings.json") | self.read(folder, ".claude", "settings.local.json")
+        )
         if chosen and has_notes(chosen):
             return folder
         for path in parents(folder):
@@ -3438,18 +3518,7 @@ class Finder:
         return folder
 
     def profile_of(self, root: str) -> str:
-        if self.profile:
-            return self.profile
-        main = main_checkout(root) if self.use_git else root
-        files = [os.path.join(folder, ".claude", "settings.local.json") for folder in dict.fromkeys([root, main])]
-        files += [os.path.join(folder, "settings.json") for folder in (os.path.join(root, ".claude"), config_folder())]
-        if chosen := self.chosen_store(files):
-            return chosen
-        names = [os.environ.get("CLAUDE_CODE_PROJECT_DIR_NAME", "")]
-        if not os.environ.get("CLAUDE_CONFIG_DIR") or not re.fullmatch(r"[A-Za-z0-9_-]{1,64}", names[0]):
-            names = [slug(main), slug(main, composed=False)]
-        stores = [real(config_folder("projects", name, "memory")) for name in names]
-        return next(filter(os.path.isdir, stores), stores[0])
+        return self.profile or chosen_store(self.settings(root)) or default_store(self.main_folder(root))
 
     def in_project(self, project: str, source: str) -> Place:
         root, whose = self.root or project, f"the project given by {source}"
@@ -3503,9 +3572,6 @@ class Finder:
             return Place(real(folder), why, "profile", stranded_from=root)
         return Place(real(folder), why, "profile", root and real(root))
 
-    def find(self, path: str | None) -> Place:
-        return self.at_path(path)._replace(gaps=self.gaps)
-
     def at_path(self, path: str | None) -> Place:
         if path is None:
             return self.in_project(*self.project())
@@ -3552,7 +3618,7 @@ class Finder:
         places += [others.at_profile(folder, "a profile store") for folder in stores if has_notes(folder)]
         if not places:
             raise Refusal(f"no memory store in {config_folder()} or {project}; set CLAUDE_CONFIG_DIR, or give a PATH")
-        places[0] = places[0]._replace(gaps=self.gaps)
+        places[0] = self.with_settings(places[0])
         return distinct(places, attrgetter("folder"))
 
 
@@ -3638,17 +3704,14 @@ def read_report(path: str) -> SavedReport:
 
 
 def last_report(folder: str, name: re.Pattern[str], run: str) -> SavedReport:
-    """The last report of this kind of run, so that a run by hand takes no news from cron; else the last whole one."""
+    """The last report of this kind of run, so that a run by hand takes no news from cron."""
     paths = [path for path in children(folder) if name.fullmatch(os.path.basename(path)) and os.path.isfile(path)]
-    whole: list[SavedReport] = []
     for path in sorted(paths, key=lambda path: (os.path.getmtime(path), len(path), path), reverse=True):
         report = read_report(path)
-        is_whole = report.run in ("", "quiet")
-        if report.ids and (report.run == run or (is_whole and not run)):
+        # Release 1.0.0 wrote neither the kind of run nor any sizes.
+        if report.ids and (report.run in (run, run or "quiet") or not report.sizes):
             return report
-        if report.ids and is_whole and not whole:
-            whole.append(report)
-    return next(iter(whole), SavedReport({}, {}, ""))
+    return SavedReport({}, {}, "")
 
 
 # --- Around a store ---------------------------------------------------------------------------------------------------
@@ -3790,7 +3853,7 @@ def named_in(world: World, text: str) -> Iterator[str]:
 
 
 # The endings of documents, of other agents' rules (`.cursorrules`), and of hooks and scripts that may print a note.
-MAY_READ_NOTES = (".md", ".mdc", ".txt", "rules", *SETTINGS_FILES, ".sh", ".ps1", "Makefile", "makefile")
+MAY_READ_NOTES = (".md", ".mdc", ".txt", "rules", "settings.json", ".local.json", ".sh", ".ps1", "Makefile", "makefile")
 
 
 def project_references(world: World) -> Iterator[tuple[str, str]]:
@@ -3827,8 +3890,7 @@ def other_project(world: World) -> str:
     if not root or not profile:
         return ""
     with suppress(Refusal):
-        everyones = read_json(config_folder("settings.json")).get("autoMemoryDirectory")
-        if isinstance(everyones, str) and real(everyones) == profile:
+        if chosen_store(read_json(config_folder("settings.json"))) == profile:
             return "every project, by your own `autoMemoryDirectory`"
     own, name = main_checkout(root), os.path.basename(os.path.dirname(profile))
     projects = children(config_folder("projects"))
@@ -4535,10 +4597,19 @@ def replacements(store: Store) -> Collection[tuple[Memory, Memory]]:
 # --- Dismissals -------------------------------------------------------------------------------------------------------
 
 
+def seal_of(finding: Finding) -> list[str]:
+    """A finding's level with those below it, and a hash of each text that it compared."""
+    return [*SEVERITIES[SEVERITIES.index(finding.severity) :], *map(fingerprint, finding.compared)]
+
+
 class Dismissal(NamedTuple):
     line: int
     name: str  # An id or a rule.
     rest: str  # After a rule, a glob. After an id, nothing; or a rule and the memories that the finding grouped.
+    seen: str  # What --dismiss saw: see `seal_of`. A line without it never lapses.
+
+    def holds_for(self, finding: Finding) -> bool:
+        return not self.seen or set(self.seen.split(",")).issuperset(seal_of(finding))
 
 
 GROUPING_RULES = ("duplicate", "topic-cluster", "name-mismatch")
@@ -4558,8 +4629,9 @@ class Dismissals:
     def __init__(self, text: str) -> None:
         self.lines = []
         for number, line in enumerate(text.split("\n"), 1):
-            if words := re.split(r"(?:^|\s)#", line)[0].strip().split(None, 1):
-                self.lines.append(Dismissal(number, words[0].lower(), nfc("".join(words[1:]))))
+            said, _, seen = re.split(r"(?:^|\s)#", line)[0].partition(" seen:")
+            if words := said.strip().split(None, 1):
+                self.lines.append(Dismissal(number, words[0].lower(), nfc("".join(words[1:])), seen.strip()))
         self.by_name = grouped(self.lines, attrgetter("name"))
         self.groups: dict[tuple[str, str], list[Dismissal]] = defaultdict(list)  # By rule and member.
         for dismissal in self.lines:
@@ -4573,7 +4645,8 @@ class Dismissals:
             names += finding.related
         by_rule = self.by_name.get(finding.rule, ())
         globbed = [line for line in by_rule if any(fnmatchcase(nfc(name), line.rest or "*") for name in names)]
-        return self.by_name.get(finding.id, []) + globbed + self.covering(finding)
+        lines = self.by_name.get(finding.id, []) + globbed + self.covering(finding)
+        return [line for line in lines if line.holds_for(finding)]
 
     def covering(self, finding: Finding) -> list[Dismissal]:
         """The dismissals of a group of which this finding is what is left, or of copies of one original."""
@@ -5146,23 +5219,24 @@ def draft_diff(draft: Draft) -> bytes:
     return b"".join(lines)
 
 
-def refusals(store: Store, findings: list[Finding]) -> list[tuple[Finding, str]]:
-    """The findings whose fixes are refused, and why. One draft settles all that do no harm; the rest are halved."""
+def refusals(store: Store, findings: list[Finding], taken: list[Finding] | None = None) -> list[tuple[Finding, str]]:
+    """The findings whose fixes are refused, and why. One draft settles all that do no harm; the rest are halved.
+
+    With `taken`, each must also fit with those that passed before it, and is added to them.
+    """
     try:
-        patch_draft(store, [finding.fix for finding in findings if finding.fix])
+        patch_draft(store, fixes_of([*(taken or ()), *findings]))
     except Refusal as refusal:
         if half := len(findings) // 2:
-            return refusals(store, findings[:half]) + refusals(store, findings[half:])
+            return refusals(store, findings[:half], taken) + refusals(store, findings[half:], taken)
         return [(findings[0], str(refusal))]
+    if taken is not None:
+        taken += findings
     return []
 
 
-def patch_for(store: Store, findings: list[Finding]) -> bytes:
-    """One diff for all the findings."""
-    try:
-        return draft_diff(patch_draft(store, [finding.fix for finding in findings if finding.fix]))
-    except Refusal as refusal:
-        raise Refusal(f"{', '.join(finding.id for finding in findings[:10])} clash: {refusal}; choose fewer") from None
+def fixes_of(findings: list[Finding]) -> list[Fix]:
+    return [finding.fix for finding in findings if finding.fix]
 
 
 # --- The plan of --apply-safe -----------------------------------------------------------------------------------------
@@ -5205,7 +5279,7 @@ def identified(finding: Finding, rule: str) -> Finding:
 
 
 def why_dismissed(store: Store, file: str, rule: str) -> str:
-    dismissed = store.dismissals.matching(identified(Finding(file, None, file, ""), rule))
+    dismissed = store.dismissals.matching(identified(Finding(file, None, file, "", severity=WARNING), rule))
     return f"it is dismissed in `{IGNORE_FILE}`" if dismissed else ""
 
 
@@ -5254,10 +5328,22 @@ def merged_notes(store: Store) -> dict[str, str]:
     return {merged[1]: file for title, file in titles if (merged := MERGED.match(title))}
 
 
-def why_unwanted(note: Memory, files: Collection[str]) -> str:
+@shared
+def files_by_name(store: Store) -> dict[str, str]:
+    """Of the notes in both stores that have one `name:`, that which is indexed, or else has the plainest filename."""
+    pages = store.twin.pages | store.pages if store.twin else store.pages
+    ranked = sorted(
+        filterfalse(why_unlisted, pages.values()), key=lambda n: (n.file in store.links.indexed, -len(n.file))
+    )
+    return {note.meta["name"]: note.file for note in ranked if note.meta.get("name")}
+
+
+def why_unwanted(store: Store, note: Memory) -> str:
     """Why a file is no note to keep, and so is neither copied nor indexed."""
-    if original := original_of(note.file, files):
+    if original := original_of(note.file, store.documents) or original_of(note.file, twin_documents(store)):
         return f"it looks like a sync tool's conflict copy of {code(original)}"
+    if nfc(namesake := files_by_name(store).get(note.meta.get("name", ""), note.file)) != nfc(note.file):
+        return f"it has the `name:` of {code(namesake)}, and may be a copy"
     return "" if re.search(r"\w", note.markdown.visible) else "it is empty"
 
 
@@ -5300,7 +5386,7 @@ def why_not_copied(store: Store, twin: Store, file: str) -> str:
         return f"the name is taken by {code(taken or file)}"
     if any(above in store.documents or world.has_file(above) for above in parents(file)):
         return "its folder's name is taken by a file or a symlink"
-    if reason := why_unwanted(twin.pages[file], twin.documents.keys() | store.documents.keys()):
+    if reason := why_unwanted(store, twin.pages[file]):
         return reason
     if (said := gist(document)) and (same := files_by_gist(store).get(said)):
         return f"the repo store has the same text in {code(same)}"
@@ -5363,7 +5449,7 @@ def has_room(load: Load | None, line: str) -> bool:
 
 def why_not_indexed(store: Store, note: Memory, line: str) -> str:
     reason = why_unlisted(note) or why_index_is_closed(store) or why_dismissed(store, note.file, "orphan")
-    if reason := reason or why_unwanted(note, store.documents):
+    if reason := reason or why_unwanted(store, note):
         return reason
     if note.file in renamed_notes(store):
         return "its entry still has its old name"
@@ -5541,6 +5627,12 @@ def identity_of(*memories: Memory) -> list[str]:
     return sorted(memory.fact or memory.key for memory in memories)
 
 
+def among(memories: Sequence[Memory], message: str, **details: Any) -> Finding:
+    """A finding about the first of some memories, from comparing it with the others."""
+    details.update(identity=identity_of(*memories), compared=[memory.text for memory in memories])
+    return about(memories[0], message, related=[memory.key for memory in memories[1:]], **details)
+
+
 def at_entry(store: Store, file: str, entry: Entry, message: str, *related: str, **details: Any) -> Finding:
     line = store.markdown(file).line_at(entry.start)
     return Finding(file, line, entry.link.target, message, list(filter(None, related)), **details)
@@ -5589,7 +5681,7 @@ def orphan(store: Store) -> Outcome:
             yield finding._replace(severity=INFO, step="Leave it out, or index it.")
         elif reason == NO_ROOM:
             yield finding._replace(step="Shorten the index, then run `--apply-safe`.")
-        elif why_index_is_closed(store) or why_unwanted(note, store.documents) or file in renamed_notes(store):
+        elif why_index_is_closed(store) or why_unwanted(store, note) or file in renamed_notes(store):
             yield finding
         else:
             yield finding._replace(fix=AddLine(file, line))
@@ -5603,7 +5695,7 @@ def is_absent(store: Store, file: str, entry: Entry) -> bool:
     if entry.key or (link.kind == "wiki" and not entry.listed):
         return False
     path = link_path(file, link.target)
-    if link.kind == "name" and not entry.listed and not points_to_a_note(store, file, link):
+    if link.kind == "name" and not entry.listed and (entry.in_hook or not points_to_a_note(store, file, link)):
         return False
     if link.kind == "name" and not store.world.reaches(posixpath.dirname(path)) and path not in store.world.repo.events:
         return False  # It may be shorthand for several files, as `a/b/c.md` is.
@@ -5621,7 +5713,7 @@ def points_to_a_note(store: Store, file: str, link: Link) -> bool:
 def judge_entry(store: Store, file: str, same: list[Entry], fate: Change | None, ignored: bool) -> Finding:
     """The finding for the entries of a file that have one absent target."""
     entry, links, repo = same[0], [entry.link for entry in same], store.world.repo
-    target, now = code(entry.link.target), fate.new_path if fate else mended_target(store, entry.link)
+    target, now = code(entry.link.target), fate.successor if fate else mended_target(store, entry.link)
     if fate:
         message = f"{target} was {fate.describe()}."
     elif now:
@@ -5748,7 +5840,7 @@ def hook_mismatch(store: Store) -> Iterator[Finding]:
     for file, entry in store.links.all_entries():
         note = store.notes.get(entry.key)
         if note and entry.listed and (message := hook_fault(store.markdown(file), entry, note)):
-            yield at_entry(store, file, entry, message, note.file)
+            yield at_entry(store, file, entry, message, note.file, compared=[entry.hook, note.description])
 
 
 @rule("index", INFO, None, "Make `name:` and the filename agree.")
@@ -5837,18 +5929,24 @@ def description_faults(store: Store, note: Memory) -> Iterator[Finding]:
 
 @rule("index", WARNING, INDEX_CLEANUP, "Put the value in double quotes, or mend the block.")
 def frontmatter(store: Store) -> Iterator[Finding]:
-    """Frontmatter is unclosed or blank, lacks a description, or has a value that YAML would reject or cut at ` #`.
+    """Claude Code cannot read the frontmatter, or a value in it is cut short.
 
-    Claude Code picks notes by name and description, and has blanked frontmatter that it could not parse. The patch
-    quotes the value, or takes the description from the index's hook. No frontmatter or no description is info.
-    Malformed typed entries, mneme cells and mem0 records are reported here too.
+    It picks notes by name and description. It reads only a closed block that starts on the first line, and ends that at
+    the next `---`. The patch quotes a value, or takes the description from the index's hook. No frontmatter, no
+    description, and a value that only strict YAML rejects are info. Malformed typed entries, mneme cells and mem0
+    records are reported here too.
     """
     for memory in store.everything:
         for flaw in memory.flaws:
             if flaw.severity != INFO or not (memory.key in store.links.sub_indexes or why_unlisted(memory)):
-                is_value = memory.is_note and flaw.subject in memory.meta
+                is_value = memory.is_note and "---" not in memory.meta.get(flaw.subject, "---")
                 fix = set_value(store, memory, flaw.subject, memory.meta[flaw.subject]) if is_value else None
-                yield flaw._replace(file=memory.file, identity=(memory.key, flaw.message), fix=fix, cause=flaw.message)
+                yield flaw._replace(
+                    file=memory.file,
+                    identity=(memory.key, *(flaw.identity or [flaw.message])),
+                    fix=fix,
+                    cause=flaw.message,
+                )
         if memory.is_note:
             yield from description_faults(store, memory)
     yield from (flaw._replace(file=store.index_file) for flaw in store.parsed.flaws)
@@ -5900,12 +5998,12 @@ def secret(store: Store) -> Iterator[Finding]:
     flagged once is starred out wherever it appears.
     """
     records, found = {record.key: record for record in store.exported}, dict[object, Finding]()
-    for name, markdown, (kind, start, _) in store.secrets:
+    for name, markdown, (kind, start, end) in store.secrets:
         message = f"It holds what looks like {kind}."
         finding = (
             about(records[name], message) if name in records else Finding(name, markdown.line_at(start), kind, message)
         )
-        found.setdefault((name, finding.line), finding)
+        found.setdefault((name, finding.line), finding._replace(compared=[markdown.text[start:end]]))
     yield from sorted(found.values(), key=lambda finding: (finding.file, finding.line or 0))
 
 
@@ -5989,7 +6087,7 @@ def judge_link(store: Store, memory: Memory, link: Link, fate: Change | None, ne
     dead = code(f"[[{link.target}]]" if link.kind == "wiki" else link.target) + " leads nowhere"
     found = partial(within, memory, memory.line_at(link.start), link.target, cause=fate.cause() if fate else "")
     if fate:
-        now, evidence = fate.new_path, f"its target was {fate.describe()}"
+        now, evidence = fate.successor, f"its target was {fate.describe()}"
     elif now := mended_target(store, link):
         evidence = f"{code(now)} is there"
     elif near and near is not memory:
@@ -6232,7 +6330,7 @@ def stale_path(store: Store) -> Outcome:
     project = cast("Repo", store.world.project)
     for mention, fate in absences(store, project):
         if fate:
-            memory, token, now = mention.memory, mention.token, fate.new_path
+            memory, token, now = mention.memory, mention.token, fate.successor
             finding = within(
                 memory,
                 memory.line_at(mention.start),
@@ -6265,14 +6363,18 @@ def unverified_path(store: Store) -> Iterator[Finding]:
 
 
 def writings(store: Store, history: History, memory: Memory) -> list[int]:
-    """The depths that the history was at whenever a memory was written."""
+    """The depths that the history may have been at when a memory was written, the newest first.
+
+    A note that git does not have tells only when it was last saved, so any line of it may be as old as the project.
+    """
     repo = store.world.repo
     if repo.history is history and repo.last_change(memory.file):
         return [version.commit.depth for version in repo.events[nfc(memory.file)]]
     saved = store.documents[memory.file].mtime
-    if memory.recorded and (not memory.is_note or "modified" in memory.meta):
+    if memory.recorded and not memory.is_note:
         saved = datetime.combine(memory.recorded, datetime.max.time()).timestamp()
-    return list(islice((commit.depth for commit in history.commits if commit.time <= saved), 1))
+    depths = [commit.depth for commit in history.commits if commit.time <= saved]
+    return depths if memory.is_note else depths[:1]
 
 
 def lost_name(mention: Mention, holder: Source) -> Finding:
@@ -6303,7 +6405,7 @@ def lost_names(store: Store, project: Repo, history: History) -> Outcome:
     for memory, depths in written.items():
         if any(name.text in memory.text for name in holders):
             for name, mentions in grouped(name_mentions(memory), name_of).items():
-                if name in holders and holders[name].until.depth < max(depths) and is_guidance(mentions, ANY_SIGN):
+                if name in holders and holders[name].until.depth < depths[-1] and is_guidance(mentions, ANY_SIGN):
                     suspects.append(mentions[0])
     gone = lacking(set(map(name_of, suspects)), other_code(project, former))
     yield from (lost_name(mention, holders[name_of(mention)]) for mention in suspects if name_of(mention) in gone)
@@ -6435,8 +6537,7 @@ def duplicate(store: Store) -> Outcome:
     for merge in merges(store):
         retired, kept, fix = merge.retired, merge.kept, merge_fix(store, merge)
         step = f"Save the merged text, then delete {code(retired.key)}." if store.format.is_export else ""
-        identity = identity_of(retired, kept)
-        yield about(retired, merge_advice(merge), related=[kept.key], fix=fix, step=step, identity=identity)
+        yield among([retired, kept], merge_advice(merge), fix=fix, step=step)
     for first, *others in grouped(store.inline_facts, attrgetter("fact")).values():
         if others and len(content_words(first.fact)) >= ALIKE_WORDS:
             message = f"Line {first.line} says this already: {code(first.fact, 120)}"
@@ -6471,8 +6572,8 @@ def conflict(store: Store) -> Iterator[Finding]:
     for one, ours, other, theirs in conflicts(store).values():
         where = code(f"{other.key}:{other.line_at(theirs.offset)}" if other.key == other.file else other.key)
         message = f"It says {code(ours.text, 140)}, but {where} says {code(theirs.text, 140)}."
-        finding = about(one, message, related=[other.key], step=verdict(store, one, other, theirs.offset))
-        yield finding._replace(line=one.line_at(ours.offset), identity=identity_of(one, other))
+        finding = among([one, other], message, step=verdict(store, one, other, theirs.offset))
+        yield finding._replace(line=one.line_at(ours.offset), compared=[ours.text, theirs.text])
 
 
 def name_topic(note: Memory) -> str:
@@ -6502,9 +6603,7 @@ def topic_cluster(store: Store) -> Iterator[Finding]:
     for members, evidence in clusters:
         if frozenset(members) not in said:
             said.add(frozenset(members))
-            others = [note.key for note in members[1:]]
-            message = f"It and {listing(others)} {evidence}."
-            yield about(members[0], message, related=others, identity=identity_of(*members))
+            yield among(members, f"It and {listing(note.key for note in members[1:])} {evidence}.")
 
 
 @shared
@@ -6534,7 +6633,13 @@ def restated(store: Store) -> Iterator[Finding]:
     """
     for memory, source in restatements(store).items():
         identity = [memory.file, *identity_of(memory)]
-        yield about(memory, f"Most of it stands in {code(source.key)}.", related=[source.key], identity=identity)
+        yield about(
+            memory,
+            f"Most of it stands in {code(source.key)}.",
+            related=[source.key],
+            identity=identity,
+            compared=[memory.text],
+        )
 
 
 PROMOTED_UNDER = {"Pitfalls": "Recurring Issues", "Patterns": "Fix Patterns"}  # The rest: "Config Conventions".
@@ -6827,7 +6932,9 @@ def differs(store: Store) -> Iterator[Finding]:
         if extra := next(filterfalse(known.__contains__, copy.body.split("\n")), ""):
             message += f" Only the profile's says {code(extra, 120)}."
         fix = added_lines(own, store.documents[own], twin.documents[file], versions[own])
-        yield about(store.pages[own], message, fix=fix if theirs >= ours else None)
+        yield about(
+            store.pages[own], message, fix=fix if theirs >= ours else None, compared=[store.pages[own].text, copy.text]
+        )
 
 
 @rule(
@@ -6838,17 +6945,18 @@ def differs(store: Store) -> Iterator[Finding]:
     needs=a_folder_of_its_own,
 )
 def stranded(store: Store) -> Outcome:
-    """A profile store belongs to a worktree of this project, or to a folder that is gone.
+    """A profile store is a worktree's, was left behind by `autoMemoryDirectory`, or has lost its project.
 
     Claude Code no longer loads it. --all finds those whose folder is gone, by the transcripts beside them.
     """
     place = store.place
     if place.stranded_from:
         yield Finding(INDEX, None, place.stranded_from, f"Its project, {code(place.stranded_from)}, is gone.")
-    for folder in store.world.worktree_stores():
-        if folder not in (place.folder, place.profile):
-            message = f"A worktree of this project has a store of its own, {code(folder, 400)}."
-            yield Finding(INDEX, None, folder, message)
+    others = dict.fromkeys(store.world.worktree_stores(), "A worktree of this project has a store of its own")
+    others[place.abandoned] = "`autoMemoryDirectory` has left notes behind in the default store"
+    for folder, said in others.items():
+        if folder not in ("", place.folder, place.profile):
+            yield Finding(INDEX, None, folder, f"{said}, {code(folder, 400)}.")
     yield from place.gaps
 
 
@@ -6960,6 +7068,8 @@ def analyse(store: Store, rules: Sequence[Rule], progress: Callable[[str], None]
                 result.findings.append(found)
     if store.format.has_index and (RULES["orphan"] in rules or RULES["profile-only"] in rules):
         result.actions.extend(safe_plan(store).actions)
+    if store.place.off:
+        result.remarks.append(store.place.off)
     if len(rules) == len(RULES):
         result.remarks.extend(idle_dismissals(store, result.dismissed))
     return result
@@ -6993,9 +7103,9 @@ def with_news(results: list[Result], last: SavedReport, several: bool) -> list[R
     return told
 
 
-def freshness(store: Store) -> int:
+def freshness(store: Store) -> int | None:
     halves = [store.age(memory) / HALF_LIVES.get(memory.type, HALF_LIVES["other"]) for memory in store.memories]
-    return round(100 * math.fsum(0.5**half for half in halves) / len(halves)) if halves else 100
+    return round(100 * math.fsum(0.5**half for half in halves) / len(halves)) if halves else None
 
 
 # --- A store and its past ---------------------------------------------------------------------------------------------
@@ -7179,11 +7289,10 @@ def dismissal_lines(result: Result, names: str, reason: str) -> list[str]:
     named = chain.from_iterable(named_findings(result.findings + result.dismissed, names).values())
     lines, dismissed = [], {finding.id for finding in result.dismissed}
     for finding in {finding.id: finding for finding in named if finding.id not in dismissed}.values():
-        comment = f"# {' '.join(reason.split())}"
+        words, comment = [finding.id], f"{' '.join(reason.split())} ({finding.rule} in {finding.file})"
         if members := members_of(finding):
-            line = f"{finding.id} {finding.rule} {' '.join(sorted(members))}  {comment}"
-        else:
-            line = f"{finding.id}  {comment} ({finding.rule} in {finding.file})"
+            words += [finding.rule, *sorted(members)]
+        line = f"{' '.join(words)} seen:{','.join(seal_of(finding))}  # {comment}"
         lines.append(result.store.mask(printable(line)))
     return lines
 
@@ -7373,7 +7482,8 @@ def health_card(result: Result, budget: Budget) -> list[str]:
     card["Memories"] = f"{len(store.memories):,}"
     if store.parsed.summary:
         card["Memories"] += f" ({store.parsed.summary})"
-    card["Memories"] += f"; freshness {freshness(store)}%"
+    if store.memories:
+        card["Memories"] += f"; freshness {freshness(store)}%"
     if len(store.notes) > RECALLED_NOTES:
         card["Recall"] = f"It scans only the newest {RECALLED_NOTES} notes: the rest are reached by the index alone."
     card["Findings"] = tally(result.findings, always=True)
@@ -7392,14 +7502,12 @@ def health_card(result: Result, budget: Budget) -> list[str]:
         card["Findings"] += ", of the selected rules alone"
     lines = [f"- **{title}:** {said}" for title, said in card.items()]
     if result.remarks:
-        lines += ["- **Dismissals:**", *budget.bullets(result.remarks, budget.few, "  ")]
+        lines += ["- **Remarks:**", *budget.bullets(result.remarks, FEW, "  ")]
     return lines
 
 
 def detector_section(result: Result, detector: str, budget: Budget) -> list[str]:
     """A count of what the detector found, its findings that need no decision, and what it could not check."""
-    if not any(declared.detector == detector for declared in result.rules):
-        return ["Not selected."]
     own = sorted((finding for finding in result.findings if RULES[finding.rule].detector == detector), key=harm)
     gaps = [f"Not checked: {reason}" for reason, name in result.skipped.items() if name == detector]
     lines = info_lines(result, budget, (finding for finding in own if not finding.proposal))
@@ -7455,7 +7563,8 @@ def store_report(result: Result, budget: Budget, view: str) -> list[str]:
     """The view is "worklist" or "everything"; or, without the findings, "actions" or "since"."""
     sections, is_brief = {}, view in ("actions", "since")
     if not is_brief:
-        sections = {f"## {name.capitalize()}": detector_section(result, name, budget) for name in DETECTORS}
+        selected = grouped(result.rules, attrgetter("detector"))
+        sections = {f"## {name.capitalize()}": detector_section(result, name, budget) for name in selected}
     if result.since:
         sections[f"## Since {code(result.since.label)}"] = comparison_lines(result.store, result.since, budget)
     if view in ("actions", "everything"):
@@ -7486,7 +7595,10 @@ def summary_table(results: list[Result], most: int) -> list[str]:
         store, counts = result.store, Counter(finding.severity for finding in result.findings)
         cells = [code(store_name(store.place)).replace("|", "\\|"), len(store.memories)]
         cells += [counts[severity] for severity in SEVERITIES]
-        cells += [f"{store.load.fullness:.0%}" if store.load else "-", f"{freshness(store)}%"]
+        cells += [
+            f"{store.load.fullness:.0%}" if store.load else "-",
+            f"{freshness(store)}%" if store.memories else "-",
+        ]
         lines.append(f"| {' | '.join(map(str, cells))} |")
     if len(results) > most:
         lines += ["", f"... and {len(results) - most:,} more stores (`--full`)"]
@@ -7498,7 +7610,13 @@ def machine_report(results: list[Result], budget: Budget) -> list[str]:
     results = sorted(results, key=lambda result: [-sum(f.severity == s for f in result.findings) for s in SEVERITIES])
     loud = [(result, items) for result in results if (items := worklist(result))]
     lines = summary_table(results, budget.items * 5)
-    lines += ["", "A run on one store also gives its info, and what could not be checked.", "", PROPOSED]
+    lines += [
+        "",
+        *filter(None, (result.store.place.off for result in results)),
+        "A run on one store also gives its info, and what could not be checked.",
+        "",
+        PROPOSED,
+    ]
     for result, items in loud[: budget.items]:
         command = f"memory-dream {printable(shell_word(result.store.place.path))} ".replace("`", "'")
         page, most = Page(result, budget, command), budget.few
@@ -8044,9 +8162,9 @@ def append_dismissals(place: Place, lines: list[str]) -> None:
         raise Refusal(f"another program is changing {path}; run --dismiss again")
 
 
-def save_report(path: str, text: str) -> str:
-    """A report never overwrites an earlier one: it takes a number instead."""
-    data, folder = text.encode("utf-8", "backslashreplace"), os.path.dirname(path)
+def save_report(path: str, data: bytes) -> str:
+    """A report or a patch never overwrites an earlier one: it takes a number instead."""
+    folder = os.path.dirname(path)
     if os.path.basename(folder) == REPORTS and all(TEMPORARY in path for path in children(folder)):
         create(os.path.join(folder, ".gitignore"), b"*\n")  # So that cron leaves the tree clean.
     if os.path.exists(path) and not os.path.isdir(path) and not os.path.getsize(path):  # From mktemp, or a device.
@@ -8116,10 +8234,9 @@ no `python3`, use `python`. Do not use `--full` or JSON: they are long, and the 
 Show the user the health card and what would be added. If there is anything, run that again without `--dry-run`: it
 only adds. Then draft the patches that need no judgement:
 
-    python3 "${CLAUDE_SKILL_DIR}/scripts/memory_dream.py" --patch frontmatter,duplicate-entry,untidy > memory.patch
+    python3 "${CLAUDE_SKILL_DIR}/scripts/memory_dream.py" --patch frontmatter --report-file ~/.cache/memory.patch
 
-A patch comes with a `git apply` command on stderr. On a yes, run exactly that with `< memory.patch`, then delete the
-file. Apply every later patch in the same way, each before you draft the next.
+A patch comes with a `git apply` command on stderr. On a yes, run exactly that, before you draft the next.
 
 ## 2. Work the list, a page at a time
 
@@ -8263,7 +8380,7 @@ def add_report_flags(add: Callable[..., Any]) -> None:
     add("--full", action="store_true", help="print every finding, not one page of them")
     add("--quiet", action="store_true", help="print only errors and warnings that are new since the last --quiet")
     add("--no-file", action="store_true", help="save no report")
-    add("--report-file", metavar="FILE", help="save the report there")
+    add("--report-file", metavar="FILE", help="save the report, or the patch, there")
     add("--fail-on", choices=SEVERITIES, help="exit 1 if a finding is at least this severe")
     add("--since", metavar="REV|snapshot", help="also report what was lost since a git revision or the snapshot")
 
@@ -8357,11 +8474,17 @@ def offer_patch(store: Store, patch: bytes, options: argparse.Namespace) -> None
     show_progress()
     if not patch:
         return tell("There is nothing to patch.")
+    said = [f"git -C {shell_word(store.world.patch_folder)} -c core.autocrlf=false apply --whitespace=nowarn"]
     if not options.dry_run:
         with locked(store.place):
-            take_snapshot(store, "automatic")  # `git apply` is not safe against a crash.
+            snapshot = take_snapshot(store, "automatic")  # `git apply` is not safe against a crash.
+        if options.report_file:
+            said[0] += f" {shell_word(save_report(real(options.report_file), patch))}"
+    if b"\ndeleted file mode " in patch and not store.world.repo.events:
+        copy = "Run --snapshot first." if options.dry_run else f"A copy of the store is in {snapshot}"
+        said.append(f"This deletes a note that git does not have. {copy}")
     emit(patch)
-    tell(f"git -C {shell_word(store.world.patch_folder)} -c core.autocrlf=false apply --whitespace=nowarn")
+    tell(*said)
 
 
 def findings_named(store: Store, names: str, options: argparse.Namespace) -> Result:
@@ -8371,8 +8494,15 @@ def findings_named(store: Store, names: str, options: argparse.Namespace) -> Res
 
 
 def print_patch(store: Store, options: argparse.Namespace) -> None:
-    findings = chosen_findings(findings_named(store, options.patch, options), options.patch)
-    offer_patch(store, patch_for(store, findings), options)
+    """Of a rule's patches, those that fit together. One that was chosen by its id is never left out."""
+    findings, taken = chosen_findings(findings_named(store, options.patch, options), options.patch), list[Finding]()
+    findings.sort(key=lambda finding: finding.id not in options.patch.lower())
+    left_out = refusals(store, findings, taken) if findings else []
+    for finding, reason in left_out:
+        if finding.id in options.patch.lower():
+            raise Refusal(store.mask(f"{finding.id} and another patch clash: {reason}; choose fewer"))
+    offer_patch(store, draft_diff(drafted(store, fixes_of(taken))), options)
+    tell(*(store.mask(f"Left out {finding.id} ({location(finding)}): {reason}.") for finding, reason in left_out))
 
 
 def print_retirement(store: Store, options: argparse.Namespace) -> None:
@@ -8449,9 +8579,21 @@ def save_results(results: list[Result], place: Place | None, path: str, run: str
     try:
         if inside(path, state_folder(place)):
             make_state_folder(place)
-        return save_report(path, text)
+        return save_report(path, text.encode("utf-8", "backslashreplace"))
     except OSError as error:
         raise Refusal(f"cannot save the report as {path} ({error.strerror}); use --no-file or --report-file") from None
+
+
+def vanished_store(place: Place, options: argparse.Namespace) -> str:
+    """A repo store takes its reports with it. So --quiet notes elsewhere which store it found for what it was asked."""
+    asked = Place(real(options.path or place.root or "."), "")
+    marker = os.path.join(state_folder(asked), "quiet-store")
+    former = os.fsdecode(read_bytes(marker) or b"")
+    if former != place.folder and not options.dry_run and not options.no_file:
+        with suppress(OSError):  # Cron needs no state folder where the report goes elsewhere.
+            make_state_folder(asked)
+            overwrite(marker, os.fsencode(place.folder))
+    return f"The store {code(former, 400)} is gone." if former and not os.path.isdir(former) else ""
 
 
 def report(finder: Finder, place: Place | None, settings: Settings, options: argparse.Namespace) -> int:
@@ -8463,6 +8605,8 @@ def report(finder: Finder, place: Place | None, settings: Settings, options: arg
     if options.select:
         kind = " ".join([kind, *(declared.name for declared in rules)])
     results = with_news(results, last_report(os.path.dirname(path), earlier, kind), several=not place)
+    if place and options.quiet and (gone := vanished_store(place, options)):
+        results[0] = results[0]._replace(loss=gone)
     show_progress()
     print_results(results, options)
     is_kept = options.report_file or options.quiet or (options.format == "markdown" and not options.select)
@@ -8522,7 +8666,7 @@ def run(options: argparse.Namespace) -> int:
     if options.all:
         return report(finder, None, settings, options)
     try:
-        place = finder.find(options.path)
+        place = finder.with_settings(finder.at_path(options.path))
     except NoStore:
         if options.missing_ok:
             return 0
