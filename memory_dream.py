@@ -60,7 +60,7 @@ from itertools import (
 from operator import add, attrgetter, itemgetter, mul
 
 __all__ = ["__version__", "main"]
-__version__ = "1.1.0"
+__version__ = "1.2.0"
 
 # ======================================================================================================================
 # 1. Constants
