@@ -105,8 +105,8 @@ NEAR = 60  # Characters on each side of a date or a link that can say what it is
 
 ERROR, WARNING, INFO = SEVERITIES = ("error", "warning", "info")
 DETECTORS = ("index", "backlinks", "paths", "duplicates", "dates", "drift")
-TAGS = ("RESOLVE?", "INDEX-CLEANUP?", "DRIFT-RESOLVE?", "STALE-REF?", "MERGE?", "PRUNE?", "REVERIFY?", "PROMOTE?")
-RESOLVE, INDEX_CLEANUP, DRIFT_RESOLVE, STALE_REF, MERGE, PRUNE, REVERIFY, PROMOTE = TAGS
+RESOLVE, INDEX_CLEANUP, DRIFT_RESOLVE, STALE_REF = "RESOLVE?", "INDEX-CLEANUP?", "DRIFT-RESOLVE?", "STALE-REF?"
+MERGE, PRUNE, REVERIFY, PROMOTE = "MERGE?", "PRUNE?", "REVERIFY?", "PROMOTE?"
 
 # ======================================================================================================================
 # 2. Records
@@ -224,7 +224,6 @@ class Entry(NamedTuple):
     """Any link in an index, with the part of its item that belongs to it. A typed entry is a `Memory` instead."""
 
     start: int
-    end: int
     link: Link
     listed: bool  # It heads an item, and is not a word in a sentence.
     in_hook: bool  # It is such a word in an item that another link heads.
@@ -777,8 +776,8 @@ def split_item(text: str, links: list[Link], item: Block) -> Iterator[Entry]:
     stops = iter([link.start for link, head in zip(links[1:], heads[1:]) if head])
     for link, head in zip(links, heads):
         stop = next(stops, end) if head else link.end
-        hook = " ".join(text[link.end : stop].split()).lstrip("*_").lstrip(DECORATION).rstrip(SEPARATORS)
-        yield Entry(link.start, stop, link, head, listed and not head, len(links) == 1, hook, item)
+        hook = " ".join(text[link.end : stop].split()).lstrip("*_]").lstrip(DECORATION).rstrip(SEPARATORS)
+        yield Entry(link.start, link, head, listed and not head, len(links) == 1, hook, item)
 
 
 GAP = pattern(r".*\n*")
@@ -1048,7 +1047,7 @@ CUES = {
         not_resolved not_fixed not_shipped not_merged not_released
         进行中 進行中 未完 待办 待辦 尚未 作業中 未対応 진행중 미완 작업중 미해""",
     "open items": """open_items open_issues open_questions open_tasks known_issues remaining outstanding next_steps todo
-        backlog offen offene reste pendientes pendências следующ осталось 下一步 遗留 残課題 남은""",
+        backlog offen offene reste pendientes pendências следующ осталось 下一步 遗留 残課題 남은 남음 다음_세션""",
     "gone": """deleted deletion removed removal gone dropped renamed moved replaced retired deprecated obsolete
         superseded formerly former previously used_to no_longer migrated extracted folded merged_into split_into
         inlined got_rid_of took_over lived_in eliminó eliminamos borró borramos renombró movió removemos removeu
@@ -1689,8 +1688,8 @@ def original_of(file: str, files: Collection[str]) -> str:
     """The file of which some tool made this copy, to go by its name; empty if it is no such copy."""
     if CONFLICT_MARK.search(file):
         return CONFLICT_MARK.sub("", file)
-    originals = (f"{file[:at]}.md" for at in range(len(file) - len(".md"), 0, -1) if COPY_MARK.match(file, at))
-    return next((original for original in originals if original in files and original != file), "")
+    originals = (f"{file[:at]}.md" for at in range(len(file) - len("x.md"), 0, -1) if COPY_MARK.match(file, at))
+    return next(filter(files.__contains__, originals), "")
 
 
 def essence(document: Document) -> tuple[str, ...]:
@@ -1703,7 +1702,7 @@ def essence(document: Document) -> tuple[str, ...]:
 
 # --- Checks -----------------------------------------------------------------------------------------------------------
 
-CHECK_LINE = pattern(r"(?m)^(\S+) ([0-9a-f]{8}) (\d{4}-\d\d-\d\d)((?: \S+=[0-9a-f]{8})*) *$")
+CHECK_LINE = pattern(r"(?m)^([^ \n]+) ([0-9a-f]{8}) (\d{4}-\d\d-\d\d)((?: [^ \n]+=[0-9a-f]{8})*) *$")
 CITED_LINES = pattern(r"(?s)(.*?)(?::(\d{1,9})(?:-(\d{1,9}))?)?")
 
 
@@ -1721,7 +1720,7 @@ def parse_checks(text: str) -> Iterator[Check]:
     """A line that cannot be read, as after a merge conflict, is no check."""
     for match in CHECK_LINE.finditer(text):
         if day := parse_date(match[3]):
-            yield Check(match[0], link_path("", match[1]), match[2], day, match[4].split())
+            yield Check(match[0], link_path("", match[1]), match[2], day, match[4].split(" ")[1:])
 
 
 def parse_citation(text: str) -> tuple[str, int, int]:
@@ -1782,10 +1781,9 @@ class Passage(NamedTuple):
 
 class Sign(NamedTuple):
     name: str
-    scope: str  # The test of a "note" is given the Memory; that of a "place", the Passage.
     test: Callable[[Any], object]
     weight: int
-    reason: str
+    reason: str = ""  # Of a note's sign: what `finished` says.
 
 
 def opens_with_outcome(note: Memory) -> bool:
@@ -1814,22 +1812,24 @@ def is_log_entry(passage: Passage) -> bool:
     return bool(LOG_ENTRY.match(passage.line) or LOG_ENTRY.match(passage.heading))
 
 
-SIGNS = (
-    Sign("dated-name", "note", lambda n: DATED_NAME.search(n.file), 2, "its name has a date"),
-    Sign("outcome", "note", opens_with_outcome, 1, "it opens by saying that work is done"),
-    Sign("stamps", "note", is_stamped, 1, "it is dense with dates, commits and pull requests"),
-    Sign("reference", "note", lambda n: n.type == "reference", -1, "it is kept for looking things up"),
-    Sign("gone-heading", "place", lambda p: says(p.heading, "gone"), 4, "the heading says that things are gone"),
-    Sign("dated-heading", "place", lambda p: STAMP.search(p.heading), 1, "the heading has a date or a commit"),
-    Sign("done-heading", "place", lambda p: says(p.heading, *OVER_CUES), 2, "the heading tells of what was done"),
-    Sign("gone", "place", is_said_to_be_gone, 3, "it is said to be gone"),
-    Sign("denied", "place", lambda p: last_meaning(p.before, ["denied"], "article"), 3, "it is old or an example"),
-    Sign("arrow", "place", lambda p: ARROW.match(p.after), 3, "an arrow leads to what replaced it"),
-    Sign("why", "place", lambda p: WHY.match(p.line), 2, "it is the story behind a rule"),
-    Sign("deed", "place", is_deed, 2, "it tells what someone did"),
-    Sign("log", "place", is_log_entry, 2, "it is an entry of a log"),
-    Sign("stamp", "place", lambda p: STAMP.search(p.line), 1, "the line has a date, a commit or a pull request"),
-    Sign("past", "place", is_in_the_past, 1, "the clause is in the past tense"),
+NOTE_SIGNS = (  # Each test is given the Memory,
+    Sign("dated-name", lambda n: DATED_NAME.search(n.file), 2, "its name has a date"),
+    Sign("outcome", opens_with_outcome, 1, "it opens by saying that work is done"),
+    Sign("stamps", is_stamped, 1, "it is dense with dates, commits and pull requests"),
+    Sign("reference", lambda n: n.type == "reference", -1, "it is kept for looking things up"),
+)
+PLACE_SIGNS = (  # and here the Passage.
+    Sign("gone-heading", lambda p: says(p.heading, "gone"), 4),  # The heading says that things are gone.
+    Sign("dated-heading", lambda p: STAMP.search(p.heading), 1),  # The heading has a date or a commit.
+    Sign("done-heading", lambda p: says(p.heading, *OVER_CUES), 2),  # The heading tells of what was done.
+    Sign("gone", is_said_to_be_gone, 3),  # It is said to be gone.
+    Sign("denied", lambda p: last_meaning(p.before, ["denied"], "article"), 3),  # It is old or an example.
+    Sign("arrow", lambda p: ARROW.match(p.after), 3),  # An arrow leads to what replaced it.
+    Sign("why", lambda p: WHY.match(p.line), 2),  # It is the story behind a rule.
+    Sign("deed", is_deed, 2),  # It tells what someone did.
+    Sign("log", is_log_entry, 2),  # It is an entry of a log.
+    Sign("stamp", lambda p: STAMP.search(p.line), 1),  # The line has a date, a commit or a pull request.
+    Sign("past", is_in_the_past, 1),  # The clause is in the past tense.
 )
 
 
@@ -1846,7 +1846,7 @@ def passage_at(markdown: Markdown, start: int, end: int) -> Passage:
 
 @lru_cache(maxsize=MAX_FILES)
 def note_signs(note: Memory) -> tuple[Sign, ...]:
-    return tuple(sign for sign in SIGNS if sign.scope == "note" and sign.test(note))
+    return tuple(sign for sign in NOTE_SIGNS if sign.test(note))
 
 
 def record_score(note: Memory, signs: Iterable[Sign] = ()) -> int:
@@ -1920,7 +1920,7 @@ class Mention(NamedTuple):
     def signs(self) -> list[Sign]:
         """What makes this place read as a record, whatever its memory is as a whole."""
         passage = passage_at(self.memory.markdown, self.start, self.end)
-        return [sign for sign in SIGNS if sign.scope == "place" and sign.test(passage)]
+        return [sign for sign in PLACE_SIGNS if sign.test(passage)]
 
 
 def is_file_name(path: str) -> bool:
@@ -2348,20 +2348,17 @@ class Format(NamedTuple):
     """All that the rules need to know of a way to keep memories."""
 
     name: str
-    parse: Callable[[str, Markdown], Parsed]
     wins: Callable[[Memory, Memory], str] = newer_wins  # Why one memory is right in a conflict, and what to do.
     rules: Collection[str] = ()  # The rules that apply to this format alone.
     has_index: bool = False  # Its main file is Markdown, and may list notes.
-    has_links: bool = True
     is_export: bool = False  # Its file is only a view: memories are read, named and deleted by id.
     closed: str = ""  # Why --apply-safe adds nothing to it.
     revision: str = ""  # How to change what a memory says, where that is not by an edit.
 
 
-NOTES = Format("notes", lambda file, markdown: Parsed(), has_index=True)
+NOTES = Format("notes", has_index=True)
 ENTRIES = Format(
     "entries",
-    parse_typed_entries,
     surer_and_newer_wins,
     ("untidy", "promotable"),
     has_index=True,
@@ -2369,11 +2366,10 @@ ENTRIES = Format(
 )
 MNEME = Format(
     "mneme",
-    parse_cells,
     surer_then_newer_wins,
     revision="A cell's text never changes: supersede it with a new cell, or retire it.",
 )
-MEM0 = Format("mem0", parse_listing, rules=("partial-view",), has_links=False, is_export=True)
+MEM0 = Format("mem0", rules=("partial-view",), is_export=True)
 FORMATS = (NOTES, ENTRIES, MNEME, MEM0)
 
 
@@ -2385,10 +2381,11 @@ def without_frontmatter(text: str) -> Markdown:
 def parse_main_file(file: str, markdown: Markdown) -> tuple[Format, Parsed]:
     """Tell a store's format by its main file, and read that."""
     if file.lower().endswith(".md"):
-        parsed = ENTRIES.parse(file, markdown)
+        parsed = parse_typed_entries(file, markdown)
         return ENTRIES if parsed.memories else NOTES, parsed
-    found = MNEME if file.lower().endswith(MNEME_SUFFIXES) else MEM0
-    return found, found.parse(file, markdown)
+    if file.lower().endswith(MNEME_SUFFIXES):
+        return MNEME, parse_cells(file, markdown)
+    return MEM0, parse_listing(file, markdown)
 
 
 # ======================================================================================================================
@@ -2608,7 +2605,7 @@ class Instruction(NamedTuple):
     name: str  # From the project's root, or from `~`: ids hash it, so it holds no path of this machine.
     path: str
     document: Document
-    kind: str  # It loads "always", or is a "scoped" rule, a "skill" or the "readme".
+    always: bool = False  # It loads in every session, unlike a scoped rule, a skill or the README.
 
 
 def markdown_below(folder: str) -> list[str]:
@@ -2652,15 +2649,13 @@ def read_instructions(root: str | None) -> list[Instruction]:
         for path in paths:
             if path not in found and (document := read_document(path)).text:
                 is_scoped = not hop and "paths" in parse_frontmatter(document.text).meta
-                found[path] = Instruction(
-                    instruction_name(path, root), path, document, "scoped" if is_scoped else "always"
-                )
+                found[path] = Instruction(instruction_name(path, root), path, document, not is_scoped)
                 imports += [import_path(path, link) for link in Markdown(document.text).imports() if not is_scoped]
         paths = [path for path in imports if path.endswith(".md") or inside(os.path.realpath(path), root)]
     for home in homes:
         for path in (os.path.join(skill, "SKILL.md") for skill in children(os.path.join(home, "skills"))):
             if (document := read_document(path)).text:
-                found.setdefault(path, Instruction(instruction_name(path, root), path, document, "skill"))
+                found.setdefault(path, Instruction(instruction_name(path, root), path, document))
     return list(found.values())
 
 
@@ -3087,6 +3082,13 @@ class Repo:
         asked = {posixpath.normpath(self.prefix + path) + slash: path for path in paths for slash in ("", "/")}
         return {asked[path] for path in self.git.ignored(asked)} if self.git else set()
 
+    def is_elsewhere(self, path: str) -> bool:
+        """Whether a file is absent as one is in a sparse checkout, in a submodule, or that git ignores."""
+        full = self.prefix + path
+        return not self.on_disk(full) and bool(
+            self.files.get(full) or full.startswith(self.submodules) or self.ignored([path])
+        )
+
     def last_change(self, file: str) -> Commit | None:
         """The first commit of a shallow clone only seems to add every file, and does not count."""
         versions = self.events.get(nfc(file))
@@ -3173,7 +3175,8 @@ INERT_SUFFIXES = word_set("""
 """)
 TEST_FILE = pattern(r"(?i)(?:^|[/_.-])(?:tests?|specs?|fixtures)[/_.-]")
 COMMAND_FILE = pattern(r"(?:^|/)(?:commands|skills)/(?:[^/]+/)*?([^/]+)(?:/SKILL)?\.md$")
-NO_LEAD = pattern(r"(?:^|/)\.env(?!.*(?:example|sample))")  # No line of such a file is quoted.
+NO_LEAD = pattern(r"\.env\b(?!.*(?:example|sample))|\.(?:npmrc|netrc|pgpass|pem)$")  # No line of such a file is quoted,
+SECRET_VARIABLE = pattern("(?i)passw|passphrase|pwd|secret|token$|api_?key")  # nor one that may set such a name.
 NPM_SCRIPTS = pattern(r'"scripts"\s*:\s*\{((?:[^"{}]|"(?:[^"\\]|\\.)*")*)')
 # What stands on its line before a name that is being declared: keywords and types, or a receiver.
 DECLARER = pattern(
@@ -3215,8 +3218,7 @@ def kind_of_code(path: str) -> str:
 @lru_cache(maxsize=MAX_FILES)
 def kind_defined(path: str) -> str:
     """A name that only a test has is not the project's."""
-    kind = kind_of_code(path)
-    return kind if kind and not TEST_FILE.search(path) else ""
+    return "" if TEST_FILE.search(path) else kind_of_code(path)
 
 
 def runnables(source: Source) -> set[Name]:
@@ -3329,9 +3331,9 @@ def last_holders(project: Repo, former: dict[str, list[Source]], names: set[Name
 
 def find_in_code(project: Repo, words: Iterable[str]) -> dict[str, str]:
     """For each word that the code has, a `file:line` and that line: where it is defined, or else first used."""
-    sought, found = set(map(str.encode, words)), {}
-    files = sorted(filterfalse(NO_LEAD.search, project.files), key=kind_defined, reverse=True)
-    for path, data, _ in present_code(project, files):
+    sought, found = set(map(str.encode, words)), dict[str, str]()
+    files = (file for file in project.files if not NO_LEAD.search(file) and not os.path.islink(f"{project.top}/{file}"))
+    for path, data, _ in present_code(project, sorted(files, key=kind_defined, reverse=True)):
         if not kind_defined(path):  # Tests and data come last, and can only add a first use.
             sought.difference_update(map(str.encode, found))
         for word in words_in(data, sought):
@@ -3341,8 +3343,10 @@ def find_in_code(project: Repo, words: Iterable[str]) -> dict[str, str]:
             elif name not in found:
                 use = re.search(rf"(?a)\b{name}\b", text)
             if use:
-                line, said = text.count("\n", 0, use.start()) + 1, name.join(around(text, *use.span()))
-                found[name] = f"{code(f'{path_between(project.prefix, path)}:{line}')} {code(said, 100)}"
+                line = text.count("\n", 0, use.start()) + 1
+                found[name] = code(f"{path_between(project.prefix, path)}:{line}")
+                if not SECRET_VARIABLE.search(name):
+                    found[name] += " " + code(name.join(around(text, *use.span())), 100)
     return found
 
 
@@ -3353,7 +3357,7 @@ def code_lines(world: World, path: str) -> list[str]:
     if not root or not inside(full := os.path.realpath(os.path.join(root, path)), root):
         raise Refusal(f"{path} is outside the project; cite a file from its root, which --root can give")
     if (document := read_document(full)).problem:
-        raise Refusal(f"{path} {document.problem}; cite a text file by its path from {root}")
+        raise Refusal(f"{path} {document.problem}; cite text files as FILE[:LINE[-LINE]],... from {root}")
     return [line.strip() for line in document.text.removesuffix("\n").split("\n")]
 
 
@@ -3412,9 +3416,11 @@ def worktree_slug(root: str) -> str:
     return slug(os.path.join(root, ".claude", "worktrees", ""))
 
 
-def worktree_stores(root: str) -> list[str]:
+def worktree_stores(world: World) -> list[str]:
     """The profile stores that some versions of Claude Code gave to this project's worktrees."""
-    main_folder = main_checkout(root)
+    if not world.place.root or not world.use_git:
+        return []
+    main_folder = main_checkout(world.place.root)
     records = children(os.path.join(main_folder, ".git", "worktrees"))
     pointers = (os.path.join(record, read_document(os.path.join(record, "gitdir")).text.strip()) for record in records)
     slugs = {slug(os.path.dirname(real(pointer))) for pointer in pointers}
@@ -3854,7 +3860,7 @@ class World:
         if not self.place.root:
             return []
         path = os.path.join(self.place.root, "README.md")
-        return [Instruction("README.md", path, read_document(path), "readme")]
+        return [Instruction("README.md", path, read_document(path))]
 
     @cached_property
     def ignore_file(self) -> Document:
@@ -3881,9 +3887,6 @@ class World:
             return read_folder(Place(place.profile, "", "profile"))
         except OSError as error:
             return Unchecked(f"{code(place.profile, 400)} cannot be read ({error.strerror}).")
-
-    def worktree_stores(self) -> list[str]:
-        return worktree_stores(self.place.root) if self.place.root and self.use_git else []
 
 
 def outside_references(world: World) -> Iterator[tuple[str, str]]:
@@ -3968,7 +3971,7 @@ def other_project(world: World) -> str:
 def dead_imports(world: World) -> Iterator[tuple[Instruction, Link]]:
     """The imports in the project's instructions that load nothing. One from a home folder is each user's choice."""
     for source in world.instructions:
-        if source.kind == "always" and world.project and inside(source.path, world.place.root):
+        if source.always and world.project and inside(source.path, world.place.root):
             for link in Markdown(source.document.text).imports():
                 path = import_path(source.path, link)
                 if is_file_name(link.target) and inside(path, world.place.root) and not os.path.exists(path):
@@ -4597,7 +4600,7 @@ def conflicts(store: Store) -> dict[frozenset[Memory], tuple[Statement, Statemen
     for memory in store.current + store.inline_facts:
         said += islice(statements(memory, memory.body_start + 2 * CONTEXT), 1)
     for memory, source in store.instructions.items():
-        if source.kind == "always":
+        if source.always:
             said += statements(memory, len(memory.text))
     found = {}
     for frame, same in grouped(said, attrgetter("frame")).items():
@@ -5695,7 +5698,7 @@ def a_project(store: Store) -> str:
 
 
 def linked_memories(store: Store) -> str:
-    return "" if store.format.has_links else f"{store.format.name} records have no links."
+    return f"{store.format.name} records have no links." if store.format.is_export else ""
 
 
 def a_folder_of_its_own(store: Store) -> str:
@@ -5833,8 +5836,8 @@ def judge_entry(store: Store, file: str, same: list[Entry], fate: Change | None,
         return finding._replace(step="Use the new name.")
     if entry.link.kind == "name" and not entry.listed:
         return finding._replace(step="Reword the sentence that names it.", fix=None)
-    if not fate and repo.last_change(file) and len(content_words(entry.hook)) >= FACT_WORDS:
-        # Nobody deleted it, and the hook is all there is.
+    if not fate and repo.last_change(file) and len(content_words(f"{entry.link.label} {entry.hook}")) >= FACT_WORDS:
+        # Nobody deleted it, and its entry is all there is.
         fix = Replace(file, list(map(unlinked, links)))
         return finding._replace(fix=fix, step="Restore the file, or keep the entry's words without the link.")
     return finding
@@ -5863,9 +5866,9 @@ def differs_in_case(origin: str, link: Link, key: str) -> str:
 def missing_target(store: Store) -> Iterator[Finding]:
     """An index entry's file is absent.
 
-    The finding says whether git saw the file deleted or renamed. One that git never saw may live on another machine,
-    so the patch keeps what its entry says. One that git ignores is only info. A sentence that points to a missing note
-    counts too, and is never dropped.
+    The finding says whether git saw the file deleted or renamed. One that was committed to the index but never to git
+    may live on another machine, so the patch keeps what its entry says. One that git ignores is only info. A sentence
+    that points to a missing note counts too, and is never dropped.
     """
     absent = defaultdict(list)
     for file, entry in store.links.all_entries():
@@ -5964,30 +5967,26 @@ def name_mismatch(store: Store) -> Iterator[Finding]:
             yield Finding(file, None, name, f"Its name is {code(name)}.")
 
 
-def past_the_cap(store: Store, first_lost: int) -> list[str]:
-    start = store.index_markdown.line_starts[first_lost - 1]
-    lost = [entry.key or entry.link.target for entry in store.links.entries[store.index_file] if entry.start >= start]
-    lost += [memory.key for memory in store.parsed.memories if (memory.line_at(len(memory.text)) or 0) >= first_lost]
-    return list(dict.fromkeys(lost))
-
-
 @rule("index", ERROR, INDEX_CLEANUP, "Move entries into a sub-index, or shorten them.")
 def over_budget(store: Store) -> Iterator[Finding]:
     """Lines of MEMORY.md fall past what Claude Code loads.
 
     It loads 200 lines and 25,000 UTF-16 code units, not counting frontmatter and block comments. From 90% of either
     cap this is a warning. The patch moves whole items into a linked sub-index: records first, advice last, of each the
-    oldest first, and never open work or an entry marked as important.
+    oldest first, and none that has a word for open work or a mark of importance. Read it before you apply it.
     """
     load, file = store.load, store.index_file
     if not load or load.fullness < NEARLY_FULL:
         return
     finding = Finding(file, None, file, f"The index is nearly full: {load.size}.", severity=WARNING, identity=[file])
-    if load.first_lost:
-        lost, start = past_the_cap(store, load.first_lost), store.index_markdown.line_starts[load.first_lost - 1]
+    if line := load.first_lost:
+        start = store.index_markdown.line_starts[line - 1]
+        lost = [entry.key or entry.link.target for entry in store.links.entries[file] if entry.start >= start]
+        lost += [memory.key for memory in store.parsed.memories if (memory.line_at(len(memory.text)) or 0) >= line]
+        lost = list(dict.fromkeys(lost))
         names = listing(lost) or excerpt(store.index.text, start, start)
         message = f"The index has {load.size}. Claude Code never sees it from this line on: {names}."
-        finding = Finding(file, load.first_lost, next(iter(lost), file), message, lost, identity=[file])
+        finding = Finding(file, line, next(iter(lost), file), message, lost, identity=[file])
     if store.parsed.memories:
         weakest = sorted(store.parsed.memories, key=partial(entry_rank, store.settings.today))[:5]
         step = "Keep one line an entry, with the fields in a linked file, or drop the least confident"
@@ -6027,7 +6026,9 @@ def description_faults(store: Store, note: Memory) -> Iterator[Finding]:
     else:
         return
     finding = within(note, 1, "description", message, severity=WARNING if is_cut else INFO, step="Write one line.")
-    yield finding._replace(fix=set_value(store, note, "description", hook) if len(hook) > len(said) else None)
+    yield finding._replace(
+        fix=set_value(store, note, "description", hook) if hook != said and hook.startswith(said) else None
+    )
 
 
 @rule("index", WARNING, INDEX_CLEANUP, "Put the value in double quotes, or mend the block.")
@@ -6507,13 +6508,17 @@ def evidence_changed(store: Store) -> Outcome:
     for note, (_, changed) in standings(store).items():
         for cited, same in grouped(changed, lambda cited: parse_citation(cited)[0]).items():
             path = link_path("", cited)
-            if project.has(path) and not project.on_disk(project.prefix + path):
+            if project.is_elsewhere(path):
                 yield Unchecked(f"{code(path)} is evidence, but is not checked out here.")
             else:
                 finding = within(
                     note, None, path, f"What its check cited has changed: {listing(same)}.", related=[path]
                 )
-                yield finding._replace(cause=f"What their checks cited in {code(path)} has changed.")
+                identity = [
+                    path,
+                    *(check.line for check in store.checks_of(note)),
+                ]  # After a new check it is news again.
+                yield finding._replace(identity=identity, cause=f"What their checks cited in {code(path)} has changed.")
 
 
 # --- duplicates -------------------------------------------------------------------------------------------------------
@@ -6569,7 +6574,7 @@ def one_keeper(merges: Iterable[Merge]) -> Iterator[Merge]:
         if small is not large:
             large += small
             clusters.update(dict.fromkeys(small, large))
-    for cluster in {cluster[0]: cluster for cluster in clusters.values()}.values():
+    for cluster in distinct(clusters.values(), id):
         keeper = max(cluster, key=lambda memory: (memory.pinned, len(memory.body), memory.moment))
         why = "it is pinned" if keeper.pinned else "no other is fuller"
         yield from (Merge(memory, keeper, why) for memory in cluster if memory is not keeper and not memory.pinned)
@@ -7036,7 +7041,7 @@ def stranded(store: Store) -> Outcome:
     place = store.place
     if place.stranded_from:
         yield Finding(INDEX, None, place.stranded_from, f"Its project, {code(place.stranded_from)}, is gone.")
-    others = dict.fromkeys(store.world.worktree_stores(), "A worktree of this project has a store of its own")
+    others = dict.fromkeys(worktree_stores(store.world), "A worktree of this project has a store of its own")
     others[place.abandoned] = "`autoMemoryDirectory` has left notes behind in the default store"
     for folder, said in others.items():
         if folder not in ("", place.folder, place.profile):
@@ -7301,8 +7306,8 @@ def past_files(store: Store, since: str) -> tuple[str, Documents, Iterable[str]]
     if contents.keys() != set(own.values()):
         raise Refusal(f"this clone lacks the store's contents at {since}; fetch them, or use a snapshot")
     sizes = {} if place.file or store.world.is_shared else repo.git.sizes(files.values())
-    others = repo.git.blobs(blob for blob, size in sizes.items() if size <= MAX_TEXT_BYTES).values()
-    return since, {file: decode(contents[blob]) for file, blob in own.items()}, (decode(data).text for data in others)
+    rest = repo.git.blobs(blob for blob, size in sizes.items() if size <= MAX_TEXT_BYTES).values()
+    return since, {file: decode(contents[blob]) for file, blob in own.items()}, (decode(data).text for data in rest)
 
 
 def compare(store: Store, since: str) -> Comparison:
@@ -7391,7 +7396,8 @@ def asides(result: Result, note: Memory, found: Mapping[str, str]) -> Iterator[s
 def check_line(store: Store, argument: str) -> str:
     """The line of `.dreamchecks` for one `NOTE[=FILE[:LINE[-LINE]],...]`."""
     name, _, citations = argument.partition("=")
-    note = store.inline_text[0] if name == store.index_file else store.notes[note_called(store, name)]
+    is_index = store.links.resolve(store.index_file, Link("name", name)) == store.index_file
+    note = store.inline_text[0] if is_index else store.notes[note_called(store, name)]
     words = [link_target("", nfc(note.file)), fingerprint(note.text), str(store.settings.today)]
     for citation in filter(None, map(str.strip, citations.split(","))):
         path, first, last = parse_citation(citation)
@@ -7439,12 +7445,12 @@ def chosen_patches(result: Result, names: str) -> tuple[list[Fix], list[str]]:
 
 
 def note_called(store: Store, name: str) -> str:
-    """The note that a user means, by its path from the store or from anywhere above, or by its name."""
-    links = (Link(kind, name) for kind in ("name", "wiki"))
-    for key in (store.links.resolve(store.index_file, link) for link in links):
-        if key and key in store.notes:
-            return key
-    raise Refusal(f"{store.place.path} has no note called {name}; give the path of one Markdown note from there")
+    """The note that a user means, by its path from the store or from anywhere above, or by its exact name."""
+    named = store.links.by_name.get(nfc(name))
+    key = store.links.resolve(store.index_file, Link("name", name)) or (named and named.key)
+    if not key or key not in store.notes:
+        raise Refusal(f"{store.place.path} has no note called {name}; give the path of one Markdown note from there")
+    return key
 
 
 def retirement(store: Store, note: str, into: str | None) -> bytes:
@@ -7461,8 +7467,8 @@ def retirement(store: Store, note: str, into: str | None) -> bytes:
 def dismissal_lines(result: Result, names: str, reason: str) -> list[str]:
     """What --dismiss adds to `.dreamignore`. A group's members are kept, so that what is left of it stays dismissed."""
     named = chain.from_iterable(named_findings(result.findings + result.dismissed, names).values())
-    lines, dismissed = [], {finding.id for finding in result.dismissed}
-    for finding in {finding.id: finding for finding in named if finding.id not in dismissed}.values():
+    lines = []
+    for finding in distinct(filterfalse(result.store.dismissals.matching, named), attrgetter("id")):
         words, comment = [finding.id], f"{' '.join(reason.split())} ({finding.rule} in {finding.file})"
         if members := members_of(finding):
             words += [finding.rule, *sorted(members)]
@@ -7705,12 +7711,6 @@ def action_lines(actions: list[Action], budget: Budget) -> list[str]:
     return (budget.bullets(added, budget.items) or ["- Nothing to add."]) + budget.bullets(reasons, budget.items)
 
 
-def lost_lines(lost: list[Lost]) -> list[str]:
-    """A line for each note."""
-    by_note = grouped(lost, attrgetter("file"))
-    return [f"{code(file)} ({len(own)}): {listing(x.fact for x in own)}" for file, own in by_note.items()]
-
-
 def comparison_lines(store: Store, since: Comparison, budget: Budget) -> list[str]:
     lines = [f"- **Memories:** {len(since.before.memories):,} before, {len(store.memories):,} now"]
     if load := since.before.load:
@@ -7724,10 +7724,9 @@ def comparison_lines(store: Store, since: Comparison, budget: Budget) -> list[st
     }
     for title, items in lists.items():
         lines += [f"- **{title}:** {len(items) or 'none'}", *budget.bullets(items, budget.items, "  ")]
-    lines += [
-        f"- **Lost facts:** {len(since.lost) or 'none'}",
-        *budget.bullets(lost_lines(since.lost), budget.items, "  "),
-    ]
+    lost = grouped(since.lost, attrgetter("file")).items()
+    by_note = [f"{code(file)} ({len(own)}): {listing(x.fact for x in own)}" for file, own in lost]
+    lines += [f"- **Lost facts:** {len(since.lost) or 'none'}", *budget.bullets(by_note, budget.items, "  ")]
     return [*lines, "", "Facts are code, URLs, paths and amounts. Lost prose cannot be judged: read the diff."]
 
 
@@ -7978,14 +7977,13 @@ def locked(place: Place | None) -> Iterator[None]:
         yield
 
 
-def write_new(path: str, data: bytes, mode: int = 0o666, sync: bool = True) -> None:
+def write_new(path: str, data: bytes, mode: int = 0o666) -> None:
     descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL | BINARY, mode)
     try:
         try:
             while data:
                 data = data[os.write(descriptor, data) :]
-            if sync:
-                os.fsync(descriptor)
+            os.fsync(descriptor)
         finally:
             os.close(descriptor)
     except OSError as error:
@@ -8481,8 +8479,9 @@ that is stopped resumes where it was. For each page:
        python3 "${CLAUDE_SKILL_DIR}/scripts/memory_dream.py" --checked NOTE=FILE:LINE-LINE,FILE:LINE --checked NOTE
 
    Cite the few lines, by their path from the project's root, that bear out what the note now says, and that would have
-   to change for it to become false. Cite a whole file for a claim that something is not in it; a folder cannot be
-   cited. A note that had nothing to check gets no evidence.
+   to change for it to become false. They hold wherever they stand in their file, so cite enough to be unique. Cite a
+   whole file for a claim that something is not in it; a folder cannot be cited. A note that had nothing to check gets
+   no evidence.
 
 Then run `--review` again, until no note is due. Any later edit makes a note due again: record it anew.
 
@@ -8599,7 +8598,7 @@ def build_parser() -> Parser:
         type=whole_number,
         default=180,
         metavar="N",
-        help="when a dated claim or a check is due (180)",
+        help="when a dated claim, work in progress or a check is due (180)",
     )
     add("--age-threshold", type=whole_number, default=60, metavar="N", help="when a note is aged (60)")
     add("--limit", type=whole_number, default=0, metavar="N", help="the limit of a mem0 list call")
@@ -8611,7 +8610,7 @@ def build_parser() -> Parser:
         "--format",
         choices=formats,
         default="markdown",
-        help="what stdout carries; only markdown and --quiet save a report",
+        help="what stdout carries; by default only a whole markdown run, or --quiet, saves a report",
     )
     add("--select", action="append", metavar="RULES", help="run only these comma-separated rules or detectors")
     add("--full", action="store_true", help="print every finding, not one page of them")
@@ -8741,11 +8740,13 @@ def offer_patch(store: Store, patch: bytes, options: Options) -> None:
     if not options.dry_run:
         with locked(store.place):
             snapshot = take_snapshot(store, "automatic")  # `git apply` is not safe against a crash.
-        if options.report_file:
-            said[0] += f" {shell_word(save_report(real(options.report_file), patch))}"
+        if path := options.report_file and real(options.report_file):
+            if os.path.isdir(path) or inside(path, store.place.folder):
+                raise Refusal(f"{path} is a folder, or in the store; give --report-file a file outside the project")
+            said[0] += f" {shell_word(save_report(path, patch))}"
     if b"\ndeleted file mode " in patch and not store.world.repo.events:
         copy = "Run --snapshot first." if options.dry_run else f"A copy of the store is in {snapshot}"
-        said.append(f"This deletes a note that git does not have. {copy}")
+        said.append(f"This deletes a note, and git has none of the store. {copy}")
     emit(patch)
     tell(*said)
 
@@ -8792,6 +8793,8 @@ def print_review(store: Store, options: Options) -> None:
 def record(store: Store, options: Options) -> None:
     refuse_other_formats(store)
     lines = [check_line(store, argument) for argument in options.checked]
+    if len({line.partition(" ")[0] for line in lines}) < len(lines):
+        raise Refusal("--checked names a note twice; give it once, with commas between its citations")
     if not options.dry_run:
         with locked(store.place):
             record_checks(store, lines)
