@@ -3757,7 +3757,7 @@ class SavedReport(NamedTuple):
 def read_report(path: str) -> SavedReport:
     text = read_document(path, MAX_LISTING_BYTES).text
     ids = {tag: dict(re.findall(r"(\w+):(\w)", ids)) for tag, ids in REPORT_IDS.findall(text)}
-    return SavedReport(ids, dict(REPORT_SIZES.findall(text)), "".join(REPORT_RUN.findall(text)[:1]))
+    return SavedReport(ids, dict(REPORT_SIZES.findall(text)), "".join(REPORT_RUN.findall(text)))
 
 
 def last_report(folder: str, name: Pattern, run: str) -> SavedReport:
@@ -4300,7 +4300,9 @@ class Store(Shelf):
         """For each file, the last commit that changed more than its bookkeeping."""
         repo = self.world.repo
         found = {file: commit for file in self.documents if (commit := repo.last_change(file))}
-        undated = (page for page in self.pages.values() if page.file in found and not page.recorded)
+        undated = (
+            page for page in self.pages.values() if not page.recorded and repo.events.get(nfc(page.file), [])[1:]
+        )
         doubtful = [page.file for page in undated if page.meta.keys() - {"name", "description", "type"}]
         for file, (newest, *older) in repo.versions(doubtful, VERSIONS_READ).items():
             said = substance(newest)
@@ -4365,7 +4367,7 @@ class Store(Shelf):
     def mask(self) -> Mask:
         """What hides the secrets of the store and of its twin: in their files, beside those, and in their names."""
         beside = (self.documents[file].text for file in self.documents.keys() - filter(self.place.is_about, self.files))
-        values = [markdown.text[found.start : found.end] for _, markdown, found in self.secrets]
+        values = [markdown.text[start:end] for _, markdown, (_, start, end) in self.secrets]
         values += secret_values(["\n".join(self.documents), *beside])
         return Mask(values + self.twin.mask.secrets if self.twin else values)
 
@@ -6004,7 +6006,8 @@ def quoted(value: str) -> str:
 
 def set_value(store: Store, note: Memory, key: str, value: str) -> Fix | None:
     """Put a value in double quotes in place of a field's, or if there is no such field add one."""
-    markdown, front = store.markdown(note.file), parse_frontmatter(store.documents[note.file].text)
+    markdown = store.markdown(note.file)
+    front = parse_frontmatter(markdown.text)
     if key not in front.fields:
         at = markdown.line_starts[min(field.line for field in front.fields.values()) - 1]
         return Replace(note.file, [Edit(at, at, f"{key}: {quoted(value)}\n")])
