@@ -4380,9 +4380,9 @@ def age_of(store: Store, memory: Memory) -> int:
     return max(0, (store.settings.today - store.last_touched(memory)[0]).days)
 
 
-def subjects(store: Store) -> list[Memory]:
-    """What the rules that are costly for each memory look at."""
-    return [memory for memory in store.current + store.index_as_note if store.place.is_about(memory.file)]
+def asked_about(store: Store, memories: list[Memory]) -> list[Memory]:
+    """A run on one note would drop the findings of the others, so costly rules skip them."""
+    return [memory for memory in memories if store.place.is_about(memory.file)]
 
 
 def conflict_marker(store: Store, file: str) -> Match | None:
@@ -4432,7 +4432,7 @@ def orphans(store: Store) -> list[Memory]:
         unlisted -= links.reached_from(named) | named
     while found := in_hubs(store, unlisted):
         unlisted -= found | links.reached_from(found)
-    return [note for file, note in store.notes.items() if file in unlisted and store.place.is_about(file)]
+    return asked_about(store, [note for file, note in store.notes.items() if file in unlisted])
 
 
 @shared
@@ -4544,19 +4544,15 @@ class Corpus:
         weights = {word: self.rarities[self.holders.get(word, 0)] for word in vocabulary(memory)}
         for word in weights.keys() & wording(" ".join([memory.description, *name_words(memory)])).split():
             weights[word] *= 2
-        squares = map(mul, weights.values(), weights.values())
-        return Vector(
-            weights, math.sqrt(math.fsum(squares))
-        )  # An exact sum is the same in whatever order a set is read.
+        return Vector(weights, math.hypot(*sorted(weights.values())))  # Sorted, or a set's order would show in it.
 
 
 def are_split(one: Memory, other: Memory) -> bool:
     """Whether two memories are apart on purpose, as `X` and `X_history` are, or the records of two users."""
     if not one.is_note or not other.is_note:
         return one.meta.get("user_id") != other.meta.get("user_id")
-    return SPLIT_SUFFIX.sub("", stem(one.file)) == SPLIT_SUFFIX.sub("", stem(other.file)) and stem(one.file) != stem(
-        other.file
-    )
+    ours, theirs = stem(one.file), stem(other.file)
+    return ours != theirs and SPLIT_SUFFIX.sub("", ours) == SPLIT_SUFFIX.sub("", theirs)
 
 
 def in_series(one: Memory, other: Memory) -> bool:
@@ -4730,9 +4726,7 @@ def standings(store: Store) -> dict[Memory, Standing]:
     notes = [note for note in store.notes.values() if not note.retired]
     if store.inline_facts:
         notes += store.inline_text
-    return {
-        note: standing_of(store, note) for note in notes if store.format is NOTES and store.place.is_about(note.file)
-    }
+    return {note: standing_of(store, note) for note in asked_about(store, notes) if store.format is NOTES}
 
 
 @shared
@@ -6043,7 +6037,7 @@ def frontmatter(store: Store) -> Iterator[Finding]:
     description, and a value that only strict YAML rejects are info. Malformed typed entries, mneme cells and mem0
     records are reported here too.
     """
-    for memory in store.everything:
+    for memory in asked_about(store, store.everything):
         for flaw in memory.flaws:
             if flaw.severity != INFO or not (memory.key in store.links.sub_indexes or why_unlisted(memory)):
                 is_value = memory.is_note and "---" not in memory.meta.get(flaw.subject, "---")
@@ -6288,7 +6282,7 @@ def missing_paths(store: Store, project: Repo) -> Iterator[Mention]:
     own = store.links.entries[store.index_file]
     entries = {(store.index_file, entry.link.at) for entry in own if entry.listed or "/" not in entry.link.target}
     is_there = cache(lambda path: project.has(path) or store.world.has(path))
-    for memory in subjects(store):
+    for memory in asked_about(store, store.current + store.index_as_note):
         for mention, path in paths_in(store, project, memory):
             if (memory.key, mention.start) not in entries and not is_there(path):
                 yield mention._replace(path=path)
@@ -6464,7 +6458,7 @@ def lost_names(store: Store, project: Repo, history: History) -> Outcome:
     The search narrows in stages: the lines that went, the files that changed, and only then the whole project.
     """
     written = {}
-    for memory in subjects(store):
+    for memory in asked_about(store, store.current + store.index_as_note):
         if record_score(memory) + ANY_SIGN < RECORD and (names := grouped(name_mentions(memory), name_of)):
             written[memory] = names, writings(store, history, memory)
     cited = {name for names, depths in written.values() for name in names if depths}
@@ -6585,18 +6579,18 @@ def one_keeper(merges: Iterable[Merge]) -> Iterator[Merge]:
 
 def merge_fix(store: Store, merge: Merge) -> Fix | None:
     """Notes that are only loosely alike may be two sides of one topic. A record is never rewritten."""
-    retired, kept = merge.retired, merge.kept
+    retired, kept, _, similarity = merge
     if not retired.is_note or not kept.is_note or (is_record(kept) and retired.body != kept.body):
         return None
     if (retired, kept) in replacements(store):
         return Retire(retired.file, kept.file, "Superseded text, merged from")
-    return Retire(retired.file, kept.file) if merge.similarity >= SAME else None
+    return Retire(retired.file, kept.file) if similarity >= SAME else None
 
 
 def merges(store: Store) -> Iterable[Merge]:
     found = {frozenset(pair): Merge(*pair, "it says that it replaces the other") for pair in replacements(store)}
     for pair in close_pairs(store):
-        if pair.is_duplicate:
+        if pair.is_duplicate and store.place.is_about(pair.one.file, pair.other.file):
             found.setdefault(frozenset(pair[:2]), choose_keeper(store, pair))
     agreed = [merge for members, merge in found.items() if members not in conflicts(store)]
     return one_keeper(agreed) if store.format.is_export else agreed
@@ -6810,8 +6804,8 @@ def cue_beside(before: str, after: str) -> str:
 def past_dates(store: Store) -> list[Dated]:
     """The dates before today, outside code, links and filenames."""
     found = []
-    for memory in store.current + store.inline_text:
-        if store.place.is_about(memory.file) and YEAR.search(memory.text):
+    for memory in asked_about(store, store.current + store.inline_text):
+        if YEAR.search(memory.text):
             text = memory.markdown.prose
             for day, start, end in find_dates(text):
                 before, after = around(text, start, end)
