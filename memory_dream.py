@@ -7157,9 +7157,11 @@ def analyse(store: Store, rules: Sequence[Rule]) -> Result:
         for found in run_rule(store, declared):
             if isinstance(found, Unchecked):
                 result.skipped.setdefault(found.reason, declared.detector)
+            elif not store.place.is_about(found.file, *found.related):
+                continue
             elif store.dismissals.matching(found):
                 result.dismissed.append(found)
-            elif store.place.is_about(found.file, *found.related):
+            else:
                 result.findings.append(found)
     if store.format.has_index and (RULES["orphan"] in rules or RULES["profile-only"] in rules):
         result.actions.extend(safe_plan(store).actions)
