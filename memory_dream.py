@@ -1298,7 +1298,7 @@ KNOWN_SHAPE = pattern(
     r"|[$%{<]+[A-Z\d_]+[%}>]?|\$\{\w+(?::.*)?\}?|[A-Z\d]+_[A-Z\d_]+=.*"  # A variable.
     r"|(?:[a-z_.]{5,}[(\[]|[\w)-]+\]\(|\w+://|[~.]+/[a-z.]{3}).*|[\w./@~*-]+\.[a-z]{2,4}(?::[\d-]+)?"  # Code or a path.
     rf"|[$({{]{{0,2}}(?:{CODE_WORDS}[+*:|]{{1,2}})*{CODE_WORDS}"  # Words, which make
-    rf"(?:\(.*|[+*|]{{1,2}}{CODE_WORDS})"  # a call or a formula.
+    rf"(?:\([\w$.,:()+*-]*|[+*|]{{1,2}}{CODE_WORDS})"  # a call or a formula.
     r"|[\d:.TZ-]+|0x[\da-fA-F]+"  # A time or a wallet.
     r"|(?:SHA256:|arn:aws|AAAA[BC]3Nza|AAAAE2Vj).*"  # A fingerprint, the name of a resource, or a public key.
 )
@@ -2524,7 +2524,7 @@ def is_dot_name(name: str) -> bool:
 
 def note_named(name: str, files: Iterable[str]) -> str:
     """The one file that a user means by its path from the store, or by its bare filename; empty if there is none."""
-    matches = sorted((file for file in files if nfc(f"/{file}").endswith(nfc(f"/{name}"))))
+    matches = sorted(file for file in files if nfc(f"/{file}").endswith(nfc(f"/{name}")))
     if len(matches) > 1 and name not in matches:
         raise Refusal(f"{name} could be {' or '.join(matches)}; give one of those")
     return min(matches, key=len, default="")
