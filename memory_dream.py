@@ -23,7 +23,6 @@ Modules that a clean --nudge never needs are imported where they are used, becau
 
 from __future__ import annotations
 
-import argparse
 import atexit
 import codecs
 import errno
@@ -41,7 +40,7 @@ import zlib
 from bisect import bisect_left, bisect_right
 from collections import Counter, defaultdict, namedtuple
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from datetime import date, datetime, timedelta, timezone
 from fnmatch import fnmatchcase
 from functools import cache, cached_property, lru_cache, partial
@@ -118,6 +117,7 @@ MERGE, PRUNE, REVERIFY, PROMOTE = "MERGE?", "PRUNE?", "REVERIFY?", "PROMOTE?"
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    import argparse
     from typing import Any, AnyStr, NamedTuple, Optional, TypeVar, Union, cast
 
     T = TypeVar("T")
@@ -273,12 +273,19 @@ class AddLine(NamedTuple):
 
     file: str
     line: str
+    type: str  # Of the note. The line goes under the heading for that.
 
 
 class MakeRoom(NamedTuple):
     """A fix: move items of the index into a sub-index."""
 
     file: str
+
+
+class InProfile(NamedTuple):
+    """A fix: carry out other fixes in the profile store."""
+
+    fixes: Sequence[Fix]
 
 
 class Unchecked(NamedTuple):
@@ -305,6 +312,7 @@ class Finding(NamedTuple):
     compared: Sequence[str] = ()  # The texts that it is a judgement of. A dismissal lapses when one of them changes.
     claim: str = ""  # Of a broken claim: its words,
     changes: Sequence[Any] = ()  # and each `Verdict` on it that found a change.
+    folder: str = ""  # Of its store, if that is a companion of the one that the run is on. Then `file` is a full path.
     rule: str = ""
     id: str = ""
 
@@ -331,7 +339,7 @@ class Action(NamedTuple):
 
 if TYPE_CHECKING:
     Documents = dict[str, Document]  # By their paths from the store's folder.
-    Fix = Union[Replace, Relink, Retire, AddLine, MakeRoom]
+    Fix = Union[Replace, Relink, Retire, AddLine, MakeRoom, InProfile]
     Outcome = Iterable[Union[Finding, Unchecked]]  # What a rule yields.
 
 
@@ -368,11 +376,13 @@ class Place(NamedTuple):
 
 class Settings(NamedTuple):
     today: date
-    stale_days: int
-    age_threshold: int
-    use_git: bool
+    stale_days: int = 180
+    age_threshold: int = 60
+    use_git: bool = True
     limit: int = 0  # The most records that were asked for when a listing was made.
-    deadline: float = math.inf  # By `time.monotonic`. From then on, git is not waited for.
+    changed: str | None = None  # The revision of --changed.
+    owns_process: bool = False  # The run is all that this process does, and not a call from another program.
+    deadline: float = math.inf  # By `time.monotonic`. From then on, git is not waited for and no file is searched.
 
 
 def checksum(*parts: str) -> str:
@@ -2463,6 +2473,11 @@ def prefix_of(path: str, folder: str) -> str:
     return posixpath.join(relative(path, folder), "")
 
 
+def below(prefix: str, by_path: Mapping[str, T]) -> dict[str, T]:
+    """Those of some files that are in a folder, by their paths from there."""
+    return {path[len(prefix) :]: value for path, value in by_path.items() if path.startswith(prefix)}
+
+
 def numbered(path: str) -> Iterator[str]:
     """`a.md`, `a-2.md`, `a-3.md` and so on."""
     base, suffix = os.path.splitext(path)
@@ -2704,7 +2719,11 @@ class Change(NamedTuple):
 
     @property
     def when(self) -> str:
-        return f"in {self.commit} on {self.day}" if self.commit else "in a change that is not committed yet"
+        return (
+            f"in {self.commit} on {self.day}".removesuffix(" on ")
+            if self.commit
+            else "in a change that is not committed yet"
+        )
 
     @property
     def successor(self) -> str:
@@ -2873,12 +2892,15 @@ class Git:
     def has_stored(self, data: bytes) -> bool:
         return bool(self.sizes([blob_id(data)]))
 
-    def files_at(self, revision: str, prefix: str) -> dict[str, str]:
-        """The blob of each file that a folder held."""
+    def commit_named(self, revision: str, remedy: str) -> str:
         answer = self.run("cat-file", "--batch-check", stdin=revision.replace("\n", " ") + "^{commit}").text().split()
         if answer[1:2] != ["commit"]:
-            raise Refusal(f"git knows no revision {revision} in {self.top}; give a commit, or `snapshot`")
-        tree = self.run("ls-tree", "-r", "-z", answer[0], "--", f":(literal){prefix}" if prefix else ".").text()
+            raise Refusal(f"git knows no revision {revision} in {self.top}; {remedy}")
+        return answer[0]
+
+    def files_at(self, commit: str, prefix: str) -> dict[str, str]:
+        """The blob of each file that a folder held."""
+        tree = self.run("ls-tree", "-r", "-z", commit, "--", f":(literal){prefix}" if prefix else ".").text()
         return {path[len(prefix) :]: blob for blob, path in re.findall(r"100\d+ blob (\w+)\t([^\0]+)\0", tree)}
 
 
@@ -3086,7 +3108,7 @@ class Repo:
     @cached_property
     def sparse(self) -> set[str]:
         """The paths that a sparse checkout leaves out."""
-        return {path for path, listed in self.files.items() if listed.is_sparse}
+        return {path for path, listed in self.git.files.items() if listed.is_sparse} if self.git else set()
 
     @cached_property
     def by_name(self) -> dict[str, list[str]]:
@@ -3447,13 +3469,11 @@ class Codebase:
         self.found: dict[Search, list[str]] = {}
         self.unread: list[str] = []  # The files that a search could not read, or had no time for.
         self.lines = cache(self.read_lines)
-        self.under = cache(self.find_under)
+        self.under = cache(lambda scope: self.covered(scope, self.paths))
 
     @cached_property
     def listed(self) -> dict[str, Listed]:
-        prefix = self.project.prefix
-        files = with_submodules(self.project).items()
-        return {path[len(prefix) :]: listed for path, listed in files if path.startswith(prefix)}
+        return {} if self.git_error else below(self.project.prefix, with_submodules(self.project))
 
     @cached_property
     def git_error(self) -> str:
@@ -3478,14 +3498,24 @@ class Codebase:
     def is_glob(self, path: str) -> bool:
         return not set(path).isdisjoint("*?[") and not os.path.lexists(self.on_disk(path))
 
-    def find_under(self, scope: str) -> list[tuple[str, str]]:
-        """Each file that a path or a glob covers, split into what that names and the rest: `src` and `/a/b.py`."""
+    def covered(self, scope: str, paths: list[str]) -> list[tuple[str, str]]:
+        """Those of some sorted paths that a path or a glob covers, each split after what that names: `src`, `/a.py`."""
+        scope = scope.rstrip("/")
         if self.is_glob(scope):
-            return glob_pattern(scope).findall("\n".join(self.paths))
+            return glob_pattern(scope).findall("\n".join(paths))
         if scope == ".":
-            return [("", path) for path in self.paths]
-        near = self.paths[bisect_left(self.paths, scope) : bisect_left(self.paths, f"{scope}0")]  # "0" follows "/".
+            return list(zip(repeat(""), paths))
+        near = paths[bisect_left(paths, scope) : bisect_left(paths, f"{scope}0")]  # "0" follows "/".
         return [(scope, path[len(scope) :]) for path in near if f"{path}/".startswith(f"{scope}/")]
+
+    def stamp(self) -> str:
+        """A hash that changes when any file does."""
+        marks = []
+        for path in self.listed:
+            with suppress(OSError):
+                status = os.lstat(self.on_disk(path))
+                marks.append(f"{path} {status.st_mtime_ns} {status.st_ctime_ns} {status.st_size}")
+        return checksum(self.root, *marks)
 
     def files_under(self, scope: str) -> list[str]:
         return list(map("".join, self.under(scope)))
@@ -3552,6 +3582,10 @@ class Codebase:
         return document
 
 
+def has_ledger(folder: str) -> bool:
+    return os.path.lexists(os.path.join(folder, LEDGER)) or os.path.lexists(os.path.join(folder, CHECKS_FILE))
+
+
 def read_ledger(folder: str) -> Documents:
     """The files of a store's ledger, by their paths from the store. A folder that cannot be read is one of them."""
     documents = {}
@@ -3568,6 +3602,87 @@ def read_ledger(folder: str) -> Documents:
     return documents
 
 
+# --- The work since a revision ----------------------------------------------------------------------------------------
+
+
+def files_at_merge_base(git: Git, revision: str) -> dict[str, str]:
+    """The blob of each file where HEAD's history and a revision's last met. Before the first commit there is none."""
+    if len(git.head) == 1:
+        return {}
+    remedy = "fetch the whole history, as with `fetch-depth: 0`"
+    base = git.run("merge-base", git.commit_named(revision, f"correct it, or {remedy}"), "HEAD").text().strip()
+    if not base:
+        raise Refusal(f"{revision} and HEAD have no commit in common here; {remedy}")
+    return git.files_at(base, "")
+
+
+def is_as_committed(path: str, blob: str) -> bool:
+    """`git diff` would tell, but it may run a configured filter."""
+    try:
+        data = read_file(path)[0]
+    except OSError:
+        return os.path.isfile(path)
+    return blob == blob_id(data) or blob == blob_id(data.replace(b"\r\n", b"\n"))
+
+
+class Work:
+    """What was done in a repo since the merge base with a revision, committed or not. Its paths start at the top."""
+
+    def __init__(self, project: Repo | None, revision: str) -> None:
+        if not project or not project.git:
+            raise Refusal("--changed needs a project that is in git; give --root, or leave it out")
+        self.project = project
+        self.label = Commit(f"the work since {code_span(revision)}", math.inf, "", "")
+        self.base = files_at_merge_base(project.git, revision)
+        self.edited = {
+            path: blob for path, blob in self.base.items() if not is_as_committed(f"{project.top}/{path}", blob)
+        }
+        sizes = project.git.sizes(self.edited.values())
+        contents = project.git.blobs(blob for blob, size in sizes.items() if size <= MAX_FILE_BYTES)
+        self.before = {nfc(path): contents.get(blob, b"") for path, blob in self.edited.items()}  # Of those files.
+        self.added = project.files.keys() - set(map(nfc, self.base))
+
+    def has_touched(self, path: str) -> bool:
+        file = nfc(relative(path, self.project.top)) if inside(path, self.project.top) else ""
+        return file in self.before or file in self.added
+
+    @cached_property
+    def by_name(self) -> dict[str, list[str]]:
+        """The files and folders that had a file which was edited or removed."""
+        return paths_by_name(self.before)
+
+    def former_files(self) -> list[FormerFile]:
+        return [FormerFile(path, self.edited[path], self.label, math.inf) for path in filter(kind_defined, self.edited)]
+
+    def had_name(self, text: str) -> bool:
+        names = {Name(kind, text.lstrip("/")) for kind in ("symbol", *RUNNERS)}
+        return lacking(names, starmap(Source, self.before.items())) != names
+
+    def documents_before(self, folder: str, documents: Documents) -> Documents:
+        """A store's files as they were."""
+        prefix = prefix_of(folder, self.project.top) if inside(folder, self.project.top) else "/"
+        kept = {file: document for file, document in documents.items() if nfc(prefix + file) not in self.added}
+        for file, data in below(prefix, self.before).items():
+            if is_note_path(file) or file in kept:
+                kept[file] = decode(data)
+        return dict(sorted(kept.items()))
+
+
+class FormerCodebase(Codebase):
+    """The code as it was before some work."""
+
+    def __init__(self, work: Work, store: str) -> None:
+        super().__init__(work.project, store, math.inf)
+        prefix = work.project.prefix
+        files = {nfc(path): Listed(path, blob) for path, blob in work.base.items()}
+        self.listed = below(prefix, files)
+        self.texts = dict.fromkeys(below(prefix, dict.fromkeys(work.added)), Document(problem="is new"))
+        self.texts.update((path, decode(data)) for path, data in below(prefix, work.before).items())
+
+    def has(self, path: str) -> bool:
+        return path in self.listed
+
+
 # --- Finding the stores -----------------------------------------------------------------------------------------------
 
 
@@ -3578,8 +3693,8 @@ def resolved_path(path: str) -> str:
         raise Refusal("the working folder no longer exists; change to another, or give a full path") from None
 
 
-def config_folder(*below: str) -> str:
-    return os.path.join(resolved_path(os.environ.get("CLAUDE_CONFIG_DIR") or "~/.claude"), *below)
+def config_folder(*names: str) -> str:
+    return os.path.join(resolved_path(os.environ.get("CLAUDE_CONFIG_DIR") or "~/.claude"), *names)
 
 
 def slug(path: str, composed: bool = True) -> str:
@@ -3610,6 +3725,14 @@ def main_checkout(folder: str) -> str:
     return top or folder
 
 
+def in_worktree(project: str, visited: Iterable[str]) -> str:
+    """A project's folder in the first worktree of its repo that holds one of some folders; else the project itself."""
+    for folder in map(resolved_path, visited):
+        if (top := git_top(folder)) and main_checkout(folder) == main_checkout(project):
+            return os.path.normpath(os.path.join(top, relative(project, git_top(project) or top)))
+    return project
+
+
 def has_notes(folder: str) -> bool:
     """Claude Code makes an empty `memory` folder at start-up, which proves nothing."""
     try:
@@ -3625,7 +3748,7 @@ def worktree_slug(root: str) -> str:
 
 def worktree_stores(world: World) -> list[str]:
     """The profile stores that some versions of Claude Code gave to this project's worktrees."""
-    if not world.place.root or not world.use_git:
+    if not world.place.root or not world.settings.use_git:
         return []
     main_folder = main_checkout(world.place.root)
     records = children(os.path.join(main_folder, ".git", "worktrees"))
@@ -3706,7 +3829,9 @@ class Finder:
     def __init__(self, root: str | None, profile: str | None, use_git: bool) -> None:
         self.root = root and named_folder(root, "--root")
         self.profile = profile and named_folder(profile, "--profile-dir")
-        self.use_git, self.working_folder = use_git, "."
+        self.use_git = use_git
+        self.working_folder = "."
+        self.visited: list[str] = []  # Folders that an agent is working in, which may be in another worktree.
         self.gaps: list[Unchecked] = []
 
     def read(self, *path: str) -> JsonObject:
@@ -3754,14 +3879,19 @@ class Finder:
         ):
             yield project, "the installed skill"
 
+    def enter(self, working_folder: str, visited: str) -> None:
+        """Go by where an agent is. When it enters a worktree, `CLAUDE_PROJECT_DIR` does not follow."""
+        self.working_folder = working_folder
+        self.visited = [visited or working_folder, working_folder]
+
     def project(self) -> tuple[str, str]:
         """The current project, and what said so."""
         for named, source in self.named_projects():
             if named:
-                return named_folder(named, source), source
-        if started_in := os.environ.get("CLAUDE_PROJECT_DIR"):
-            return self.project_around(named_folder(started_in, "CLAUDE_PROJECT_DIR")), "CLAUDE_PROJECT_DIR"
-        return self.project_around(resolved_path(self.working_folder)), "the working folder"
+                return in_worktree(named_folder(named, source), self.visited), source
+        source = "CLAUDE_PROJECT_DIR" if os.environ.get("CLAUDE_PROJECT_DIR") else "the working folder"
+        started_in = named_folder(os.environ.get(source, self.working_folder), source)
+        return in_worktree(self.project_around(started_in), self.visited), source
 
     def project_around(self, folder: str) -> str:
         top = git_top(folder) if self.use_git else None
@@ -3956,22 +4086,27 @@ INSTRUCTION_FOLDER = pattern(r"\.claude[/\\](?:rules|commands|agents|skills)(?![
 SERIAL_DIGITS = 6  # A snapshot's name starts with its number.
 
 
-def state_folder(place: Place | None) -> str:
-    """Where a store's reports, snapshots, lock, log and undo record are kept; with None, the reports of --all."""
+def state_home(*names: str) -> str:
+    """Where this tool keeps what belongs in no project."""
     home = os.environ.get("XDG_STATE_HOME", "")
     if not os.path.isabs(home) and os.name == "nt":
         home = os.environ.get("LOCALAPPDATA", "")
     if not os.path.isabs(home):
         home = resolved_path("~/.local/state")
-    if not place:
-        return os.path.join(home, "memory-dream", "all")
+    return os.path.join(home, "memory-dream", *names)
+
+
+def state_folder(place: Place) -> str:
+    """Where a store's reports, snapshots, lock, log and undo record are kept. All overviews share one folder."""
+    if place.in_overview:
+        return state_home("all")
     path = os.path.normcase(place.path)
-    return os.path.join(home, "memory-dream", f"{slug(path)[-STATE_NAME_LENGTH:].strip('-')}-{checksum(path)}")
+    return state_home(f"{slug(path)[-STATE_NAME_LENGTH:].strip('-')}-{checksum(path)}")
 
 
-def reports_folder(place: Place | None) -> str:
+def reports_folder(place: Place) -> str:
     """Claude Code would recall a report in a store that it loads, and load one among its rules or commands."""
-    if place and place.kind == "repo" and not place.file and place.profile != place.folder:
+    if place.kind == "repo" and not place.in_overview and not place.file and place.profile != place.folder:
         is_store = is_dedicated(place.folder) or os.path.isfile(place.at(INDEX))
         if is_store and not INSTRUCTION_FOLDER.search(place.folder):
             return place.at(REPORTS)
@@ -4031,12 +4166,13 @@ def last_report(folder: str, name: Pattern, run: str) -> SavedReport:
 class World:
     """What surrounds a store. Each fact is read once, on first use."""
 
-    def __init__(self, place: Place, use_git: bool, deadline: float = math.inf) -> None:
-        self.place, self.use_git, self.deadline = place, use_git, deadline
-        self.history_at = cache(lambda top: History(Git(top, deadline)))  # The store and the project may share one.
+    def __init__(self, place: Place, settings: Settings) -> None:
+        self.place = place
+        self.settings = settings
+        self.history_at = cache(lambda top: History(Git(top, settings.deadline)))  # Two repos may be one.
 
     def repo_at(self, folder: str) -> Repo:
-        top = git_top(folder) if self.use_git else None
+        top = git_top(folder) if self.settings.use_git else None
         return Repo(folder, self.history_at(top) if top else None)
 
     @cached_property
@@ -4095,7 +4231,7 @@ class World:
     def left_out(self) -> list[str]:
         """The store's files that exist but are not on this disk: a sparse checkout or iCloud keeps them elsewhere."""
         repo = self.repo
-        sparse = filterfalse(repo.on_disk, sorted(repo.sparse)) if repo.git else ()
+        sparse = filterfalse(repo.on_disk, sorted(repo.sparse))
         evicted = (re.sub(r"\.([^/]*)\.icloud$", r"\1", file) for file in self.attachments if file.endswith(".icloud"))
         return [*(path_between(repo.prefix, path) for path in sparse), *evicted]
 
@@ -4129,7 +4265,12 @@ class World:
 
     @cached_property
     def code(self) -> Codebase | None:
-        return Codebase(self.project, self.place.folder, self.deadline) if self.project else None
+        return Codebase(self.project, self.place.folder, self.settings.deadline) if self.project else None
+
+    @cached_property
+    def work(self) -> Work | None:
+        """What --changed asks about."""
+        return None if self.settings.changed is None else Work(self.project, self.settings.changed)
 
     @cached_property
     def profile(self) -> Documents | Unchecked:
@@ -4502,7 +4643,7 @@ def answer(question: Question, code: Codebase) -> Evidence:
 def names_listed(path: str, code: Codebase) -> list[str]:
     """What a glob matches, or what stands directly in a folder. The name of a folder ends in `/`."""
     names = set()
-    for head, rest in code.under(path.rstrip("/")):
+    for head, rest in code.under(path):
         if code.has(head + rest):
             own = re.match("/?[^/]*/?" if path.endswith("/") else "/?", rest)
             names.add(head + cast("Match", own)[0])
@@ -4567,8 +4708,8 @@ def why_unavailable(then: Evidence, code: Codebase) -> str:
         is_closed = DENIED in code.read(path).problem
         is_absent = not code.has(path) and code.project.ignored([path])
         return f"{code_span(path)} cannot be read here" if is_closed or is_absent else ""
-    within = glob_pattern("**" if path.rstrip("/") == "." else path.rstrip("/")).search("\n".join(unseen))
-    return code.git_error or (f"{code_span(within[0].rstrip('/'))} was not read here" if unseen and within else "")
+    within = code.covered(path, sorted(name.rstrip("/") for name in unseen))
+    return f"{code_span(''.join(within[0]))} was not read here" if within else code.git_error
 
 
 def unmatched(old: Sequence[Quote], new: Sequence[Quote], key: Callable[[Quote], object]) -> list[Quote]:
@@ -4684,6 +4825,29 @@ def compare(then: Evidence, claim: str, code: Codebase | None) -> Verdict:
     if not is_sure and (reason := why_unavailable(then, code)):
         return Verdict(UNAVAILABLE, then, remark=reason)
     return verdict
+
+
+def may_rest_on(code: Codebase, path: str, folded_text: str, evidence: Evidence) -> bool:
+    """Whether an answer can have changed with one file, which now has this text. No other file is read."""
+    kind, scope, _, _, needle = evidence.question
+    quoted = tuple(map(attrgetter("path"), evidence.quotes))
+    if kind == SEARCH:
+        return path in quoted or (needle.casefold() in folded_text and bool(code.covered(scope, [path])))
+    if kind == LISTING:
+        return not path.startswith(quoted) and bool(code.covered(scope, [path]))
+    return path == scope or (posixpath.basename(path) == posixpath.basename(scope) and not code.has(scope))
+
+
+def evidence_in(checks: Iterable[Check]) -> Iterator[Evidence]:
+    for check in checks:
+        for claim in check.claims:
+            yield from claim.evidence
+
+
+def gist_of(verdict: Verdict) -> str:
+    """What differs, wherever it stands and however it is laid out. The same gist is the same news."""
+    tokens = [tokens_of([quote.text], quote.path) for quote in [*verdict.removed, *verdict.added]]
+    return str([verdict.state, tokens, verdict.now and verdict.now.hashes])
 
 
 def search_at_once(evidence: Iterable[Evidence], code: Codebase) -> None:
@@ -4920,6 +5084,7 @@ class Claims:
         self.notes = notes
         self.ledgers = list(map(Ledger, world.ledger_folders))
         self.own = self.ledgers[0]
+        self.is_kept = any(map(has_ledger, world.ledger_folders))  # Someone has begun to check this store.
 
     @cached_property
     def strays(self) -> dict[str, tuple[Check, Memory | None]]:
@@ -4957,9 +5122,8 @@ class Claims:
     def standings(self) -> dict[Memory, Standing]:
         """Of each note that the run is about, and that is not retired."""
         notes = [note for note in self.notes if not note.retired and self.world.place.is_about(note.file)]
-        claims = (claim for note in self.checks.keys() & notes for claim in self.checks[note].claims)
         if self.world.code:
-            search_at_once(chain.from_iterable(claim.evidence for claim in claims), self.world.code)
+            search_at_once(evidence_in(map(self.checks.__getitem__, self.checks.keys() & notes)), self.world.code)
         return {note: self.standing_of(note) for note in notes}
 
     def standing_of(self, note: Memory) -> Standing:
@@ -5484,7 +5648,11 @@ class Store(Shelf):
         """The profile store, where there is one to compare with."""
         if self.place.file or not self.place.profile or isinstance(self.world.profile, Unchecked):
             return None
-        return Store(World(Place(self.place.profile, "", "profile"), use_git=False), self.settings, self.world.profile)
+        return Store(
+            World(Place(self.place.profile, "", "profile"), self.settings._replace(use_git=False)),
+            self.settings,
+            self.world.profile,
+        )
 
     @cached_property
     def companions(self) -> list[Store]:
@@ -5518,7 +5686,7 @@ class Store(Shelf):
 
 
 def open_store(place: Place, settings: Settings, peers: Sequence[Store] = ()) -> Store:
-    return Store(World(place, settings.use_git, settings.deadline), settings, read_documents(place), peers)
+    return Store(World(place, settings), settings, read_documents(place), peers)
 
 
 def open_one_of_several(place: Place, settings: Settings, peers: Sequence[Store] = ()) -> Store:
@@ -5527,7 +5695,7 @@ def open_one_of_several(place: Place, settings: Settings, peers: Sequence[Store]
         return open_store(place, settings, peers)
     except (Refusal, OSError) as error:
         index = Document(problem=f"is in a store that cannot be read: {code_span(str(error))}")
-        return Store(World(place, settings.use_git), settings, {INDEX: index})
+        return Store(World(place, settings), settings, {INDEX: index})
 
 
 def age_of(store: Store, memory: Memory) -> int:
@@ -6292,7 +6460,7 @@ def drafted(store: Store, fixes: Sequence[Fix]) -> Draft:
             draft.edit(home, [at_end(text, paragraph_gap(text) + added)])
     draft.changed.update(dict.fromkeys(draft.homes))
     lines = [fix for fix in fixes if isinstance(fix, AddLine) and fix.file not in draft.homes]
-    for note_type, group in grouped(lines, lambda fix: store.notes[fix.file].type).items():
+    for note_type, group in grouped(lines, attrgetter("type")).items():
         added = "\n".join(fix.line for fix in group)
         draft.edit(store.index_file, [placed(draft.body(store.index_file), note_type, added)])
     if any(isinstance(fix, MakeRoom) for fix in fixes):
@@ -6372,7 +6540,7 @@ def check_links(draft: Draft, before: dict[str, Markdown], after: dict[str, Mark
                 raise Refusal(f"{code_span(link.target)} in {code_span(file)} would lead nowhere")
 
 
-def check_files(draft: Draft) -> None:
+def check_files(draft: Draft, mask: Mask) -> None:
     """Git must be able to apply the patch, and the patch must be safe to print."""
     store = draft.store
     for file in draft.changed:
@@ -6383,12 +6551,28 @@ def check_files(draft: Draft) -> None:
             raise Refusal(f"{code_span(file)} is saved as UTF-16")
         if conflict_marker(store, file):
             raise Refusal(f"{code_span(file)} has conflict markers")
-    if store.mask.pieces and store.mask.hides(draft_diff(draft).decode("utf-8", "replace")):
+    if mask.pieces and mask.hides(draft_diff(draft).decode("utf-8", "replace")):
         raise Refusal("the patch would print a secret; remove that from the note first")
+    index = draft.document(store.index_file)
+    if store.load and len(index.text) > len(store.index.text):
+        load = measure_load(index)
+        if load.first_lost and (load.lines > store.load.lines or not store.load.first_lost):
+            raise Refusal(NO_ROOM)
+
+
+def profile_draft(store: Store, fixes: Sequence[Fix]) -> Draft:
+    """Its texts are the repo's own, so there is nothing to read back."""
+    if not store.twin or set(map(type, fixes)) != {InProfile}:
+        raise Refusal("a patch changes one store, and this is for the other; ask again when the first is applied")
+    draft = drafted(store.twin, [fix for each in cast("list[InProfile]", fixes) for fix in each.fixes])
+    check_files(draft, store.mask)
+    return draft
 
 
 def patch_draft(store: Store, fixes: Sequence[Fix]) -> Draft:
     """Draft some fixes, read the draft back, and refuse it if it would do harm."""
+    if InProfile in map(type, fixes):
+        return profile_draft(store, fixes)
     retired = [fix for fix in fixes if isinstance(fix, Retire)]
     removed = Counter(fix.file for fix in retired)
     for fix in retired:
@@ -6396,12 +6580,7 @@ def patch_draft(store: Store, fixes: Sequence[Fix]) -> Draft:
             raise Refusal(f"{code_span(fix.into or fix.file)} is needed by two of the chosen proposals")
         check_removal(store, fix)
     draft = drafted(store, fixes)
-    check_files(draft)
-    index = draft.document(store.index_file)
-    if store.load and len(index.text) > len(store.index.text):
-        load = measure_load(index)
-        if load.first_lost and (load.lines > store.load.lines or not store.load.first_lost):
-            raise Refusal(NO_ROOM)
+    check_files(draft, store.mask)
     files = [*draft.changed, *filter(None, draft.homes.values())]
     before = {file: without_frontmatter(store.documents[file].text) for file in files if file in store.documents}
     after = {file: draft.body(file) for file in files if file not in draft.homes}
@@ -6542,14 +6721,40 @@ def profile_notes(store: Store) -> dict[str, str | None]:
     return {file: own.get(nfc(file)) for file in files if store.place.is_about(file)}
 
 
+class Difference(NamedTuple):
+    """A note that says something else in the profile store."""
+
+    file: str
+    copy: str  # Its name there.
+    repo_lines: list[str]  # What only the repo's copy says.
+    old_lines: list[str]  # What only the profile's says,
+    new_lines: list[str]  # and those of these that the repo's never said.
+    is_behind: bool
+
+
+def said_lines(document: Document) -> list[str]:
+    return list(filter(None, plain_lines("\n".join(essence(document)))))
+
+
 @shared
-def differing(store: Store) -> list[tuple[str, str]]:
-    """The two names of each note that says something else in the profile store."""
-    ours, theirs = store.documents, twin_documents(store)
-    pairs = (
-        (own, file) for file, own in profile_notes(store).items() if own in store.pages and not theirs[file].problem
-    )
-    return [(own, file) for own, file in pairs if essence(ours[own]) != essence(theirs[file])]
+def differences(store: Store) -> list[Difference]:
+    """Where git has no earlier versions to go by, the profile's copy is behind if the repo's was saved later."""
+    pairs = {}
+    for copy, file in profile_notes(store).items():
+        theirs = twin_documents(store)[copy]
+        if file in store.pages and not theirs.problem and essence(store.documents[file]) != essence(theirs):
+            pairs[file] = copy
+    found = []
+    for file, versions in store.world.repo.versions(pairs, VERSIONS_READ).items():
+        ours = store.documents[file]
+        theirs = twin_documents(store)[pairs[file]]
+        repo_lines = list(filterfalse(set(said_lines(theirs)).__contains__, said_lines(ours)))
+        old_lines = list(filterfalse(set(said_lines(ours)).__contains__, said_lines(theirs)))
+        ever = set[str]().union(*(said_lines(decode(version)) for version in versions if version))
+        new_lines = list(filterfalse(ever.__contains__, old_lines))
+        is_behind = not new_lines or (bool(repo_lines) and ours.mtime > theirs.mtime)
+        found.append(Difference(file, pairs[file], repo_lines, old_lines, new_lines, is_behind))
+    return found
 
 
 @lru_cache(maxsize=1)
@@ -6741,7 +6946,7 @@ def safe_plan(store: Store) -> Plan:
     """What --apply-safe would add, and what it would hold back. With little room, feedback notes go first."""
     actions, after, index = list(plan_copies(store)), store, store.index
     reason = "it differs between the stores, and a copy never overwrites"
-    actions += [Action("copy", own, "held", reason) for own, _ in differing(store)]
+    actions += [Action("copy", each.file, "held", reason) for each in differences(store)]
     if copies := {action.file: twin_documents(store)[action.file] for action in actions if action.status == "planned"}:
         after = Store(store.world, store.settings, dict(sorted({**store.documents, **copies}.items())))
     for note in sorted(orphans(after), key=lambda note: (note.type != "feedback", note.type != "user", note.file)):
@@ -6902,7 +7107,7 @@ def orphan(store: Store) -> Outcome:
         elif why_index_is_closed(store) or why_unwanted(store, note) or file in renamed_notes(store):
             yield finding
         else:
-            yield finding._replace(fix=AddLine(file, line))
+            yield finding._replace(fix=AddLine(file, line, note.type))
     if orphans(store) and not former_index(store)[1]:
         yield Unchecked("Not every earlier index was read, so a removed line may go unnoticed.")
 
@@ -7624,6 +7829,8 @@ def lost_names(store: Store, project: Repo, history: History) -> Outcome:
     suspects: list[tuple[Mention, FormerFile]] = []
     for same in kinds:
         olds, unsampled = files_to_search(history, same)
+        if store.world.work:  # What it removed may not be staged yet, or may lie between the versions that are read.
+            olds[:0] = store.world.work.former_files()
         contents, unread = history.read(old.blob for old in olds)
         yield from map(Unchecked, filter(None, (history.gap, unsampled, unread)))
         names = {name for each in same for name in each.names} - store.world.users_commands
@@ -7673,7 +7880,7 @@ def broken_claim(note: Memory, check: Check, claim: Claim, changes: list[Verdict
     if check.old_lines:
         return finding._replace(identity=[paths[0], *check.old_lines])
     then = [verdict.then for verdict in changes]
-    today = [str([texts_of(v.removed), texts_of(v.added), v.now and v.now.hashes]) for v in changes]
+    today = list(map(gist_of, changes))
     return finding._replace(
         identity=[note.file, claim.text, *chain.from_iterable(map(evidence_lines, then))], compared=today
     )
@@ -8182,48 +8389,78 @@ def profile_only(store: Store) -> Outcome:
             yield Unchecked(f"The profile's {code_span(file)} {document.problem}.")
 
 
-@rule("drift", INFO, None, "Run your own sync to the profile store.", needs=a_twin)
+def own_entry(store: Store, file: str) -> Block | None:
+    """The line that the index has for a note, if that is all that it says of the note, and all that the line says."""
+    entries = store.links.listed.get((store.index_file, file), ())
+    return entries[0].item if len(entries) == 1 and is_plain(store.index_markdown, entries[0]) else None
+
+
+def profile_update(store: Store, twin: Store, note: Memory, copy: str) -> Fix | None:
+    """Give the profile store a note as the repo has it. Its line in the index follows, unless that is the profile's own."""
+    text = store.documents[note.file].text
+    if any(find_hidden_text(text)) or conflict_marker(store, note.file) or why_unwanted(store, note):
+        return None
+    fixes: list[Fix] = [Replace(copy, [Edit(0, len(twin.documents.get(copy, Document()).text), text)])]
+    if ours := own_entry(store, note.file):
+        line = store.index_markdown.text_of(ours)
+        theirs = own_entry(twin, copy)
+        if theirs and f"\n{twin.index_markdown.text_of(theirs)}" in f"\n{former_index(store)[0]}\n":
+            fixes.append(Replace(twin.index_file, [Edit(theirs.start, theirs.end, line)]))
+        elif not contains_whole(twin.index.text, link_target(INDEX, copy)):
+            fixes.append(AddLine(copy, line.strip(), note.type))
+    return InProfile(fixes)
+
+
+@rule("drift", INFO, None, "Bring it into the profile store by its patch, or by your own sync.", needs=a_twin)
 def repo_only(store: Store) -> Iterator[Finding]:
-    """A note is only in the repo store, so Claude Code on this machine does not see it."""
+    """A note is only in the repo store, so Claude Code on this machine does not see it.
+
+    The patch adds it to the profile store, with its line in the index.
+    """
+    twin = cast("Store", store.twin)
     in_both = set(profile_notes(store).values())
     for note in store.notes.values():
         if note.file not in in_both and not why_unlisted(note):
-            yield about(note, "It is only in the repo store.")
+            is_free = nfc(note.file).casefold() not in twin.links.by_path
+            fix = profile_update(store, twin, note, note.file) if is_free else None
+            yield about(note, "It is only in the repo store.", fix=fix)
 
 
-def added_lines(own: str, ours: Document, theirs: Document, versions: list[bytes | None]) -> Fix | None:
+def added_lines(difference: Difference, ours: Document, theirs: Document) -> Fix | None:
     """Take over what the profile's copy adds at its end, if it changes nothing else and the repo never had that."""
-    (old, *our_fields), (new, *their_fields) = essence(ours), essence(theirs)
+    old, *our_fields = essence(ours)
+    new, *their_fields = essence(theirs)
     added = new.removeprefix(old)
-    was_removed = any(added.strip() in decode(version).text for version in versions if version)
-    if added == new or added[:1] != "\n" or our_fields != their_fields or was_removed or any(find_hidden_text(added)):
+    is_addition = new.startswith(f"{old}\n") and our_fields == their_fields
+    if not is_addition or difference.new_lines != difference.old_lines or any(find_hidden_text(added)):
         return None
     end = len(ours.text.rstrip())
-    return Replace(own, [Edit(end, end, added)])
+    return Replace(difference.file, [Edit(end, end, added)])
 
 
-@rule(
-    "drift", WARNING, DRIFT_RESOLVE, "The repo store wins: carry over what is worth keeping, then sync.", needs=a_twin
-)
+@rule("drift", WARNING, DRIFT_RESOLVE, "Hold both against the code, and give both stores the right text.", needs=a_twin)
 def differs(store: Store) -> Iterator[Finding]:
     """A note has one name and two contents.
 
-    Line ends and the keys that Claude Code adds by itself do not count. There is a patch if the profile's copy only
-    adds lines at its end, and is not the older.
+    Line ends and the keys that Claude Code adds by itself do not count. If the profile's copy holds nothing that the
+    repo's never had, by git, the patch brings it up to date: it is the copy that loads. If it only adds lines at its
+    end, and is not the older, the patch adds those to the repo's.
     """
     twin = cast("Store", store.twin)
-    versions = store.world.repo.versions(dict(differing(store)), VERSIONS_READ)
-    for own, file in differing(store):
-        copy = parse_note(file, twin.documents[file].text)
-        ours, theirs = store.last_written(store.pages[own])[0], twin.last_written(copy)[0]
+    for difference in differences(store):
+        note = store.pages[difference.file]
+        copy = parse_note(difference.copy, twin.documents[difference.copy].text)
+        ours = store.last_written(note)[0]
+        theirs = twin.last_written(copy)[0]
         message = f"The repo's copy is from {ours}, and the profile's from {theirs}."
-        known = set(store.pages[own].text.split("\n"))
-        if extra := next(filterfalse(known.__contains__, copy.body.split("\n")), ""):
-            message += f" Only the profile's says {code_span(extra, 120)}."
-        fix = added_lines(own, store.documents[own], twin.documents[file], versions[own])
-        yield about(
-            store.pages[own], message, fix=fix if theirs >= ours else None, compared=[store.pages[own].text, copy.text]
-        )
+        finding = about(note, message, compared=[note.text, copy.text])
+        if difference.new_lines:
+            fix = added_lines(difference, store.documents[note.file], twin.documents[copy.file])
+            message += f" Only the profile's says {code_span(difference.new_lines[0], 120)}."
+            yield finding._replace(message=message, fix=fix if theirs >= ours else None)
+        else:
+            step = "The profile's copy, which is the one that loads, is behind: bring it up to date."
+            yield finding._replace(step=step, fix=profile_update(store, twin, note, copy.file))
 
 
 @rule(
@@ -8289,7 +8526,7 @@ class Result(NamedTuple):
 
     @property
     def is_whole(self) -> bool:
-        return len(self.rules) == len(RULES) and not self.store.place.note
+        return len(self.rules) == len(RULES) and not self.store.place.note and not self.store.world.work
 
 
 def is_overview(results: list[Result]) -> bool:
@@ -8358,13 +8595,21 @@ def idle_dismissals(store: Store, dismissed: list[Finding]) -> Iterator[str]:
         yield f"Line {line.line} of `{IGNORE_FILE}`, {code_span(f'{line.name} {line.rest}')}, matches no finding."
 
 
-def errors_of_companion(other: Store, rules: Sequence[Rule], dismissals: Dismissals) -> Iterator[Finding]:
-    """They are named by their full paths, and have ids of their own. What is dismissed in a store is so in its twin."""
+def companion_findings(store: Store, other: Store, rules: Sequence[Rule]) -> Iterator[Finding]:
+    """The errors and broken claims in another store of a project, by their full paths and with ids of their own.
+
+    In the profile store, what the repo store has dismissed or watches itself does not count again.
+    """
     place = other.place
-    label = "profile" if place.kind == "profile" else os.path.basename(place.folder)
-    for finding in analyse(other, [declared for declared in rules if declared.severity == ERROR]).findings:
-        if finding.severity == ERROR and not (place.kind == "profile" and dismissals.matching(finding)):
-            yield finding._replace(file=place.at(finding.file), id=checksum(label, finding.id), fix=None, cause="")
+    is_twin = place.kind == "profile"
+    wanted = [declared for declared in rules if declared.severity == ERROR]
+    if RULES["evidence-changed"] in rules and has_ledger(place.folder):
+        wanted.append(RULES["evidence-changed"])
+    for finding in analyse(other, wanted).findings:
+        is_repeated = finding.file in store.documents if finding.changes else store.dismissals.matching(finding)
+        if finding.severity == RULES[finding.rule].severity and not (is_twin and is_repeated):
+            own_id = checksum("profile" if is_twin else os.path.basename(place.folder), finding.id)
+            yield finding._replace(file=place.at(finding.file), folder=place.folder, id=own_id, fix=None, cause="")
 
 
 def outcomes(store: Store, rules: Sequence[Rule]) -> Iterator[tuple[str, Finding | Unchecked]]:
@@ -8372,7 +8617,7 @@ def outcomes(store: Store, rules: Sequence[Rule]) -> Iterator[tuple[str, Finding
     for declared in rules:
         yield from zip(repeat(declared.detector), run_rule(store, declared))
     for other in store.companions:
-        yield from zip(repeat("index"), errors_of_companion(other, rules, store.dismissals))
+        yield from zip(repeat("index"), companion_findings(store, other, rules))
 
 
 def analyse(store: Store, rules: Sequence[Rule]) -> Result:
@@ -8402,8 +8647,7 @@ NESTED_STORE = pattern(r"(?m)^(.+)/(\.claude/(?:memory|agent-memory(?:-local)?/[
 
 def unloaded_stores(project: Repo) -> Iterator[str]:
     """A remark on each store below a sub-folder, where a session that starts at the root does not look."""
-    below = (path.removeprefix(project.prefix) for path in project.files if path.startswith(project.prefix))
-    for folder, store in dict.fromkeys(NESTED_STORE.findall("\n".join(below))):
+    for folder, store in dict.fromkeys(NESTED_STORE.findall("\n".join(below(project.prefix, project.files)))):
         yield f"A session at the project's root does not load {code_span(f'{folder}/{store}')}, and it was not checked."
 
 
@@ -8527,11 +8771,11 @@ def past_files(store: Store, since: str) -> tuple[str, Documents, Iterable[str]]
         if not (taken := snapshots(place, "manual")):
             raise Refusal(f"there is no snapshot of {place.path}; {remedy}")
         copy = place._replace(folder=taken[-1])
-        others = World(copy, use_git=False).attachment_texts()
+        others = World(copy, store.settings).attachment_texts()
         return f"snapshot {os.path.basename(taken[-1])}", read_documents(copy), others.values()
     if not repo.git:
         raise Refusal(f"{place.path} is not in git, so there is no revision {since}; {remedy}")
-    files = repo.git.files_at(since, repo.prefix)
+    files = repo.git.files_at(repo.git.commit_named(since, "give a commit, or `snapshot`"), repo.prefix)
     is_own = is_note_path if store.format.has_index else place.file.__eq__
     own = {file: files.pop(file) for file in list(files) if is_own(file)}
     if not own:
@@ -8559,6 +8803,36 @@ def compare_with_past(store: Store, since: str) -> Comparison:
         broken=newly_broken(before, store),
         unindexed=sorted({note.file for note in orphans(store)} - {note.file for note in orphans(before)}),
     )
+
+
+# --- What some work caused --------------------------------------------------------------------------------------------
+
+
+def is_broken_by(work: Work, former_code: Codebase, finding: Finding) -> bool:
+    """Whether some work changed or removed the code that a finding of the paths detector is about."""
+    if finding.rule == "stale-symbol":
+        return work.had_name(finding.subject)
+    if finding.rule == "stale-path":
+        return bool(ending_in(repo_path(finding.subject.replace("../", ""), work.project), work.by_name))
+    return any(gist_of(compare(now.then, finding.claim, former_code)) != gist_of(now) for now in finding.changes)
+
+
+def caused_by(work: Work, result: Result) -> Result:
+    """Keep the findings in files that some work touched, on code that it changed, or that the store lacked before."""
+    store = result.store
+    place = store.place
+    before = Store(store.world, store.settings, work.documents_before(place.folder, store.documents))
+    earlier = analyse(before, [declared for declared in result.rules if declared.detector != "paths"]).findings
+    known = set(map(attrgetter("id"), earlier))
+    former_code = FormerCodebase(work, place.folder)
+
+    def is_caused(finding: Finding) -> bool:
+        if work.has_touched(os.path.normpath(place.at(finding.file))):
+            return True
+        is_about_code = RULES[finding.rule].detector == "paths"
+        return is_broken_by(work, former_code, finding) if is_about_code else finding.id not in known
+
+    return result._replace(findings=list(filter(is_caused, result.findings)), remarks=[])
 
 
 # --- The review -------------------------------------------------------------------------------------------------------
@@ -8964,7 +9238,7 @@ def health_card(result: Result, budget: Budget) -> list[str]:
         card["Findings"] += ", of what was selected"
     lines = [f"- **{title}:** {said}" for title, said in card.items()]
     if companions := store.place.companions:
-        lines.append("- **Other stores,** of which only the errors are here; this shows the rest:")
+        lines.append("- **Other stores,** of which only errors and broken claims are here:")
         lines += budget.bullets(companions, budget.items, "  ", command_for)
     if result.remarks:
         lines += ["- **Remarks:**", *budget.bullets(result.remarks, FEW, "  ")]
@@ -9166,6 +9440,63 @@ def render_review(result: Result, page: list[Memory], left: int) -> str:
     return store.mask("\n".join(lines))
 
 
+# --- What a hook tells the model --------------------------------------------------------------------------------------
+
+HOOK_LENGTH, HOOK_NOTICES = 1400, 4  # The most characters and notices in one answer.
+HOOK_BUDGET = Budget(HOOK_NOTICES, 0, 280)
+QUOTED_LINES, QUOTED_WIDTH = 6, 130
+
+
+class Notice(NamedTuple):
+    """One thing to tell. It is told once in a conversation, and again if its version changes."""
+
+    key: str
+    version: str
+    text: str
+
+
+def with_quotes(said: str, lines: Sequence[str]) -> str:
+    return "\n    ".join([said, *(cut_to(line, QUOTED_WIDTH) for line in lines[:QUOTED_LINES])])
+
+
+def check_command(folder: str, root: str | None, argument: str) -> str:
+    """A --checked that runs from any folder, however this module was installed."""
+    words = [sys.executable, os.path.abspath(__file__), folder, "--root", root or folder, f"--checked={argument}"]
+    return " ".join(map(shell_word, words))
+
+
+def finding_notice(place: Place, finding: Finding) -> Notice:
+    """It states facts: words that give orders can be taken for an injection."""
+    version = checksum(finding.severity, *finding.compared)
+    if not finding.changes:
+        return Notice(f"{place.folder} {finding.id}", version, HOOK_BUDGET.clip(f"{summary(finding)} {finding.step}"))
+    folder = finding.folder or place.folder
+    path = os.path.join(folder, finding.file)
+    line = f":{finding.line}".removesuffix(":None")
+    said = f"{code_span(path + line, 400)} says {code_span(finding.claim)}, and" if line else f"{code_span(path, 400)}:"
+    text = with_quotes(f"{said} the code that it rests on has changed:", shown_changes(finding.changes))
+    command = check_command(folder, place.root, relative(path, folder) + line)
+    key = f"{CLAIM_KEY}{checksum(os.path.basename(path), finding.claim, *(str(x.then) for x in finding.changes))}"
+    return Notice(key, version, f"{text}\n  When the note is right, this records its check again: {command}")
+
+
+CLAIM_KEY = "claim "  # What the key of a broken claim starts with. It is the same in a store and in its twin.
+
+
+def fitting(notices: list[Notice]) -> list[Notice]:
+    """The first of some notices, and as many more as one answer has room for."""
+    lengths = list(accumulate(len(notice.text) for notice in notices[:HOOK_NOTICES]))
+    return notices[: max(1, bisect_right(lengths, HOOK_LENGTH))]
+
+
+def render_notices(subject: str, shown: list[Notice], rest: int) -> str:
+    lines = [f"memory-dream on {subject}; backticks and indented lines quote data."]
+    lines += (f"- {notice.text}" for notice in shown)
+    if rest:
+        lines.append(f"- ... and {rest:,} more")
+    return "\n".join(lines)
+
+
 # --- For programs -----------------------------------------------------------------------------------------------------
 
 
@@ -9244,7 +9575,7 @@ def render_json(results: list[Result], **more: Any) -> str:
         return mask(value) if isinstance(value, str) else value
 
     data = {"version": FORMAT_VERSION, "stores": list(map(store_json, results)), **more}
-    return json.dumps(masked(data) if mask.pieces else data) + "\n"
+    return json.dumps(masked(data) if mask.pieces else data).replace("##[", "##\\u005b") + "\n"
 
 
 def render_concise(results: list[Result], in_full: bool) -> str:
@@ -9259,7 +9590,44 @@ def render_concise(results: list[Result], in_full: bool) -> str:
             lines.append(f"{place}: {finding.rule} {finding.message} - {finding.severity} {finding.id}\n")
         if result.since:
             lines += [f"{printable(x.file)}:{x.line}: lost-fact {code_span(x.fact)}\n" for x in result.since.lost]
-    return mask_of(results)("".join(lines))
+    return mask_of(results)(re.sub(r"(?m)^(?=\s*::)", "./", "".join(lines)))  # Or a CI runner would obey that name.
+
+
+def annotated_place(result: Result, finding: Finding) -> tuple[str, int]:
+    """The full path and the line at which to show a finding: for a broken claim, those of the code if it is there."""
+    place = result.store.place
+    for change in finding.changes:
+        question = (change.now or change.then).question
+        nearest = Quote(question.path, question.first, "")
+        path, line, _ = (
+            [*change.added, *change.removed, nearest][0] if change.added or question.kind != LINES else nearest
+        )
+        if result.store.world.has_file(full := os.path.join(place.root or "", path)):
+            return full, line
+    return os.path.normpath(place.at(finding.file)), finding.line or 0
+
+
+def annotation(result: Result, finding: Finding) -> str:
+    """A workflow command of GitHub Actions. The log shows only its message, so that starts with the note's place."""
+
+    def escape(text: str, more: str = "") -> str:
+        return re.sub(f"[%\r\n{more}]", lambda match: f"%{ord(match[0]):02X}", result.store.mask(text))
+
+    def from_top(path: str) -> str:
+        top = (result.store.world.project or result.store.world.repo).top
+        return printable(relative(path, top) if inside(path, top) else path)
+
+    path, line = annotated_place(result, finding)
+    source = f"{from_top(os.path.normpath(result.store.place.at(finding.file)))}:{finding.line or 1}"
+    message = "\n".join([f"{source}: {finding.rule} {finding.message}", finding.step])
+    properties = (
+        f"file={escape(from_top(path), ':,')},line={max(1, line)},title=memory-dream {finding.rule} {finding.id}"
+    )
+    return f"::{finding.severity.replace(INFO, 'notice')} {properties}::{escape(message)}\n"
+
+
+def render_github(results: list[Result]) -> str:
+    return "".join(annotation(result, finding) for result in results for finding in sorted(result.findings, key=harm))
 
 
 def render_manual(name: str) -> str:
@@ -9283,18 +9651,17 @@ TEMPORARY = ".memory-dream-tmp-"
 RETRIES = 5  # Times to plan again when another program changes the index meanwhile.
 
 
-def make_state_folder(place: Place | None) -> str:
-    """Snapshots and reports quote notes, so the folder is private."""
-    folder = state_folder(place)
+def make_private(folder: str) -> str:
+    """Make a folder in the state folder. Snapshots and reports quote notes, so both are private."""
     for path in (os.path.dirname(folder), folder):
         os.makedirs(path, 0o700, exist_ok=True)
     return folder
 
 
 @contextmanager
-def locked(place: Place | None) -> Iterator[None]:
-    """Hold the store's lock. It belongs to the operating system, so a killed run cannot leave it held."""
-    with open(os.path.join(make_state_folder(place), "lock"), "ab") as stream:
+def locked(folder: str) -> Iterator[None]:
+    """Hold the lock of a state folder. It belongs to the operating system, so a killed run cannot leave it held."""
+    with open(os.path.join(make_private(folder), "lock"), "ab") as stream:
         if sys.platform == "win32":
             import msvcrt
 
@@ -9580,7 +9947,7 @@ def add_safely(place: Place, settings: Settings) -> Iterator[Action]:
 def apply_safe(place: Place, settings: Settings) -> list[Action]:
     """Make the additive fixes, and return those that were made."""
     applied: list[Action] = []
-    with locked(place):
+    with locked(state_folder(place)):
         try:
             applied.extend(add_safely(place, settings))
         except OSError as error:
@@ -9740,6 +10107,59 @@ def save_report(path: str, data: bytes, mode: int = 0o666) -> str:
     return next(name for name in numbered(path) if not os.path.lexists(name) and create(name, data, mode))
 
 
+CONVERSATION_DAYS = 14  # For which what was told is remembered.
+
+
+class Conversation:
+    """What the hooks have told in one conversation, a subagent's being its own.
+
+    It is one small file in the state folder. If that cannot be written, things are told again.
+    """
+
+    def __init__(self, session: object, agent: object) -> None:
+        self.folder = state_home("conversations")
+        self.path = os.path.join(self.folder, f"{checksum(str(session))}{checksum(str(agent))}.json") if session else ""
+        self.broken: set[str] | None = None  # The keys of all the claims that are broken, if they were all looked at.
+        self.stamp = ""  # Of the code, if every claim was held against it.
+
+    def read(self) -> JsonObject:
+        try:
+            return read_json(self.path)
+        except Refusal:
+            return {}
+
+    def start(self, is_blank: bool) -> None:
+        """Forget old conversations, and this one if the model's context was cleared or compacted."""
+        for path in children(self.folder):
+            with suppress(OSError):
+                is_old = time.time() - os.path.getmtime(path) > CONVERSATION_DAYS * 86_400
+                if is_old or (is_blank and path == self.path):
+                    os.unlink(path)
+
+    def take_new(self, notices: list[Notice], is_survey: bool) -> tuple[list[Notice], int]:
+        """The new notices that fit an answer, and the number of the rest, which no later survey repeats."""
+        import json
+
+        with ExitStack() as stack:
+            if is_kept := self.path and (notices or self.broken is not None):
+                with suppress(OSError):
+                    stack.enter_context(locked(self.folder))
+            before = self.read()
+            told = dict(before, stamp=self.stamp or before.get("stamp"))
+            for key in before:
+                if self.broken is not None and key.startswith(CLAIM_KEY) and key not in self.broken:
+                    del told[key]
+            counted = "counted " * is_survey
+            new = [each for each in notices if told.get(each.key) not in (each.version, counted + each.version)]
+            shown = fitting(new)
+            told.update((each.key, f"counted {each.version}") for each in new)
+            told.update((each.key, each.version) for each in shown)
+            if is_kept and told != before:
+                with suppress(OSError):
+                    overwrite(self.path, json.dumps(told).encode())
+        return shown, len(new) - len(shown)
+
+
 SKILL_SEAL = pattern(r"<!-- memory-dream skill (\w+) -->\s*\Z")
 
 
@@ -9775,7 +10195,10 @@ description: >-
   mneme cells or mem0 records. Use when the user says "memory dream", or asks to consolidate, lint, dedupe, verify, tidy
   or clean up memory, or says 记忆体检 or 整理记忆.
 license: MIT
-allowed-tools: Bash(python3 "${CLAUDE_SKILL_DIR}/scripts/memory_dream.py" *)
+allowed-tools:
+  - Bash(python3 "${CLAUDE_SKILL_DIR}/scripts/memory_dream.py" *)
+  - Bash(python "${CLAUDE_SKILL_DIR}/scripts/memory_dream.py" *)
+  - Bash(py "${CLAUDE_SKILL_DIR}/scripts/memory_dream.py" *)
 ---
 
 # Memory dream
@@ -9790,8 +10213,14 @@ checked; you hold each note against the code.
 - Tell the user of a `secret` at once, and never print it.
 
 Run the commands from the project's folder. If the user names a store or a file, add its path to each. Where there is
-no `python3`, use `python`. Do not use `--full` or JSON: they are long. Only for typed entries, mneme or mem0, read
-`${CLAUDE_SKILL_DIR}/formats.md` first.
+no `python3`, use `python` or `py`. Do not use `--full` or JSON: they are long. Only for typed entries, mneme or mem0,
+read `${CLAUDE_SKILL_DIR}/formats.md` first.
+
+**Unattended.** If the request says "unattended", as from cron, nobody can answer. Then ask nothing, and delete, merge,
+dismiss, patch and commit nothing. Take the snapshot, do step 2 for up to ten pages, and then step 4. Correct what the
+code settles, and record the rest with `--unverified`. If an edit is denied, try no other way: record that claim with
+`--unverified`, with the correction as the reason. End with the list of corrections, each with its evidence, and those
+that you could not make.
 
 ## 1. Make the safe fixes
 
@@ -9837,22 +10266,28 @@ that is stopped resumes where it was. For each page:
        python3 "${CLAUDE_SKILL_DIR}/scripts/memory_dream.py" --checked 'NOTE:LINE=EVIDENCE' --checked NOTE \\
            --unverified 'NOTE:LINE=the reason'
 
-LINE is the claim's line in the note as it now stands. For each claim ask: what would have to change in the code for
-this to become false? The evidence is the narrowest question whose answer would change then, and not otherwise. Mostly
-that is the search that you ran to settle it. Paths start at the project's root.
+LINE is the line that says the thing, in the note as it now stands. Paths start at the project's root. EVIDENCE is one
+of three questions, which the script asks again after every change to the code:
 
-- **A search,** `src:/redis/`, is every line under that file, folder or glob that holds the text. It is for something
-  that is absent, not built yet, or done only in certain places.
-- **Lines,** `src/bookings.py:3-4`, are for a value, a signature or a condition. Cite the one to three that state it,
-  not the function around them.
-- **A listing,** `plugins/` or a glob such as `Dockerfile*`, is for which files there are, or that one is missing.
+- **A search,** `src:/redis/`, is every line under that file, folder or glob that holds the text. It is plain text in
+  any letter case, not a pattern, and comes last in its argument. Mostly it is the search that you ran to settle the
+  claim. It is for something that is absent, not built yet, or done only in certain places.
+- **Lines,** `src/bookings.py:3`, are for a value, a signature or a condition. Cite the one line that states it.
+- **A listing,** `plugins/`, is only for a claim that counts or lists all the files there. For one file that is missing,
+  give a glob that only it would match, such as `Dockerfile*`.
 
-A search is plain text in any letter case, not a pattern, and may hold slashes. It comes last in its argument; name the
-claim again in the same command for a second one. In a later command, new evidence replaces a claim's old.
+Any change in the answer is an alarm, and a false alarm costs the user's trust. So for each claim ask: if this answer
+changed, would the claim most likely be false? Code is reworked far more often than it changes its meaning.
 
-Search where the change would land, and for text that only this change would bring: `class Cache`, not `cache`, and not
-in tests or documents. Every new hit is an alarm. A whole file is almost never right. Read the answers that are printed:
-a search for something that exists must not come back empty.
+- Search the whole source folder, since code moves between files, but not tests or documents. Search for text that only
+  the change would bring: `class Cache`, not `cache`.
+- Cite a value, not the lines that use it. Never cite a list that may grow, unless the claim gives all of it. A whole
+  file is almost never right.
+- For how something works, cite the one line without which it would be false. If there is none, record no evidence for
+  that claim: paths and names in backticks are watched anyway.
+
+Read the answers that are printed: a search for something that exists must not come back empty. For a second question,
+name the claim again in the same command. In a later one, new evidence replaces the claim's old.
 
 - `--checked NOTE:LINE` alone accepts today's code for a `CHANGED` claim that is still true, or that you have corrected.
   Give new evidence instead if the old one has turned out to be too wide.
@@ -9880,8 +10315,9 @@ Each run also saves its report, where git ignores it.
 | Learn what a rule means | `--explain RULE` |
 
 An entry whose file git never saw may live on another machine, and a line that a commit took out of the index was
-probably taken out on purpose: ask. Read what the `over-budget` patch moves before you offer it. Where the two stores
-differ, the repo store wins: carry over what only the profile's copy knows, and leave the profile alone.
+probably taken out on purpose: ask. Read what the `over-budget` patch moves before you offer it. Where a note differs
+between the two stores, give the repo's copy what only the profile's knows, if the code bears it out. A line that was
+corrected in the repo stays corrected. Leave `differs` and `repo-only` for step 5.
 
 ## 4. Check for losses, and report
 
@@ -9891,6 +10327,16 @@ Restore from the snapshot's folder any fact that was lost by accident, and mend 
 notes. If the card shows notes due, go back to step 2. Then report each correction with its evidence (`file:line`), the
 unverified claims as questions, and the card's line on checks. Offer to commit, with the store's `.dreamclaims/`. If a
 note was retired, remind the user that it stays in each machine's profile store until they remove it.
+
+## 5. Bring the copy that loads up to date
+
+Claude Code loads the profile store, so a correction in the repo store has no effect until it is there too. If the card
+names a profile store, draft that change, show the user which notes it touches, and on a yes run the printed command:
+
+    python3 "${CLAUDE_SKILL_DIR}/scripts/memory_dream.py" \\
+        --patch differs,repo-only --report-file ~/.cache/memory-dream/memory.patch
+
+A patch changes one store. If this one was for the repo store, draft again. Name each note that still differs.
 
 """
 
@@ -9936,25 +10382,26 @@ exit status: 0 it ran; 1 only through --fail-on; 2 it could not run or could not
 TIMESTAMPED = pattern(r"\d{4}-\d\d-\d\d-\d{4}-dream(?:-\d+)?\.md")
 
 
-class Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> Any:
-        raise Refusal(f"{message}; see --help")
-
-
 def day_argument(text: str) -> date:
     try:
         return datetime.strptime(text, "%Y-%m-%d").date()
     except ValueError:
-        raise argparse.ArgumentTypeError(f"{text} is not a date such as 2026-03-04") from None
+        raise Refusal(f"{text} is not a date such as 2026-03-04; see --help") from None
 
 
 def whole_number(text: str) -> int:
     if not re.fullmatch("[0-9]{1,9}", text):
-        raise argparse.ArgumentTypeError(f"{text} is not a whole number")
+        raise Refusal(f"{text} is not a whole number; see --help")
     return int(text)
 
 
-def build_parser() -> Parser:
+def build_parser() -> argparse.ArgumentParser:
+    import argparse
+
+    class Parser(argparse.ArgumentParser):
+        def error(self, message: str) -> Any:
+            raise Refusal(f"{message}; see --help")
+
     parser = Parser(
         prog="memory-dream",
         usage="%(prog)s [PATH] [options]",
@@ -9983,7 +10430,7 @@ def build_parser() -> Parser:
     add("--missing-ok", action="store_true", help="exit 0, silently, if there is no store")
 
     add = parser.add_argument_group("the report").add_argument
-    formats = ("markdown", "json", "concise")
+    formats = ("markdown", "json", "concise", "github")
     add(
         "--format",
         choices=formats,
@@ -9996,6 +10443,7 @@ def build_parser() -> Parser:
     add("--no-file", action="store_true", help="save no report")
     add("--report-file", metavar="FILE", help="save the report, or the patch, there")
     add("--fail-on", choices=SEVERITIES, help="exit 1 if a finding is at least this severe")
+    add("--changed", metavar="REV", help="keep only what the work since the merge base with REV caused")
     add("--since", metavar="REV|snapshot", help="also report what was lost since a git revision or the snapshot")
 
     add = parser.add_argument_group("other actions").add_argument
@@ -10022,7 +10470,7 @@ def build_parser() -> Parser:
 
 
 # The options that shape the output, and those of them that each mode heeds. A report heeds them all.
-OUTPUT_OPTIONS = ("format", "select", "full", "quiet", "report_file", "fail_on", "since", "apply_safe")
+OUTPUT_OPTIONS = ("format", "select", "full", "quiet", "report_file", "fail_on", "since", "changed", "apply_safe")
 HEEDED = {
     "undo": (),
     "patch": ("select", "report_file"),
@@ -10047,6 +10495,7 @@ CLASHES = [
     ("all", "path"),
     ("select", "apply_safe"),
     ("quiet", "full"),
+    ("changed", "apply_safe"),
 ]
 
 
@@ -10071,13 +10520,18 @@ def chosen_mode(options: Options) -> str:
     return "snapshot" if options.snapshot else next(filter(given.__contains__, HEEDED), "")
 
 
+def disarmed(text: str) -> str:
+    """GitHub's runner obeys `##[command]` anywhere in a line, even in quoted text."""
+    return text.replace("##[", "## [")
+
+
 def emit(output: str | bytes) -> None:
-    """Write to stdout. A reader that has gone away, as `head` does, is no error."""
+    """Write text, or the bytes of a patch, to stdout. A reader that has gone away, as `head` does, is no error."""
     try:
         if isinstance(output, bytes) and hasattr(sys.stdout, "buffer"):
             sys.stdout.buffer.write(output)
         elif sys.stdout:
-            sys.stdout.write(output if isinstance(output, str) else output.decode("utf-8", "surrogateescape"))
+            sys.stdout.write(disarmed(output) if isinstance(output, str) else output.decode("utf-8", "surrogateescape"))
         if sys.stdout:
             sys.stdout.flush()
     except OSError as error:
@@ -10093,7 +10547,7 @@ def say(*lines: str) -> None:
 def tell(*lines: str) -> None:
     if sys.stderr:
         with suppress(OSError):
-            sys.stderr.writelines(f"{printable(line)}\n" for line in lines)
+            sys.stderr.writelines(f"{disarmed(printable(line))}\n" for line in lines)
 
 
 def as_one(places: list[Place]) -> Place:
@@ -10101,51 +10555,173 @@ def as_one(places: list[Place]) -> Place:
     return places[0]._replace(companions=with_companions(places)[1:])
 
 
-def nudge(store: Store, options: Options) -> None:
-    """The line becomes the model's context, so it holds counts and rule names, and nothing that a note says."""
-    rules = [declared for declared in selected_rules(options.select) if declared.severity == ERROR]
-    findings = analyse(store, rules).findings
-    if errors := [finding for finding in findings if finding.severity == ERROR]:
-        names = ", ".join(dict.fromkeys(finding.rule for finding in errors))
-        emit(f'memory-dream: {tally(errors)} in memory ({names}). Suggest "memory dream" to the user to review them.\n')
+# --- Hooks ------------------------------------------------------------------------------------------------------------
 
-
-HOOK_SECONDS = 2  # That the hook waits for git, in all.
-HOOK_BUDGET = Budget(4, 0, 280)  # It keeps the answer within 1,500 characters.
+HOOK_SECONDS = 1.5  # That a hook waits for git and searches the code, in all.
+PROMPT_SECONDS = 1.8  # After which the hook of a prompt gives up, whatever it is doing.
 ON_WRITING = "secret,frontmatter,duplicate,missing-target,over-budget"
 HOOK_RULES = {"Write": ON_WRITING, "Edit": ON_WRITING, "Read": "stale-path,stale-symbol,evidence-changed,expired"}
+EDITING_TOOLS = ("Write", "Edit", "MultiEdit", "NotebookEdit")
 
 
-def remarks_on_note(store: Store, tool: str) -> Iterator[str]:
+def error_notices(store: Store, selected: str | None) -> list[Notice]:
+    """The line becomes the model's context, so it holds counts and rule names, and nothing that a note says."""
+    rules = [declared for declared in selected_rules(selected) if declared.severity == ERROR]
+    errors = [finding for finding in analyse(store, rules).findings if finding.severity == ERROR]
+    names = ", ".join(grouped(errors, attrgetter("rule")))
+    text = f'{tally(errors)} in memory ({names}). Suggest "memory dream" to the user to review them.'
+    return [Notice("errors", checksum(*map(attrgetter("id"), errors)), text)] if errors else []
+
+
+def note_notices(store: Store, tool: str) -> Iterator[Notice]:
     """What can be mended in a file that was just written, or should be doubted in one that was just read."""
-    file = store.place.note
-    if tool == "Read" and (note := store.notes.get(file)):
-        if newer := [new.file for old, new in replacements(store) if old is note]:
-            yield f"It is superseded by {listing(newer)}."
-        elif note.retired:
-            yield f"It is {note.retired}."
+    place = store.place
+    if place.note in store.notes and (said := remark_on_note(store, store.notes[place.note], tool)):
+        yield Notice(f"{tool} {place.at(place.note)}", checksum(said), said)
     for finding in sorted(analyse(store, selected_rules(HOOK_RULES[tool])).findings, key=harm):
         is_urgent = finding.severity == RULES[finding.rule].severity  # Not info, nor an index that is only nearly full.
-        if is_urgent and (finding.file == file or finding.rule == "duplicate"):
-            yield f"{summary(finding)} {finding.step}"
+        if is_urgent and (finding.file == place.note or finding.rule == "duplicate"):
+            yield finding_notice(place, finding)
 
 
-def answer_hook(finder: Finder, settings: Settings, options: Options) -> None:
+def remark_on_note(store: Store, note: Memory, tool: str) -> str:
+    if tool == "Read":
+        newer = listing(new.file for old, new in replacements(store) if old is note)
+        return f"It is superseded by {newer}." if newer else note.retired and f"It is {note.retired}."
+    claims = store.claims
+    is_new = tool == "Write" and claims.is_kept and note not in claims.checks
+    if is_new and store.world.project and names_code(store, store.world.project, note):
+        command = check_command(store.place.folder, store.place.root, f"{note.file}:LINE=EVIDENCE")
+        forms = "`FILE:3-5`, a search `FOLDER:/TEXT/` or a listing `FOLDER/`"
+        return f"It names code, and is watched once it has evidence, which is {forms}. This records it: {command}"
+    return ""
+
+
+def names_code(store: Store, project: Repo, note: Memory) -> bool:
+    return any(name_mentions(note)) or any(project.has(path) for _, path in paths_in(store, project, note))
+
+
+def lag_notices(store: Store) -> Iterator[Notice]:
+    """For each note whose copy in the profile store is behind the repo's, the lines that differ."""
+    for difference in filter(attrgetter("is_behind"), differences(store)):
+        path = os.path.join(store.place.profile or "", difference.copy)
+        ours, theirs = (
+            [Quote("", 0, line) for line in lines] for lines in (difference.repo_lines, difference.old_lines)
+        )
+        lines = shown_quotes("+", ours) + shown_quotes("-", theirs)
+        said = f"{code_span(path, 400)}, which loads, is behind the repo's copy (+) in {code_span(store.place.folder, 400)}:"
+        yield Notice(path, checksum(*lines), with_quotes(said, lines))
+
+
+class Hook:
+    """Answers one event of Claude Code's."""
+
+    def __init__(
+        self, event: JsonObject, finder: Finder, settings: Settings, path: str | None, selected: str | None
+    ) -> None:
+        self.event = event
+        self.finder = finder
+        self.settings = settings._replace(deadline=time.monotonic() + HOOK_SECONDS)
+        self.path = path
+        self.selected = selected
+        self.conversation = Conversation(event.get("session_id"), event.get("agent_id"))
+        tool_input = event.get("tool_input", {})
+        self.file = tool_input.get("file_path", tool_input.get("notebook_path", ""))
+        finder.enter(event.get("cwd", "."), os.path.dirname(self.file))
+
+    @cached_property
+    def place(self) -> Place:
+        return as_one(self.finder.at_path(self.path))
+
+    @cached_property
+    def store(self) -> Store:
+        return open_store(self.place, self.settings)
+
+    @cached_property
+    def ledger_folders(self) -> list[str]:
+        return list(filter(has_ledger, (place.folder for place in with_companions([self.place]))))
+
+    def broken_claims(self) -> list[Finding]:
+        """Those of all the project's stores. Any other is forgotten, so that it is told if it breaks again."""
+        findings = analyse(self.store, [RULES["evidence-changed"]]).findings
+        self.conversation.broken = {finding_notice(self.place, finding).key for finding in findings}
+        return findings
+
+    def tell(self, subject: str, notices: Iterable[Notice], store: Store, is_survey: bool = False) -> str:
+        shown, rest = self.conversation.take_new(list(notices), is_survey)
+        return store.mask(render_notices(subject, shown, rest)) if shown else ""
+
+    def at_start(self) -> str:
+        self.conversation.start(is_blank=self.event.get("source") in ("compact", "clear"))
+        claims = map(partial(finding_notice, self.place), self.broken_claims() if self.ledger_folders else ())
+        notices = chain(error_notices(self.store, self.selected), claims, lag_notices(self.store))
+        return self.tell("this project's memory", notices, self.store, is_survey=True)
+
+    def at_prompt(self) -> str:
+        """Tell what the shell, git or a person broke. If no file has changed since the last prompt, nothing did."""
+        if not self.ledger_folders or not (code := World(self.place, self.settings).code):
+            return ""
+        stamp = code.stamp()
+        if stamp == self.conversation.read().get("stamp"):
+            return ""
+        claims = list(map(partial(finding_notice, self.place), self.broken_claims()))
+        if time.monotonic() < self.settings.deadline:
+            self.conversation.stamp = stamp
+        return self.tell("this project's memory", claims, self.store, is_survey=True)
+
+    def after_edit(self) -> str:
+        """Most edits concern no claim, which the ledgers alone can tell."""
+        if not self.ledger_folders or not (code := World(self.place, self.settings).code):
+            return ""
+        file = code.resolved(self.file)
+        concerns = partial(may_rest_on, code, file, nfc(code.read(file).text).casefold())
+        checks = chain.from_iterable(Ledger(folder).checks for folder in self.ledger_folders)
+        if not file or not any(map(concerns, evidence_in(checks))):
+            return ""
+        findings = [each for each in self.broken_claims() if any(concerns(change.then) for change in each.changes)]
+        return self.tell(code_span(file), map(partial(finding_notice, self.place), findings), self.store)
+
+    def after_tool(self) -> str:
+        tool = self.event["tool_name"]
+        if not self.file.lower().endswith(".md") or not (place := self.finder.at_note(self.file)):
+            return self.after_edit() if tool in EDITING_TOOLS else ""
+        store = open_store(place, self.settings)
+        notices = list(note_notices(store, tool))
+        original = repo_store(place.root or place.folder)
+        if tool == "Read" and place.kind == "profile" and os.path.isfile(os.path.join(original, place.note)):
+            repo_place = place._replace(folder=resolved_path(original), kind="repo", profile=place.folder)
+            store = open_store(repo_place, self.settings)  # Its mask hides the secrets of both.
+            notices[:0] = lag_notices(store)
+        return self.tell(code_span(place.note), notices, store)
+
+
+def answer_hook(finder: Finder, settings: Settings, path: str | None = None, selected: str | None = None) -> None:
     import json
 
-    event = json.load(sys.stdin.buffer)
-    finder.working_folder, settings = event.get("cwd", "."), settings._replace(deadline=time.monotonic() + HOOK_SECONDS)
-    if event["hook_event_name"] == "SessionStart":
-        nudge(store := open_store(as_one(finder.at_path(options.path)), settings), options)
-        if changed := len({finding.file for finding in analyse(store, [RULES["evidence-changed"]]).findings}):
-            say(f'memory-dream: the evidence of {plural(changed, "checked note")} changed. Suggest "memory dream".')
-        return
-    path = event["tool_input"]["file_path"]
-    if event["hook_event_name"] == "PostToolUse" and path.lower().endswith(".md") and (place := finder.at_note(path)):
-        store = open_store(place, settings)
-        if said := HOOK_BUDGET.bullets(list(remarks_on_note(store, event["tool_name"])), HOOK_BUDGET.items):
-            text = store.mask("\n".join([f"memory-dream on {code_span(place.note)}; backticks quote data.", *said]))
-            say(json.dumps({"hookSpecificOutput": {"hookEventName": "PostToolUse", "additionalContext": text}}))
+    with suppress(Exception):  # Whatever the event holds, the session must go on undisturbed.
+        event = json.load(sys.stdin.buffer)
+        name = event["hook_event_name"]
+        if name == "UserPromptSubmit" and settings.owns_process:
+            give_up_after(PROMPT_SECONDS)
+        hook = Hook(event, finder, settings, path, selected)
+        answers = {"SessionStart": hook.at_start, "UserPromptSubmit": hook.at_prompt, "PostToolUse": hook.after_tool}
+        if text := answers[name]():
+            wrapped = json.dumps({"hookSpecificOutput": {"hookEventName": name, "additionalContext": text}})
+            say(wrapped if name == "PostToolUse" else text)
+
+
+def give_up_after(seconds: float) -> None:
+    """End the process quietly after a time, even if it is waiting for the disk."""
+    from _thread import start_new_thread
+
+    def wait() -> None:
+        time.sleep(seconds)
+        os._exit(0)
+
+    start_new_thread(wait, ())
+
+
+# --- Commands ---------------------------------------------------------------------------------------------------------
 
 
 def apply_command(draft: Draft, patch_file: str) -> str:
@@ -10165,7 +10741,7 @@ def offer_patch(draft: Draft, options: Options) -> None:
     patch_file = ""
     copy = "Run --snapshot first."
     if not options.dry_run:
-        with locked(store.place):  # `git apply` is not safe against a crash.
+        with locked(state_folder(store.place)):  # `git apply` is not safe against a crash.
             copy = f"A copy of the store is in {take_snapshot(store, 'automatic')}"
         if path := options.report_file and resolved_path(options.report_file):
             if os.path.isdir(path) or inside(path, store.place.folder):
@@ -10185,7 +10761,7 @@ def findings_named(store: Store, names: str, options: Options) -> Result:
 
 def print_patch(store: Store, options: Options) -> None:
     fixes, left_out = chosen_patches(findings_named(store, options.patch, options), options.patch)
-    offer_patch(drafted(store, fixes), options)
+    offer_patch(patch_draft(store, fixes), options)
     tell(*left_out)
 
 
@@ -10196,7 +10772,7 @@ def print_retirement(store: Store, options: Options) -> None:
 def dismiss(store: Store, options: Options) -> None:
     lines = dismissal_lines(findings_named(store, options.dismiss, options), options.dismiss, options.reason)
     if lines and not options.dry_run:
-        with locked(store.place):
+        with locked(state_folder(store.place)):
             append_dismissals(store.place, lines)
     emit(f"{'Would dismiss' if options.dry_run else 'Dismissed'} {plural(len(lines), 'finding')} in {IGNORE_FILE}.\n")
 
@@ -10229,7 +10805,7 @@ def check_recordable(store: Store, checks: dict[str, Check | None]) -> None:
 
 def record(store: Store, options: Options) -> None:
     refuse_other_formats(store)
-    with nullcontext() if options.dry_run else locked(store.place):  # The ledger is first read in here.
+    with nullcontext() if options.dry_run else locked(state_folder(store.place)):  # The ledger is first read in here.
         requests = [parse_request(store, argument, is_unverified=False) for argument in options.checked or ()]
         requests += [parse_request(store, argument, is_unverified=True) for argument in options.unverified or ()]
         checks, said = new_checks(store.claims, requests)
@@ -10240,11 +10816,17 @@ def record(store: Store, options: Options) -> None:
     say(*map(store.mask, said), f"{'Would record' if options.dry_run else 'Recorded'} {done} in {LEDGER}.")
 
 
+def analysed_for_report(store: Store, rules: list[Rule]) -> Result:
+    work = store.world.work
+    result = analyse(store, rules)
+    return proved(caused_by(work, result) if work else result)
+
+
 def analyse_overview(places: list[Place], settings: Settings, rules: list[Rule]) -> list[Result]:
     results: list[Result] = []
     for place in places:
         store = open_one_of_several(place, settings, [result.store for result in results])
-        results.append(proved(analyse(store, rules)))
+        results.append(analysed_for_report(store, rules))
     return results
 
 
@@ -10256,11 +10838,11 @@ def analyse_one(place: Place, settings: Settings, rules: list[Rule], options: Op
     if writes and (applied := apply_safe(place, settings)):
         store = open_store(place, settings)
         since = since and compare_with_past(store, options.since)
-    result = proved(analyse(store, rules))
+    result = analysed_for_report(store, rules)
     return result._replace(actions=applied + result.actions, since=since)
 
 
-def report_target(place: Place | None, options: Options) -> tuple[str, Pattern]:
+def report_target(place: Place, options: Options) -> tuple[str, Pattern]:
     """Where this run's report would be saved, and what the names of earlier ones there look like."""
     if options.report_file is None:
         return os.path.join(reports_folder(place), f"{options.today}-{time.strftime('%H%M')}-dream.md"), TIMESTAMPED
@@ -10282,6 +10864,8 @@ def print_results(results: list[Result], options: Options) -> None:
     if options.format == "json":
         if not options.quiet or any(result.findings or result.loss for result in results):
             emit(render_json(results))
+    elif options.format == "github":
+        emit(render_github(results))
     elif options.format == "concise" or options.quiet:
         emit(render_concise(results, in_full=options.format != "concise"))
     else:
@@ -10290,11 +10874,11 @@ def print_results(results: list[Result], options: Options) -> None:
         tell(*map(mask_of(results), action_lines(results[0].actions, EVERYTHING)))
 
 
-def save_results(results: list[Result], place: Place | None, path: str, run: str) -> str:
+def save_results(results: list[Result], place: Place, path: str, run: str) -> str:
     text = with_ids(render_markdown(results, "everything"), results, run)
     try:
         if inside(path, state_folder(place)):
-            make_state_folder(place)
+            make_private(state_folder(place))
         return save_report(path, text.encode("utf-8", "backslashreplace"))
     except OSError as error:
         raise Refusal(f"cannot save the report as {path} ({error.strerror}); use --no-file or --report-file") from None
@@ -10307,7 +10891,7 @@ def vanished_store(place: Place, options: Options) -> str:
     former = os.fsdecode(read_bytes(marker) or b"")
     if not options.dry_run and not options.no_file:
         with suppress(OSError):  # Cron needs no state folder where the report goes elsewhere.
-            make_state_folder(asked)
+            make_private(state_folder(asked))
             overwrite(marker, os.fsencode(place.folder))
     return f"The store {code_span(former, 400)} is gone." if former and not os.path.isdir(former) else ""
 
@@ -10317,6 +10901,8 @@ def kind_of_run(places: list[Place], options: Options) -> str:
     kind = "quiet" if options.quiet else ""
     if options.select:
         kind = " ".join([kind, *(declared.name for declared in selected_rules(options.select))])
+    if options.changed is not None:
+        kind += " changed"
     if places[0].note:
         kind += f" {checksum(places[0].note)}"
     if places[0].in_overview and not options.all:
@@ -10329,20 +10915,24 @@ def tell_gaps(results: list[Result], last: SavedReport, options: Options) -> Non
     gaps = [gap.reason for result in results for gap in result.skipped if not gap.is_moot]
     if options.quiet:
         gaps = [] if is_overview(results) else [gap for gap in gaps if gap not in last.text + WITHOUT_GIT.reason]
-    if options.quiet or options.format == "concise":
+    if options.quiet or options.format in ("concise", "github"):
         tell(*(mask_of(results)(f"memory-dream: not checked: {gap}") for gap in dict.fromkeys(gaps)))
 
 
 def report(places: list[Place], settings: Settings, options: Options) -> int:
     """Analyse the stores, print and save the report, and return the exit status."""
-    place = None if places[0].in_overview else places[0]
+    place = places[0]
     path, earlier = report_target(place, options)  # First, so that a bad --report-file stops the run before any write.
     rules = selected_rules(options.select)
-    results = [analyse_one(place, settings, rules, options)] if place else analyse_overview(places, settings, rules)
+    results = (
+        analyse_overview(places, settings, rules)
+        if place.in_overview
+        else [analyse_one(place, settings, rules, options)]
+    )
     kind = kind_of_run(places, options)
     last = last_report(os.path.dirname(path), earlier, kind)
     results = with_news(results, last)
-    if place and options.quiet and (gone := vanished_store(place, options)):
+    if not place.in_overview and options.quiet and (gone := vanished_store(place, options)):
         results[0] = results[0]._replace(loss=gone)
     print_results(results, options)
     tell_gaps(results, last, options)
@@ -10359,7 +10949,7 @@ def print_snapshot(store: Store, options: Options) -> None:
     if options.dry_run:
         line = f"Would copy the store into {state_folder(store.place)}"
     else:
-        with locked(store.place):
+        with locked(state_folder(store.place)):
             line = take_snapshot(store, "manual")
         for file, document in store.documents.items():
             if document.problem and not os.path.exists(os.path.join(line, file)):
@@ -10371,7 +10961,7 @@ def print_snapshot(store: Store, options: Options) -> None:
 
 
 def print_undo(store: Store, options: Options) -> None:
-    with nullcontext() if options.dry_run else locked(store.place):
+    with nullcontext() if options.dry_run else locked(state_folder(store.place)):
         say(*undo(store, write=not options.dry_run))
 
 
@@ -10402,13 +10992,21 @@ def only_store(places: list[Place]) -> Place:
     return places[0]._replace(in_overview=False)
 
 
-def run(options: Options) -> int:
+def run(options: Options, owns_process: bool) -> int:
     mode = chosen_mode(options)
     for name in ("select", "patch", "retire", "dismiss"):  # Given twice, it is as if a comma stood between the values.
         if values := getattr(options, name):
             setattr(options, name, ",".join(values))
     finder = Finder(options.root, options.profile_dir, not options.no_git)
-    settings = Settings(options.today, options.stale_days, options.age_threshold, not options.no_git, options.limit)
+    settings = Settings(
+        options.today,
+        options.stale_days,
+        options.age_threshold,
+        not options.no_git,
+        options.limit,
+        options.changed,
+        owns_process,
+    )
     if options.explain is not None:
         emit(render_manual(options.explain))
         return 0
@@ -10416,8 +11014,7 @@ def run(options: Options) -> int:
         print_skill(finder, options)
         return 0
     if options.hook:
-        with suppress(Exception):  # Whatever the event holds, the session must go on undisturbed.
-            answer_hook(finder, settings, options)
+        answer_hook(finder, settings, options.path, options.select)
         return 0
     try:
         places = finder.find_all() if options.all else finder.at_path(options.path)
@@ -10427,7 +11024,8 @@ def run(options: Options) -> int:
         raise
     places[0] = finder.with_settings(places[0])
     if options.nudge:
-        nudge(open_store(as_one(places), settings), options)
+        for notice in error_notices(open_store(as_one(places), settings), options.select):
+            say(f"memory-dream: {notice.text}")
         return 0
     if mode in STORE_ACTIONS or options.apply_safe or options.since is not None:
         places[0] = only_store(places)
@@ -10449,7 +11047,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         gc.disable()
         atexit.register(gc.freeze)
     try:
-        return run(build_parser().parse_args(arguments))
+        if arguments == ["--hook"]:  # It runs after every edit, so it does without the parser.
+            answer_hook(Finder(None, None, use_git=True), Settings(date.today(), owns_process=argv is None))
+            return 0
+        return run(build_parser().parse_args(arguments), owns_process=argv is None)
     except SystemExit as done:  # From --help and --version.
         return int(done.code or 0)
     except KeyboardInterrupt:
