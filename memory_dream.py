@@ -60,7 +60,7 @@ from itertools import (
 from operator import add, attrgetter, itemgetter, mul
 
 __all__ = ["__version__", "main"]
-__version__ = "1.2.0"
+__version__ = "1.3.0"
 
 # ======================================================================================================================
 # 1. Constants
@@ -90,6 +90,8 @@ RECALLED_NOTES = 200  # Recall scans only this many notes, the newest by file ti
 
 NEARLY_FULL = 0.9  # The share of either cap from which the index is a warning,
 ROOMY = 0.8  # and the share that making room goes down to, so that the warning stays away for a while.
+STALE_DAYS = 180  # The defaults of --stale-days
+AGED_DAYS = 60  # and of --age-threshold.
 HALF_LIVES = {"user": 180, "feedback": 90, "project": 30, "reference": 180, "other": 60}  # Days, by type.
 
 # Bounds on time and memory.
@@ -118,7 +120,7 @@ MERGE, PRUNE, REVERIFY, PROMOTE = "MERGE?", "PRUNE?", "REVERIFY?", "PROMOTE?"
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     import argparse
-    from typing import Any, AnyStr, NamedTuple, Optional, TypeVar, Union, cast
+    from typing import Any, AnyStr, NamedTuple, Optional, TextIO, TypeVar, Union, cast
 
     T = TypeVar("T")
     JsonObject = dict[str, Any]
@@ -376,12 +378,13 @@ class Place(NamedTuple):
 
 class Settings(NamedTuple):
     today: date
-    stale_days: int = 180
-    age_threshold: int = 60
+    stale_days: int = STALE_DAYS
+    age_threshold: int = AGED_DAYS
     use_git: bool = True
     limit: int = 0  # The most records that were asked for when a listing was made.
     changed: str | None = None  # The revision of --changed.
     owns_process: bool = False  # The run is all that this process does, and not a call from another program.
+    progress: Callable[[str], object] = str  # It is told each step of a long run.
     deadline: float = math.inf  # By `time.monotonic`. From then on, git is not waited for and no file is searched.
 
 
@@ -3408,9 +3411,10 @@ CREDENTIAL_FILE = pattern(
     r"(?i)(?:^|/)(?:\.|id_)[^/]*$|secret|credential|(?:^|/)\.(?:ssh|aws|kube|docker|gnupg)/"
     r"|\.(?:local|env|pem|key|p12|pfx|tfvars|tfstate)(?:\.[^/]*)?$"
 )
-# Memory speaks of the code, and so does this tool's skill. A ledger has no way to spell a name with a line break.
+# Memory is not the project's code, and neither is this tool. A ledger cannot spell a name that has a line break.
 NOT_CODE = pattern(
-    r"(?:^|/)\.(?:claude/(?:memory/|agent-memory|skills/memory-dream/)|dreamclaims/|dreamchecks$)|[\n\r]"
+    r"(?:^|/)\.(?:claude/(?:memory/|agent-memory|skills/memory-dream/)|dreamclaims/|dreamchecks$)"
+    r"|(?:^|/)memory_dream\.py$|[\n\r]"
 )
 GLOB_PART = pattern(r"\*\*/?|[*?]|\[[^\]/]+\]|.")
 GLOB_MEANINGS = {"**/": "(?:.*/)?", "**": ".*", "*": "[^/\n]*", "?": "[^/\n]"}
@@ -4126,6 +4130,7 @@ def is_in_a_snapshot(place: Place, file: str) -> bool:
 
 REPORT_IDS = pattern(r"(?m)^<!-- memory-dream ids \d+ (\w+):([ \w:]*)-->$")
 REPORT_SIZES = pattern(r"(?m)^<!-- memory-dream memories (\w+): (\d+) -->$")
+REPORT_WAITING = pattern(r"(?m)^<!-- memory-dream waiting ([\w ]*)-->$")
 REPORT_RUN = pattern(r"(?m)^<!-- memory-dream run ([\w ,-]*) -->$")
 
 
@@ -5019,6 +5024,7 @@ class Outlook(NamedTuple):
 
     claim: Claim
     verdicts: Sequence[Verdict]
+    checked_line: int  # Where the claim stood at its check.
 
     @property
     def changes(self) -> list[Verdict]:
@@ -5133,9 +5139,10 @@ class Claims:
         lines = plain_lines(text_as_checked(note, check))
         taken = {claim.text for claim in check.claims}
         outlooks = []
-        for claim in check.claims:
-            claim = located(claim, lines, taken)
-            outlooks.append(Outlook(claim, [compare(each, claim.text, self.world.code) for each in claim.evidence]))
+        for checked in check.claims:
+            claim = located(checked, lines, taken)
+            verdicts = [compare(each, claim.text, self.world.code) for each in claim.evidence]
+            outlooks.append(Outlook(claim, verdicts, checked.line))
         standing = Standing(check, "", outlooks)
         reasons = {
             "its text changed since its check": not is_as_checked(note, check),
@@ -5155,6 +5162,15 @@ class Claims:
 
     def outlooks(self) -> Iterator[tuple[Memory, Outlook]]:
         return ((note, outlook) for note, standing in self.standings.items() for outlook in standing.outlooks)
+
+    @cached_property
+    def waiting(self) -> dict[str, str]:
+        """In a store that has a ledger, the notes that are new or whose check has run out, each by an id for its wait."""
+        found = {}
+        for note, standing in self.standings.items():
+            if self.is_kept and standing.why_due.endswith(("never checked", "has run out")):
+                found[checksum(self.world.place.folder, note.file, standing.why_due)] = note.file
+        return found
 
 
 def weight_of(note: Memory, check: Check) -> tuple[bool, bool, date]:
@@ -5256,7 +5272,8 @@ class Recording:
             head, *quotes = show_answer(evidence)
             if evidence.question != question:
                 head += f", since {question} alone could not be told from other lines"
-            self.say(request.line, [head, *quotes])
+            claim = code_span(["The whole note", *self.lines][request.line], 50)  # So that a wrong line shows too.
+            self.say(request.line, [f"{claim} rests on {head}", *quotes])
         self.add(request.line, unverified=" ".join(without_secrets(request.unverified).split()))
 
     def carry_over(self, outlook: Outlook, accepted: Collection[int]) -> None:
@@ -5274,12 +5291,21 @@ class Recording:
             self.say(claim.line, [escaped(f"dropped {code_span(str(question))}, {why}")])
 
 
+def at_todays_line(request: Request, broken: list[Outlook]) -> Request:
+    """A broken claim can be accepted by the line that it was told at: Claude Code adds frontmatter to what it edits."""
+    lines = {outlook.checked_line: outlook.claim.line for outlook in broken}
+    if request.questions or request.unverified or request.line in lines.values():
+        return request
+    return request._replace(line=lines.get(request.line, request.line))
+
+
 def next_check(
     standing: Standing, requests: list[Request], code: Codebase | None, today: date
 ) -> tuple[Check, list[str]]:
     """A note's check after some requests, and what to print. New evidence replaces its claim's, and the rest is kept."""
     note = requests[0].note
     recording = Recording(note, code)
+    requests = [at_todays_line(request, standing.broken) for request in requests]
     replaced = {request.line for request in requests if request.questions or request.unverified}
     accepted = {request.line for request in requests} - replaced
     for request in requests:
@@ -7086,10 +7112,15 @@ SAFE = "Run `--apply-safe`."
 def orphan(store: Store) -> Outcome:
     """Neither the index nor a sub-index names the note.
 
-    A sub-index is a note that mostly lists notes; one that the index does not reach is itself the orphan.
-    --apply-safe adds the missing line unless it has a reason to hold back; then the patch does, if the note is one to
-    keep and the index has room. A README, a template and a retired note are usually left out on purpose, and are only
-    info.
+    A sub-index is a note that mostly lists notes; one that the index does not reach is itself the orphan. A README, a
+    template and a retired note are usually left out on purpose, and are only info.
+
+    --apply-safe adds the missing line, and keeps every other byte, the encoding and the mode. It holds back for a note
+    that is dismissed, superseded, empty, about one day's work, or another file's twin by filename or `name:`; and for a
+    line that the index once had, or that would not load. Then the patch adds it, if the note is one to keep.
+
+    What Claude Code appends to the index meanwhile is carried over (not on Windows), but a rewrite in the instant
+    before the rename would be lost. --undo leaves what was since edited, committed or linked.
     """
     for note in orphans(store):
         _, file, status, reason, line = plan_line(store, note)
@@ -7233,34 +7264,29 @@ SUMMARY_LENGTH = 1000  # Characters of a hook or a description that are compared
 COUNTED = pattern(r"(?<![\w.#-])(\d[\d.,]{0,12})(?<=\d) ?([a-z]{3,20}|%)")
 
 
-def checkable_claims(text: str) -> dict[str, set[str]]:
-    """The dates, the status and the numbers in a summary, each number under the word that follows it."""
-    text = text[:SUMMARY_LENGTH]
-    claims = defaultdict(set)
-    claims["the date"] = {day.isoformat() for day, _, _ in find_dates(text)}
-    claims["the status"] = {status for status in ("done", "not done") if says(text, status)}
-    for number, word in COUNTED.findall(text.lower()):
-        claims[f"the number of `{word}`"].add(number)
-    return claims
+def counted_things(text: str) -> dict[str, str]:
+    """The numbers in a summary, each under the word that follows it."""
+    return {word: number for number, word in COUNTED.findall(text[:SUMMARY_LENGTH].lower())}
 
 
 def hook_fault(markdown: Markdown, entry: Entry, note: Memory) -> str:
     if not entry.hook:
         is_bare = is_plain(markdown, entry) and entry.link.kind == "link" and len(entry.link.label) <= SHORTEST_HOOK
         return f"The entry for {code_span(note.file)} has no hook." if is_bare else ""
-    for kind, ours in checkable_claims(entry.hook).items():
-        if ours and (theirs := checkable_claims(note.description)[kind]) and ours.isdisjoint(theirs):
-            sides = f"{listing(sorted(ours))} against {listing(sorted(theirs))}"
-            return f"The hook and the description of {code_span(note.file)} differ on {kind}: {sides}."
+    described = counted_things(note.description)
+    for word, number in counted_things(entry.hook).items():
+        if word in described and number not in note.description and described[word] not in entry.hook:
+            sides = f"the number of `{word}`: `{number}` against `{described[word]}`"
+            return f"The hook and the description of {code_span(note.file)} differ on {sides}."
     return ""
 
 
 @rule("index", INFO, INDEX_CLEANUP, "Read the note, and correct whichever of its hook and its description is older.")
 def hook_mismatch(store: Store) -> Iterator[Finding]:
-    """An entry's hook is empty, or disagrees with the note's description on a number, a date or a status.
+    """An entry's hook is empty, or has another number than the note's description before the same word.
 
-    The hook is the text after the link. Other differences in wording are normal. There is no patch, because either
-    side can be the outdated one.
+    The hook is the text after the link. Any other difference is left to --review, which shows each hook with its note.
+    There is no patch, because either side can be the outdated one.
     """
     for file, entry in store.links.all_entries():
         note = store.notes.get(entry.key)
@@ -7403,8 +7429,8 @@ def merge_marker(store: Store) -> Iterator[Finding]:
 def unreadable(store: Store) -> Outcome:
     """A file cannot be read as text.
 
-    It may be binary, in an unknown encoding, over 16 MiB, nested too deeply, not a regular file, or closed to this
-    user. The rest of the store is still analysed.
+    It may be binary, not UTF-8, UTF-16 or cp1252, over 16 MiB, over 40 folders deep, not a regular file, or closed to
+    this user. The rest of the store is still analysed.
     """
     for file, document in store.documents.items():
         if document.problem and (not store.place.file or file == store.index_file or file in store.links.indexed):
@@ -7453,6 +7479,9 @@ def hidden_text(store: Store) -> Iterator[Finding]:
 @rule("index", INFO, INDEX_CLEANUP, "Rewrite them in their tidy form.")
 def untidy(store: Store) -> Outcome:
     """Typed entries are not in their tidy form.
+
+    They are `### key` blocks with `Insight`, `Confidence`, `Source`, `Date` and `Files`, as in a project's
+    `.superstack/learnings.md`, which is found by itself.
 
     In that form all five sections are present; gaps are filled with the source `legacy`, the confidence 5/10 and
     today's date; a key has one entry, with the newest date, the top confidence and all the detail; a `Files` list that
@@ -7730,6 +7759,9 @@ def stale_path(store: Store) -> Outcome:
     the store, or ends a path in the project. Ignored, generated, absolute and home paths, globs and URLs are never
     stale, and neither is a path in a record of what happened. Any missing file in a typed entry's `Files` counts.
     The patch follows a move, and a change of name that left the file's text nearly as it was.
+
+    Guidance is in the present. A record tells what happened, and is known by signs such as dates, commits and words of
+    removal. Such cue words cover English, German, French, Spanish, Portuguese, Chinese, Japanese and Korean.
     """
     project = cast("Repo", store.world.project)
     for mention, fate in absences(store, project):
@@ -7902,7 +7934,12 @@ def evidence_changed(store: Store) -> Outcome:
     of over 60 lines or 12,000 characters is refused. Code that is not checked out is named as not checked.
 
     An edit to the note ends no watch: the claim is followed to its new line. Its evidence is dropped at the next check
-    if nothing like that line is left. A renamed or merged note keeps its checks.
+    if nothing like that line is left. A renamed or merged note keeps its checks. `--checked NOTE=...`, without a line,
+    is evidence for the note as a whole. Facts in the index count as a note, and retired notes do not.
+
+    A note's file in `.dreamclaims/` starts with `checked DAY HASH`. Then each `claim LINE TEXT` has its questions below
+    it, each with its answer. `.dreamchecks`, from 1.2.0, has a line a note, `NOTE HASH DAY PATH[:FIRST-LAST]=HASH ...`,
+    with CRC-32s and percent-escaped names. A check in a repo store holds in its profile twin too.
     """
     claims = store.claims
     for note, outlook in claims.outlooks():
@@ -8018,7 +8055,8 @@ def duplicate(store: Store) -> Outcome:
     `X_detail`, a numbered series and archived notes are not duplicates. The note to keep is the one that is checked,
     guidance, indexed and fuller, in that order. The patch appends the whole of the other to it, and repoints the links.
     There is none if they are only loosely alike: read both, and use --retire with --into. A line of the index that
-    repeats another counts too, and with --all a note that several stores hold.
+    repeats another counts too, and with --all a note that several stores hold. From 200 memories up, each is compared
+    only with those that share its rarest words.
     """
     for merge in merges(store):
         retired, kept, fix = merge.retired, merge.kept, merge_fix(store, merge)
@@ -8350,6 +8388,9 @@ def aged(store: Store) -> Iterator[Finding]:
     else from the last commit that changed more than bookkeeping, else from the file's time; or from its last check, if
     that is later. It is a warning for a typed entry of confidence 4 or less that was not recorded again in 90 days, and
     for a live mneme cell unseen for over 45.
+
+    The report's freshness is the mean of 0.5^(age / half-life), with half-lives of 180 days for user and reference
+    notes, 90 for feedback, 30 for project and 60 for the rest. In JSON it is null for a store with no notes.
     """
     for memory in sorted(store.current, key=partial(age_of, store), reverse=True):
         age = age_of(store, memory)
@@ -8375,7 +8416,9 @@ def aged(store: Store) -> Iterator[Finding]:
 def profile_only(store: Store) -> Outcome:
     """A note is only in the profile store, so no other machine has it.
 
-    --apply-safe copies it into the repo store and indexes it, unless it has a reason to hold back.
+    --apply-safe copies it into the repo store and indexes it. It holds back a note that is dismissed, empty or another
+    file's twin, that holds a secret, or that the repo may have had, on any branch or in a snapshot; and any note from a
+    profile store that projects share.
     """
     for _, file, status, reason, _ in plan_copies(store):
         if status == "held":
@@ -8523,6 +8566,10 @@ class Result(NamedTuple):
     since: Comparison | None = None
     last: dict[str, str] | None = None  # The ids in the last saved report, each with its severity's first letter.
     loss: str = ""  # That many memories have gone since that report.
+    waiting: str = ""  # That notes have begun to wait for a check since then.
+
+    def of_level(self, *levels: str) -> list[Finding]:
+        return [finding for finding in self.findings if finding.severity in levels]
 
     @property
     def is_whole(self) -> bool:
@@ -8614,7 +8661,8 @@ def companion_findings(store: Store, other: Store, rules: Sequence[Rule]) -> Ite
 
 def outcomes(store: Store, rules: Sequence[Rule]) -> Iterator[tuple[str, Finding | Unchecked]]:
     """What the rules yield for a store, and the errors in its companions, each with its detector."""
-    for declared in rules:
+    for nth, declared in enumerate(rules, 1):
+        store.settings.progress(f"Checking {len(store.documents):,} files: {declared.name}, rule {nth} of {len(rules)}")
         yield from zip(repeat(declared.detector), run_rule(store, declared))
     for other in store.companions:
         yield from zip(repeat("index"), companion_findings(store, other, rules))
@@ -8651,6 +8699,7 @@ def unloaded_stores(project: Repo) -> Iterator[str]:
         yield f"A session at the project's root does not load {code_span(f'{folder}/{store}')}, and it was not checked."
 
 
+FEW_NAMED = 10
 LARGE_LOSS, FEW_LOST = 0.25, 3  # A store that has lost over this share of its memories, and over this many, is news.
 
 
@@ -8662,9 +8711,10 @@ def memory_counts(store: Store) -> dict[str, int]:
     return counts
 
 
-def with_news(results: list[Result], last: SavedReport) -> list[Result]:
+def with_news(results: list[Result], last: SavedReport, is_quiet: bool) -> list[Result]:
     """Tell each result what the last report said, and whether many memories, or whole stores, have gone since."""
     told, sizes = [], {tag: int(size) for tag, size in last.sizes.items()}
+    known = set(" ".join(REPORT_WAITING.findall(last.text)).split())
     for result in results:
         tag = store_tag(result.store.place)
         losses = []
@@ -8672,7 +8722,12 @@ def with_news(results: list[Result], last: SavedReport) -> list[Result]:
             before, which = sizes.pop(counted, 0), "store" if counted == tag else "profile store"
             if before - now > max(FEW_LOST, LARGE_LOSS * before):
                 losses.append(f"The {which} had {before:,} memories at the last report, and has {now:,} now.")
-        told.append(result._replace(last=last.ids.get(tag), loss=" ".join(losses)))
+        waiting = result.store.claims.waiting if is_quiet else {}
+        said = ""
+        if files := [waiting[wait] for wait in waiting if wait not in known]:
+            names = listing(files[:FEW_NAMED])
+            said = f"{plural(len(files), 'note')}, new or checked long ago, to review with `--review`: {names}"
+        told.append(result._replace(last=last.ids.get(tag), loss=" ".join(losses), waiting=said))
     if is_overview(results) and sum(sizes.values()) > FEW_LOST:
         gone = f"{plural(len(sizes), 'other store')} with {plural(sum(sizes.values()), 'memory')} went missing."
         told[0] = told[0]._replace(loss=f"{told[0].loss} {gone}".strip())
@@ -9091,7 +9146,7 @@ def worklist(result: Result) -> list[Item]:
     def topic(finding: Finding) -> str:
         return finding.subject if finding.file == result.store.index_file else finding.file
 
-    loud = sorted((finding for finding in result.findings if finding.severity != INFO), key=harm)
+    loud = sorted(result.of_level(ERROR, WARNING), key=harm)
     causes = grouped(loud, attrgetter("group"))
     common = {group for group, same in causes.items() if group and len(set(map(topic, same))) >= SHARED_CAUSE}
     items = grouped(loud, lambda finding: (finding.group, "") if finding.group in common else ("", topic(finding)))
@@ -9110,14 +9165,15 @@ class Page:
         self.new = {finding.id for finding in news(result)} if result.last is not None else set()
         self.advised: set[str] = set()
 
-    def advice(self, finding: Finding, handle: str) -> str:
+    def advice(self, finding: Finding, handle: str, indent: str = "    ") -> str:
+        """What to do, on a line of its own."""
         words = []
         if finding.step not in self.advised:
             self.advised.add(finding.step)
-            words.append(f" Next: {self.budget.clip(finding.step)}")
+            words.append(f"Next: {self.budget.clip(finding.step)}")
         if finding.fix:
-            words.append(f" Patch: `--patch {handle}`")
-        return "".join(words)
+            words.append(f"Patch: `--patch {handle}`")
+        return f"\n{indent}{' '.join(words)}".rstrip()
 
     def line(self, finding: Finding) -> str:
         kind = [finding.rule, finding.severity]
@@ -9130,7 +9186,7 @@ class Page:
             return f"{head} {self.budget.clip(finding.message)}{self.advice(finding, finding.id)}"
         claim = code_span(finding.claim, 300) if finding.line else "The note rests on code that has changed."
         changes = fenced(shown_changes(finding.changes)[: FEW * SHOWN_LINES * max(1, self.budget.few)], "    ")
-        return "\n".join([f"{head} {self.budget.clip(claim)}", *changes, f"   {self.advice(finding, '')}"]).rstrip()
+        return "\n".join([f"{head} {self.budget.clip(claim)}", *changes]) + self.advice(finding, finding.id)
 
     def brief(self, finding: Finding) -> str:
         return f"`{finding.id}` {code_span(location(finding))}: {finding.message}{self.advice(finding, finding.id)}"
@@ -9144,7 +9200,7 @@ class Page:
             ]
         said = f"({first.rule}, {tally(item.findings)}) {self.budget.clip(first.cause)}"
         patchable = max(item.findings, key=lambda finding: finding.fix is not None)
-        head = f"- {proposal_tag(first)}`{first.group}` {said}{self.advice(patchable, first.group)}"
+        head = f"- {proposal_tag(first)}`{first.group}` {said}{self.advice(patchable, first.group, '  ')}"
         describe = self.brief if self.budget is EVERYTHING else self.name
         return [head, *self.budget.bullets(item.findings, most, "  ", describe)]
 
@@ -9160,22 +9216,21 @@ class Page:
         return [f"- {proposal_tag(first)}{head}", *self.budget.bullets(findings, most, "  ", self.brief)]
 
 
-def info_lines(result: Result, budget: Budget, findings: Iterable[Finding]) -> list[str]:
-    """Rules that were asked for by name get the whole page."""
-    most = budget.few if result.is_whole else budget.items
-    by_rule = grouped(sorted((f for f in findings if f.severity == INFO), key=harm), attrgetter("rule"))
-    return [line for same in by_rule.values() for line in Page(result, budget).counted(same, most)]
+def info_lines(result: Result, budget: Budget) -> list[str]:
+    """Each info finding, for a run that asks for them."""
+    by_rule = grouped(sorted(result.of_level(INFO), key=harm), attrgetter("rule"))
+    return [line for same in by_rule.values() for line in Page(result, budget).counted(same, budget.items)]
 
 
-def proposal_lines(result: Result, budget: Budget) -> list[str]:
+def proposal_lines(result: Result, budget: Budget, lists_info: bool) -> list[str]:
     items, page, lines = worklist(result), Page(result, budget), []
     if items:
         lines = ["", "Decide each by an edit, its patch, or `--dismiss ID --reason TEXT`.", ""]
         lines += (line for item in items[: budget.items] for line in page.item(item))
     if rest := len(items[budget.items :]):
         lines += ["", f"{plural(rest, 'more item')} follow when these are decided, or with `--full`."]
-    if optional := info_lines(result, budget, filter(attrgetter("proposal"), result.findings)):
-        lines += ["", "Worth a look; `--select RULE` lists more of one:", "", *optional]
+    if lists_info and (optional := info_lines(result, budget)):
+        lines += ["", "Worth a look:", "", *optional]
     return lines[1:] or [what_is_due(result.store)]
 
 
@@ -9204,55 +9259,84 @@ def command_for(place: Place) -> str:
     return code_span(f"memory-dream {shell_word(place.path)}", 500)
 
 
+def by_rule(findings: Iterable[Finding]) -> str:
+    """How many findings each rule has, the most harmful first."""
+    counts = Counter(map(attrgetter("rule"), sorted(findings, key=harm)))
+    return ", ".join(f"{name} {number:,}" for name, number in counts.items())
+
+
+def headlines(result: Result) -> list[str]:
+    """What matters most: errors, claims that the code has broken, and notes that nobody has held against the code."""
+    standings = result.store.claims.standings.values()
+    errors = result.of_level(ERROR)
+    broken = list(filter(attrgetter("changes"), result.findings))
+    unchecked = sum(not standing.check for standing in standings)
+    items = len(worklist(result))
+    start = 'To start the review, say "memory dream" in Claude Code, or run `--review`.'
+    lines = {
+        f"**{tally(errors)} to mend:** {by_rule(errors)}.": errors,
+        f"**The code has changed under {plural(len(broken), 'claim')},** which may now be false.": broken,
+        f"**Never checked against the code: {unchecked:,} of {plural(len(standings), 'note')}.** {start}": unchecked,
+        f"{plural(items, 'item')} to decide, under PROPOSED.": items,
+    }
+    return list(filter(lines.get, lines)) or [what_is_due(result.store)]
+
+
+def from_home(path: str) -> str:
+    return code_span(re.sub(rf"\A{re.escape(resolved_path('~'))}(?=/)", "~", path), 500)
+
+
 def health_card(result: Result, budget: Budget) -> list[str]:
+    """A row that has nothing to say is left out."""
     store = result.store
-    card = {"Store": f"{code_span(store.place.path, 500)}, {store.place.why}"}
-    if store.twin:
-        card["Profile"] = code_span(store.twin.place.folder, 500)
-    card["Memories"] = f"{len(store.memories):,}"
-    if store.parsed.summary:
-        card["Memories"] += f" ({store.parsed.summary})"
+    place = store.place
+    card = {
+        "Store": f"{from_home(place.path)}, {place.why}",
+        "Profile": store.twin and from_home(store.twin.place.folder),
+        "Memories": f"{len(store.memories):,} ({store.parsed.summary})".removesuffix(" ()"),
+        "Checks": ", ".join(f"{len(store.claims.files[kind]):,} {words}" for kind, words in STANDINGS.items()),
+        "Index": index_in_words(store),
+        "Findings": tally(result.findings, always=True),
+        "Info": result.of_level(INFO) and f"{by_rule(result.of_level(INFO))}; `--select RULE` lists them",
+    }
     if store.memories:
-        card["Memories"] += f"; freshness {freshness(store)}%"
-    files = store.claims.files
-    card["Checks"] = ", ".join(f"{len(files[kind]):,} {words}" for kind, words in STANDINGS.items())
+        card["Memories"] = f"{card['Memories']}; freshness {freshness(store)}%"
     if not store.format.has_review:
         card["Checks"] = "none are kept for this format"
     if len(store.notes) > RECALLED_NOTES:
         card["Recall"] = f"It scans only the newest {RECALLED_NOTES} notes: the rest are reached by the index alone."
-    card["Findings"] = tally(result.findings, always=True)
     if result.dismissed:
-        card["Findings"] += f"; {len(result.dismissed):,} dismissed"
-    if load := store.load:
-        card["Index"] = f"{load.fullness:.0%} full: {load.size}"
-    elif store.index_file == INDEX:
-        card["Index"] = "unreadable" if store.index.problem else f"there is no `{INDEX}`"
-    if result.last is not None and result.is_whole:
-        resolved = result.last.keys() - {finding.id for finding in result.findings + result.dismissed}
+        card["Findings"] = f"{card['Findings']}; {len(result.dismissed):,} dismissed"
+    if not result.is_whole:
+        card["Findings"] = f"{card['Findings']}, of what was selected"
+    elif result.last is not None:
+        resolved = result.last.keys() - set(map(attrgetter("id"), result.findings + result.dismissed))
         card["Since the last report"] = f"{len(news(result)):,} new, {len(resolved):,} resolved. {result.loss}".strip()
-    if result.is_whole:
-        card["First"] = what_is_due(store)
-        if items := worklist(result):
-            card["First"] = f"Decide {plural(len(items), 'item')}, the most harmful first."
-    else:
-        card["Findings"] += ", of what was selected"
-    lines = [f"- **{title}:** {said}" for title, said in card.items()]
-    if companions := store.place.companions:
+    lines = [f"- **{title}:** {card[title]}" for title in filter(card.get, card)]
+    if place.companions:
         lines.append("- **Other stores,** of which only errors and broken claims are here:")
-        lines += budget.bullets(companions, budget.items, "  ", command_for)
+        lines += budget.bullets(place.companions, budget.items, "  ", command_for)
     if result.remarks:
         lines += ["- **Remarks:**", *budget.bullets(result.remarks, FEW, "  ")]
     return lines
 
 
-def detector_section(result: Result, detector: str, budget: Budget) -> list[str]:
-    """A count of what the detector found, its findings that need no decision, and what it could not check."""
-    own = sorted((finding for finding in result.findings if RULES[finding.rule].detector == detector), key=harm)
+def index_in_words(store: Store) -> str:
+    if store.load:
+        return f"{store.load.fullness:.0%} full: {store.load.size}"
+    if store.index_file == INDEX:
+        return "unreadable" if store.index.problem else f"there is no `{INDEX}`"
+    return ""
+
+
+def detector_lines(result: Result, detector: str, budget: Budget) -> list[str]:
+    """One line that counts a detector's errors and warnings, and under it what could not be checked."""
+    own = [finding for finding in result.of_level(ERROR, WARNING) if RULES[finding.rule].detector == detector]
     gaps = [f"Not checked: {gap.reason}" for gap, name in result.skipped.items() if name == detector]
-    lines = info_lines(result, budget, (finding for finding in own if not finding.proposal))
-    if counts := Counter(finding.rule for finding in own):
-        lines.insert(0, f"{tally(own)}: {', '.join(f'{name} {count:,}' for name, count in counts.items())}.")
-    return lines + budget.bullets(gaps, FEW) or ["Nothing found."]
+    return [
+        f"## {detector.capitalize()}: {by_rule(own) or 'no error or warning'}",
+        *budget.bullets(gaps, max(FEW, budget.few)),
+    ]
 
 
 def describe(action: Action) -> str:
@@ -9288,23 +9372,22 @@ def comparison_lines(store: Store, since: Comparison, budget: Budget) -> list[st
 
 
 def store_report(result: Result, budget: Budget, view: str) -> list[str]:
-    """The view is "worklist" or "everything"; or, without the findings, "actions" or "since"."""
-    sections, is_brief = {}, view in ("actions", "since")
-    if not is_brief:
-        selected = grouped(result.rules, attrgetter("detector"))
-        sections = {f"## {name.capitalize()}": detector_section(result, name, budget) for name in selected}
-    if not is_brief and (unverified := unverified_claims(result.store.claims)):
-        sections["## Unverified claims"] = budget.bullets(unverified, budget.items, render=unverified_line)
+    """The view is "worklist", "selected" or "everything"; or, without the findings, "actions" or "since"."""
+    parts = [headlines(result)] if result.is_whole else []
+    parts.append(health_card(result, budget))
+    proposals = [f"{plural(len(worklist(result)), 'item')} to decide; a plain run lists them."]
+    if view not in ("actions", "since"):
+        detectors = grouped(result.rules, attrgetter("detector"))
+        parts.append([line for name in detectors for line in detector_lines(result, name, budget)])
+        if unverified := unverified_claims(result.store.claims):
+            parts += [["## Unverified claims"], budget.bullets(unverified, budget.items, render=unverified_line)]
+        proposals = proposal_lines(result, budget, lists_info=view != "worklist")
     if result.since:
-        sections[f"## Since {code_span(result.since.label)}"] = comparison_lines(result.store, result.since, budget)
+        parts += [[f"## Since {code_span(result.since.label)}"], comparison_lines(result.store, result.since, budget)]
     if view in ("actions", "everything"):
-        applied = any(action.status == "applied" for action in result.actions)
-        sections[f"## What `--apply-safe` {'did' if applied else 'would do'}"] = action_lines(result.actions, budget)
-    if is_brief:
-        sections[PROPOSED] = [f"{plural(len(worklist(result)), 'item')} to decide; a plain run lists them."]
-    else:
-        sections[PROPOSED] = proposal_lines(result, budget)
-    return health_card(result, budget) + [line for title in sections for line in ("", title, "", *sections[title])]
+        applied = "applied" in map(attrgetter("status"), result.actions)
+        parts += [[f"## What `--apply-safe` {'did' if applied else 'would do'}"], action_lines(result.actions, budget)]
+    return ["\n\n".join(map("\n".join, [*parts, [PROPOSED], proposals]))]
 
 
 def store_name(place: Place) -> str:
@@ -9375,8 +9458,55 @@ def with_ids(report: str, results: list[Result], run: str) -> str:
         tag = store_tag(result.store.place)
         ids = " ".join(f"{finding.id}:{finding.severity[0]}" for finding in result.findings)
         comments.append(f"ids {FORMAT_VERSION} {tag}: {ids}")
+        if run.startswith("quiet"):
+            comments.append(f"waiting {' '.join(result.store.claims.waiting)}")
         comments += (f"memories {counted}: {size}" for counted, size in memory_counts(result.store).items())
     return report.replace("\n", "\n" + "".join(f"<!-- memory-dream {comment} -->\n" for comment in comments), 1)
+
+
+# --- On a terminal ----------------------------------------------------------------------------------------------------
+
+RESET = "\x1b[0m"
+DIFF_COLOURS = {"-": "\x1b[31m", "+": "\x1b[32m"}
+LEVEL_COLOURS = {ERROR: "\x1b[1;31m", WARNING: "\x1b[33m"}
+BOLD, FAINT = "\x1b[1m", "\x1b[2m"
+LEVEL = pattern(r"(?:\b[1-9][\d,]*\s+|(?<=,\s))(error|warning)s?\b")
+MARKUP = pattern(r"(`[^`]*`)|\*\*|\A#+ ")
+WIDE = pattern("[\u1100-\u115f\u2e80-\ua4cf\uac00-\ud7a3\uf900-\ufaff\uff00-\uff60\u2705\u274c\U0001f300-\U0001faff]")
+
+
+def wrapped(line: str, width: int) -> list[str]:
+    """Further lines stand under the first one's text. A wide character is padded meanwhile, as it takes two columns."""
+    from textwrap import wrap
+
+    margin = len(line) - len(line.lstrip(" -+"))
+    padded = WIDE.sub(lambda match: HIDDEN + match[0], line)
+    parts = wrap(padded, width - 1, subsequent_indent=" " * min(margin, width // 2), break_on_hyphens=False)
+    return [part.replace(HIDDEN, "") for part in parts] or [""]
+
+
+def as_list(table: Match) -> str:
+    """A table is too wide for a terminal, so each row becomes an item."""
+    header, _, *rows = (re.split(r" \| ", row.strip("| ")) for row in table[0].splitlines())
+    return "".join(f"- {row[0]}: {', '.join(map(' '.join, zip(header[1:], row[1:]))).lower()}\n" for row in rows)
+
+
+def for_terminal(report: str, width: int) -> str:
+    """The same report without its markup, wrapped to a width, with colour for headings, levels and changed lines."""
+    lines: list[str] = []
+    is_code = False
+    for line in re.sub(r"(?m)(?:^\|.*\n)+", as_list, report).split("\n"):
+        if line.lstrip().startswith("```"):
+            is_code = not is_code
+        elif is_code:
+            colour = DIFF_COLOURS.get(line.lstrip()[:1], FAINT)
+            lines += (f"{colour}{part}{RESET}" for part in wrapped(line, width))
+        elif line.startswith(("#", "**")):
+            lines += (f"{BOLD}{part}{RESET}" for part in wrapped(MARKUP.sub(r"\1", line), width))
+        else:
+            text = "\n".join(wrapped(MARKUP.sub(r"\1", line), width))
+            lines.append(LEVEL.sub(lambda match: LEVEL_COLOURS[match[1]] + match[0] + RESET, text))
+    return "\n".join(lines)
 
 
 # --- The review -------------------------------------------------------------------------------------------------------
@@ -9547,7 +9677,7 @@ def store_json(result: Result) -> JsonObject:
         "findings": findings.get(False, []),
         "other_stores": {"paths": [place.path for place in store.place.companions], "findings": findings.get(True, [])},
         "dismissed": len(result.dismissed),
-        "remarks": [*result.remarks, *filter(None, [result.loss])],
+        "remarks": [*result.remarks, *filter(None, [result.loss, result.waiting])],
         "actions": [action._asdict() for action in result.actions],
     }
     if since := result.since:
@@ -9583,8 +9713,9 @@ def render_concise(results: list[Result], in_full: bool) -> str:
     lines = []
     for result in results:
         folder = result.store.place.folder if in_full or is_overview(results) else ""
-        if result.loss:
-            lines.append(f"{printable(os.path.join(folder, result.store.index_file))}:1: lost-notes {result.loss}\n")
+        alerts = {"lost-notes": result.loss, "checks-due": result.waiting}
+        index = printable(os.path.join(folder, result.store.index_file))
+        lines += (f"{index}:1: {name} {alerts[name]}\n" for name in filter(alerts.get, alerts))
         for finding in result.findings:
             place = f"{printable(os.path.join(folder, finding.file))}:{finding.line or 1}"
             lines.append(f"{place}: {finding.rule} {finding.message} - {finding.severity} {finding.id}\n")
@@ -9630,12 +9761,22 @@ def render_github(results: list[Result]) -> str:
     return "".join(annotation(result, finding) for result in results for finding in sorted(result.findings, key=harm))
 
 
+ON_SETTLING = """
+A patch is offered only after its draft was read back: all other text stands under the same label, and no link dangles.
+UTF-16 files and symlinks get none, and one that deletes a note must be chosen by its id. Use the printed command: from
+another folder git can succeed and do nothing.
+
+A line of .dreamignore lapses if its finding's level rises or a compared text changes, unless you delete its `seen:`
+part. You can also write `RULE GLOB` there. The id of an item with one cause stands for all of its findings.
+"""
+
+
 def render_manual(name: str) -> str:
     from textwrap import fill
 
     if not name:
         rows = (f"| {r.detector} | `{r.name}` | {r.severity} | {r.manual[0]} |\n" for r in RULES.values())
-        return "| Detector | Rule | Level | Fires when |\n|---|---|---|---|\n" + "".join(rows)
+        return "| Detector | Rule | Level | Fires when |\n|---|---|---|---|\n" + "".join(rows) + ON_SETTLING
     if name not in RULES:
         raise Refusal(f"there is no rule called {name}; --explain alone lists them")
     declared = RULES[name]
@@ -10216,7 +10357,7 @@ Run the commands from the project's folder. If the user names a store or a file,
 no `python3`, use `python` or `py`. Do not use `--full` or JSON: they are long. Only for typed entries, mneme or mem0,
 read `${CLAUDE_SKILL_DIR}/formats.md` first.
 
-**Unattended.** If the request says "unattended", as from cron, nobody can answer. Then ask nothing, and delete, merge,
+**Unattended.** If the request says "unattended", or nobody is there to answer, ask nothing, and delete, merge,
 dismiss, patch and commit nothing. Take the snapshot, do step 2 for up to ten pages, and then step 4. Correct what the
 code settles, and record the rest with `--unverified`. If an edit is denied, try no other way: record that claim with
 `--unverified`, with the correction as the reason. End with the list of corrections, each with its evidence, and those
@@ -10266,12 +10407,13 @@ that is stopped resumes where it was. For each page:
        python3 "${CLAUDE_SKILL_DIR}/scripts/memory_dream.py" --checked 'NOTE:LINE=EVIDENCE' --checked NOTE \\
            --unverified 'NOTE:LINE=the reason'
 
-LINE is the line that says the thing, in the note as it now stands. Paths start at the project's root. EVIDENCE is one
-of three questions, which the script asks again after every change to the code:
+LINE is the line that says the thing, in the note as it now stands: an edit can add frontmatter, so read the numbers
+again after one. Paths start at the project's root. EVIDENCE is one of three questions, which the script asks again
+after every change to the code:
 
 - **A search,** `src:/redis/`, is every line under that file, folder or glob that holds the text. It is plain text in
-  any letter case, not a pattern, and comes last in its argument. Mostly it is the search that you ran to settle the
-  claim. It is for something that is absent, not built yet, or done only in certain places.
+  any letter case, not a pattern, may hold slashes, and comes last in its argument. Mostly it is the search that you ran
+  to settle the claim. It is for something that is absent, not built yet, or done only in certain places.
 - **Lines,** `src/bookings.py:3`, are for a value, a signature or a condition. Cite the one line that states it.
 - **A listing,** `plugins/`, is only for a claim that counts or lists all the files there. For one file that is missing,
   give a glob that only it would match, such as `Dockerfile*`.
@@ -10368,14 +10510,12 @@ calls "word for word the same".
 
 EXAMPLES = """\
 examples:
-  memory-dream                            the worklist for this project's memory
-  memory-dream --review                   the next notes to check against the code
-  memory-dream --checked a.md=app.py:3-9  record that these lines bear a note out
-  memory-dream --apply-safe --dry-run     show the index lines and copies that would be added
-  memory-dream --patch missing-target     print a patch for every finding of one rule
-  memory-dream --retire a.md --into b.md  print a patch that merges one note into another
-  memory-dream --since HEAD               after a clean-up, list what it lost
-  memory-dream --all --quiet              for cron: every store, and only what is new
+  memory-dream                                 what is wrong with this project's memory
+  memory-dream --review                        the next notes to check against the code
+  memory-dream --checked a.md:7=app.py:3       line 7 of a note rests on this line of code
+  memory-dream --checked 'a.md:8=src:/redis/'  line 8 rests on what this search finds
+  memory-dream --changed main --format github  in a pull request: only what it broke
+  memory-dream --all --quiet                   for cron: every store, and only what is new
 
 exit status: 0 it ran; 1 only through --fail-on; 2 it could not run or could not write
 """
@@ -10407,65 +10547,67 @@ def build_parser() -> argparse.ArgumentParser:
         usage="%(prog)s [PATH] [options]",
         description=(__doc__ or "").partition("\n")[0],
         epilog=EXAMPLES,
-        formatter_class=partial(argparse.RawDescriptionHelpFormatter, max_help_position=28, width=100),
+        formatter_class=partial(argparse.RawDescriptionHelpFormatter, max_help_position=24),
         allow_abbrev=False,
+        add_help=False,
     )
 
-    add = parser.add_argument_group("what to read").add_argument
-    add("path", nargs="?", metavar="PATH", help="a project, a store, a MEMORY.md, a .mneme file, a mem0 listing, or -")
+    add = parser.add_argument_group("choose what to read").add_argument
+    add("path", nargs="?", metavar="PATH", help="a project, a store, a note, a .mneme file, a mem0 listing, or -")
     add("--all", action="store_true", help="every profile store on this machine, and this project's stores")
     add("--root", metavar="DIR", help="the project's root")
     add("--profile-dir", metavar="DIR", help="the project's profile store")
     add("--no-git", action="store_true", help="act as if there were no git")
+    add("--limit", type=whole_number, default=0, metavar="N", help="the limit of a mem0 list call")
+
+    add = parser.add_argument_group("check notes against the code").add_argument
+    add("--review", action="store_true", help="print the next page of notes that are due")
+    evidence = "record what bears a claim out: FILE:3-5, PATH:/TEXT/ or FOLDER/"
+    add("--checked", action="append", metavar="NOTE[:LINE][=EVIDENCE]", help=evidence)
+    add("--unverified", action="append", metavar="NOTE[:LINE]=WHY", help="record that the code cannot settle a claim")
+
+    add = parser.add_argument_group("shape the report").add_argument
+    formats = ("markdown", "json", "concise", "github")
+    add("--format", choices=formats, default="markdown", help="only a whole markdown run, or --quiet, saves a report")
+    add("--select", action="append", metavar="RULES", help="run only these comma-separated rules or detectors")
+    add("--full", action="store_true", help="print every finding, info too, and not one page")
+    add("--no-file", action="store_true", help="save no report")
+    add("--report-file", metavar="FILE", help="save the report, or the patch, there")
     add("--today", type=day_argument, default=date.today(), metavar="DATE", help="the date to count ages from")
     add(
         "--stale-days",
         type=whole_number,
-        default=180,
+        default=STALE_DAYS,
         metavar="N",
-        help="when a dated claim, work in progress or a check is due (180)",
+        help="when a check or a dated claim is due (%(default)s)",
     )
-    add("--age-threshold", type=whole_number, default=60, metavar="N", help="when a note is aged (60)")
-    add("--limit", type=whole_number, default=0, metavar="N", help="the limit of a mem0 list call")
-    add("--missing-ok", action="store_true", help="exit 0, silently, if there is no store")
+    add("--age-threshold", type=whole_number, default=AGED_DAYS, metavar="N", help="when a note is aged (%(default)s)")
 
-    add = parser.add_argument_group("the report").add_argument
-    formats = ("markdown", "json", "concise", "github")
-    add(
-        "--format",
-        choices=formats,
-        default="markdown",
-        help="what stdout carries; by default only a whole markdown run, or --quiet, saves a report",
-    )
-    add("--select", action="append", metavar="RULES", help="run only these comma-separated rules or detectors")
-    add("--full", action="store_true", help="print every finding, not one page of them")
-    add("--quiet", action="store_true", help="print only errors and warnings that are new since the last --quiet")
-    add("--no-file", action="store_true", help="save no report")
-    add("--report-file", metavar="FILE", help="save the report, or the patch, there")
-    add("--fail-on", choices=SEVERITIES, help="exit 1 if a finding is at least this severe")
-    add("--changed", metavar="REV", help="keep only what the work since the merge base with REV caused")
-    add("--since", metavar="REV|snapshot", help="also report what was lost since a git revision or the snapshot")
-
-    add = parser.add_argument_group("other actions").add_argument
+    add = parser.add_argument_group("clean up").add_argument
     add("--apply-safe", action="store_true", help="index orphans and copy profile-only notes; it only ever adds")
     add("--undo", action="store_true", help="take back the last --apply-safe")
     add("--patch", action="append", metavar="WHAT", help="print a patch for these comma-separated finding ids or rules")
-    add(
-        "--retire", action="append", metavar="NOTE", help="print a patch that removes a note and mends every link to it"
-    )
+    add("--retire", action="append", metavar="NOTE", help="print a patch that removes a note and mends its links")
     add("--into", metavar="NOTE", help="with --retire: first append the whole of it to this note")
     add("--dismiss", action="append", metavar="IDS", help="add these comma-separated ids, or a rule's, to .dreamignore")
     add("--reason", metavar="TEXT", help="with --dismiss: why")
-    add("--review", action="store_true", help="print the next page of notes that are due for a check against the code")
-    add("--checked", action="append", metavar="NOTE[:LINE][=EVIDENCE]", help="record what bears a claim out")
-    add("--unverified", action="append", metavar="NOTE[:LINE]=WHY", help="record that the code cannot settle a claim")
     add("--snapshot", action="store_true", help="copy the store to the state folder, and print the path")
+    add("--since", metavar="REV|snapshot", help="report what was lost since a git revision or the snapshot")
     add("--dry-run", action="store_true", help="show what would change, and write nothing")
-    add("--nudge", action="store_true", help="for a SessionStart hook: one line if there is an error")
+
+    add = parser.add_argument_group("cron, CI and hooks").add_argument
+    add("--quiet", action="store_true", help="print only what is new since the last --quiet")
+    add("--changed", metavar="REV", help="keep only what the work since the merge base with REV caused")
+    add("--fail-on", choices=SEVERITIES, help="exit 1 if a finding is at least this severe")
+    add("--missing-ok", action="store_true", help="exit 0, silently, if there is no store")
     add("--hook", action="store_true", help="answer one Claude Code hook event on stdin")
+    add("--nudge", action="store_true", help="print one line if there is an error, as a session starts")
+
+    add = parser.add_argument_group("set up and learn").add_argument
     add("--install-skill", nargs="?", const="", metavar="DIR", help="write the skill into DIR (.claude/skills)")
     add("--explain", nargs="?", const="", metavar="RULE", help="say what a rule means, or list the rules")
     add("--version", action="version", version=f"%(prog)s {__version__}")
+    add("-h", "--help", action="help", help="show this help")
     return parser
 
 
@@ -10548,6 +10690,33 @@ def tell(*lines: str) -> None:
     if sys.stderr:
         with suppress(OSError):
             sys.stderr.writelines(f"{disarmed(printable(line))}\n" for line in lines)
+
+
+def is_terminal(stream: TextIO | None) -> bool:
+    """Whether a person is reading who wants colour. The old console of Windows would print its codes."""
+    kind = os.environ.get("TERM", os.environ.get("WT_SESSION", os.name))
+    return bool(stream and stream.isatty() and kind not in ("dumb", "nt") and not os.environ.get("NO_COLOR"))
+
+
+def terminal_width() -> int:
+    from shutil import get_terminal_size
+
+    return max(20, get_terminal_size().columns)
+
+
+PATIENCE = 1  # Seconds, after which a run says how far it is.
+
+
+class Progress:
+    """One line on the terminal, which each step replaces."""
+
+    def __init__(self) -> None:
+        self.due = time.monotonic() + PATIENCE if is_terminal(sys.stderr) else math.inf
+
+    def show(self, step: str) -> None:
+        """An empty step clears the line."""
+        if time.monotonic() > self.due:
+            print(f"\r\x1b[K{step[: terminal_width() - 1]}", end="", file=sys.stderr, flush=True)
 
 
 def as_one(places: list[Place]) -> Place:
@@ -10854,7 +11023,13 @@ def report_target(place: Place, options: Options) -> tuple[str, Pattern]:
 
 
 def chosen_view(options: Options) -> str:
-    views = {"everything": options.full, "actions": options.apply_safe, "since": options.since, "machine": options.all}
+    views = {
+        "everything": options.full,
+        "actions": options.apply_safe,
+        "since": options.since,
+        "selected": options.select,
+        "machine": options.all,
+    }
     return next(filter(views.get, views), "worklist")
 
 
@@ -10862,14 +11037,15 @@ def print_results(results: list[Result], options: Options) -> None:
     if options.quiet:
         results = [result._replace(findings=[f for f in news(result) if f.severity != INFO]) for result in results]
     if options.format == "json":
-        if not options.quiet or any(result.findings or result.loss for result in results):
+        if not options.quiet or any(result.findings or result.loss + result.waiting for result in results):
             emit(render_json(results))
     elif options.format == "github":
         emit(render_github(results))
     elif options.format == "concise" or options.quiet:
         emit(render_concise(results, in_full=options.format != "concise"))
     else:
-        emit(render_markdown(results, chosen_view(options)))
+        text = render_markdown(results, chosen_view(options))
+        emit(for_terminal(text, terminal_width()) if is_terminal(sys.stdout) else text)
     if options.apply_safe and options.format == "concise":
         tell(*map(mask_of(results), action_lines(results[0].actions, EVERYTHING)))
 
@@ -10924,6 +11100,7 @@ def report(places: list[Place], settings: Settings, options: Options) -> int:
     place = places[0]
     path, earlier = report_target(place, options)  # First, so that a bad --report-file stops the run before any write.
     rules = selected_rules(options.select)
+    settings = settings._replace(progress=Progress().show)
     results = (
         analyse_overview(places, settings, rules)
         if place.in_overview
@@ -10931,9 +11108,10 @@ def report(places: list[Place], settings: Settings, options: Options) -> int:
     )
     kind = kind_of_run(places, options)
     last = last_report(os.path.dirname(path), earlier, kind)
-    results = with_news(results, last)
+    results = with_news(results, last, options.quiet)
     if not place.in_overview and options.quiet and (gone := vanished_store(place, options)):
         results[0] = results[0]._replace(loss=gone)
+    settings.progress("")
     print_results(results, options)
     tell_gaps(results, last, options)
     is_kept = options.report_file or options.quiet or (options.format == "markdown" and results[0].is_whole)
