@@ -9333,10 +9333,8 @@ def detector_lines(result: Result, detector: str, budget: Budget) -> list[str]:
     """One line that counts a detector's errors and warnings, and under it what could not be checked."""
     own = [finding for finding in result.of_level(ERROR, WARNING) if RULES[finding.rule].detector == detector]
     gaps = [f"Not checked: {gap.reason}" for gap, name in result.skipped.items() if name == detector]
-    return [
-        f"## {detector.capitalize()}: {by_rule(own) or 'no error or warning'}",
-        *budget.bullets(gaps, max(FEW, budget.few)),
-    ]
+    head, *rest = list(filter(None, [by_rule(own), *gaps])) or ["no error or warning"]
+    return [f"## {detector.capitalize()}: {budget.clip(head)}", *budget.bullets(rest, max(FEW, budget.few))]
 
 
 def describe(action: Action) -> str:
@@ -9501,7 +9499,7 @@ def for_terminal(report: str, width: int) -> str:
         elif is_code:
             colour = DIFF_COLOURS.get(line.lstrip()[:1], FAINT)
             lines += (f"{colour}{part}{RESET}" for part in wrapped(line, width))
-        elif line.startswith(("#", "**")):
+        elif re.match(r"\*\*|#(?!.*Not checked)", line):
             lines += (f"{BOLD}{part}{RESET}" for part in wrapped(MARKUP.sub(r"\1", line), width))
         else:
             text = "\n".join(wrapped(MARKUP.sub(r"\1", line), width))
@@ -9710,7 +9708,7 @@ def render_json(results: list[Result], **more: Any) -> str:
 
 def render_concise(results: list[Result], in_full: bool) -> str:
     """One line a finding. The file is named from its store; or in full, for cron's mail and among several stores."""
-    lines = []
+    lines: list[str] = []
     for result in results:
         folder = result.store.place.folder if in_full or is_overview(results) else ""
         alerts = {"lost-notes": result.loss, "checks-due": result.waiting}
