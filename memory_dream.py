@@ -1601,7 +1601,9 @@ UNSPACED_NEGATION = pattern(
 MOOD = pattern("必须|必須|务必|一定要|总是|始终|必ず|^반드시$|^항상$|(?<=.)(?:하지|한다|합니다|하세요|지)$")
 NOT_ASCII = pattern(rb"([\x80-\xff][\x80-\xff]*)")  # With `+`, the search for the first byte is much slower.
 SOFT_BREAK = pattern(r"\n(?=[a-z]| {1,4}[a-z])")
-WORD_BYTES = bytes(byte if byte > 127 or chr(byte).isalnum() or byte in b"_" else 32 for byte in range(256))
+# Tables for `bytes.translate`, which turn all but the characters of a name, or of a word in UTF-8, into spaces.
+NAME_BYTES = bytes(byte if bytes([byte]).isalnum() or byte in b"_" else ord(" ") for byte in range(256))
+WORD_BYTES = NAME_BYTES[:128] + bytes(range(128, 256))
 
 
 def character_pairs(match: Match) -> str:
@@ -2243,9 +2245,8 @@ class TypedEntry(Memory):
                 numbers.setdefault(key, first_line + 1 + nth)
             else:
                 detail.append(text)
-        super().__init__(
-            normalised("\n".join(said)), file, re.sub(r"^\s*#+\s*|\s#+\s*$", "", lines[0]).strip(), first_line
-        )
+        title = re.sub(r"^\s*#+\s*|\s#+\s*$", "", lines[0]).strip()
+        super().__init__(normalised("\n".join(said)), file, title, first_line)
         self.meta = meta
         self.type = SECTIONS.get(section, "other")
         self.recorded = parse_date(meta.get("date", ""))
@@ -2279,7 +2280,8 @@ def entry_flaws(entry: TypedEntry, lines: Mapping[str, int]) -> Iterator[Finding
         required.remove("insight")
     yield from field_flaws(entry, required, lines, ["date"])
     if entry.meta.get("confidence") and not entry.score:
-        message = f"The confidence of {code_span(entry.key)} is {code_span(entry.meta['confidence'])}, not a number out of 10."
+        written = code_span(entry.meta["confidence"])
+        message = f"The confidence of {code_span(entry.key)} is {written}, not a number out of 10."
         yield field_flaw(entry, lines["confidence"], message)
     if entry.section not in SECTIONS:
         yield field_flaw(entry, entry.line, f"{code_span(entry.key)} is in none of the five sections.")
@@ -2800,7 +2802,7 @@ def read_listing(place: StorePlace) -> Document:
 
 
 def read_with_links(place: StorePlace) -> Documents:
-    """One Markdown file, what it links, and its neighbours, which a `[[link]]` may mean. See `Store.notes`."""
+    """One Markdown file, what it links, and its neighbours, which a `[[link]]` may mean. See `Memories.notes`."""
     documents = {**read_folder(place), place.file: read_document(place.path)}
     documents[place.file].symlink = os.path.islink(place.path)
     pending = [place.file]
@@ -2939,11 +2941,9 @@ class Removal(NamedTuple):
 
     @property
     def when(self) -> str:
-        return (
-            f"in {self.commit} on {self.day}".removesuffix(" on ")
-            if self.commit
-            else "in a change that is not committed yet"
-        )
+        if not self.commit:
+            return "in a change that is not committed yet"
+        return f"in {self.commit} on {self.day}".removesuffix(" on ")
 
     @property
     def successor(self) -> str:
@@ -3265,19 +3265,19 @@ class History:
         return self.removals[self.files_of(path)[0]].commit
 
     def last_steps(self, files: Iterable[str]) -> dict[str, Removal]:
-        """How each removed file went. It was renamed if just one of its rename_candidates has the most of its text, and enough."""
-        rename_candidates = {}
+        """How each removed file went. It was renamed if just one added file has the most of its text, and enough."""
+        candidates_by_file = {}
         edited = []
         for depth, removed in grouped(files, lambda file: self.removals[file].commit.depth).items():
             added = {path: blob for blob, path in RAW_ADDITION.findall(self.commits[depth].diff)}
             for file in removed:
-                rename_candidates[file] = self.rename_candidates(file, added)
-                if rename_candidates[file] and self.removals[file].blob not in rename_candidates[file].values():
-                    edited += [self.removals[file].blob, *rename_candidates[file].values()]
+                candidates = candidates_by_file[file] = self.rename_candidates(file, added)
+                if candidates and self.removals[file].blob not in candidates.values():
+                    edited += [self.removals[file].blob, *candidates.values()]
         contents, gap = self.read(edited)
         lines = {blob: set(data.splitlines()) for blob, data in contents.items()}
         steps = {}
-        for file, candidates in rename_candidates.items():
+        for file, candidates in candidates_by_file.items():
             commit, old = self.removals[file]
             shares = {path: shared_text(old, blob, lines) for path, blob in candidates.items()}
             enough = max([RENAME_SHARE, *shares.values()])
@@ -3512,7 +3512,6 @@ DECLARER = pattern(
 )
 # Or, with nothing before it, what follows. `name=value,` is an argument.
 DECLARED = pattern(r"(?!=[^\n(\[]*,\r?\n) *(?:=(?!=)|:(?!:)|\([^(\n]*\)[^()=\n]*\{)")
-NAME_BYTES = bytes(byte if bytes([byte]).isalnum() or byte in b"_" else 32 for byte in range(256))
 
 
 class Name(NamedTuple):
@@ -3885,7 +3884,7 @@ def files_at_merge_base(git: Git, revision: str) -> dict[str, str]:
 
 
 def is_as_committed(top: str, file: ListedFile) -> bool:
-    """`git diff` would tell, but it may run a configured filter."""
+    """Whether a file still has its blob's bytes. `git diff` would tell, but it may run a configured filter."""
     path = os.path.join(top, file.name)
     try:
         data = read_file(path)[0]
@@ -4072,9 +4071,8 @@ OFF_SWITCHES = {"autoMemoryEnabled": ["false"], "CLAUDE_CODE_DISABLE_AUTO_MEMORY
 def chosen_store(settings: JsonObject) -> str:
     """The folder that `autoMemoryDirectory` names, if Claude Code would heed it."""
     folder = str(settings.get("autoMemoryDirectory"))
-    return (
-        resolved_path(folder) if "\0" not in folder and (os.path.isabs(folder) or re.match("~/+[^/]", folder)) else ""
-    )
+    is_full_path = os.path.isabs(folder) or re.match("~/+[^/]", folder)
+    return resolved_path(folder) if is_full_path and "\0" not in folder else ""
 
 
 def default_store(main: str) -> str:
@@ -4092,7 +4090,7 @@ def named_folder(path: str, source: str) -> str:
 
 
 def with_companions(places: list[StorePlace]) -> list[StorePlace]:
-    """Each store for itself."""
+    """Some stores, with the companions of the first as stores in their own right."""
     first = places[0]
     return [first._replace(is_main=False, companions=()), *first.companions, *places[1:]]
 
@@ -4150,10 +4148,8 @@ class ProjectFinder:
                 yield named and os.path.join(folder, os.path.expanduser(named)), ".claude/identity.json"
                 break
         project, found, _ = os.path.abspath(__file__).rpartition(os.path.join(os.sep, ".claude", "skills", ""))
-        if found and resolved_path(os.path.join(project, ".claude")) not in (
-            config_folder(),
-            resolved_path("~/.claude"),
-        ):
+        users_folders = (config_folder(), resolved_path("~/.claude"))
+        if found and resolved_path(os.path.join(project, ".claude")) not in users_folders:
             yield project, "the installed skill"
 
     def enter(self, working_folder: str, visited: str) -> None:
@@ -4172,9 +4168,8 @@ class ProjectFinder:
 
     def project_around(self, folder: str) -> str:
         top = self.top_of(folder)
-        chosen = chosen_store(
-            self.read(folder, ".claude", "settings.json") | self.read(folder, ".claude", "settings.local.json")
-        )
+        settings = self.read(folder, ".claude", "settings.json") | self.read(folder, ".claude", "settings.local.json")
+        chosen = chosen_store(settings)
         if chosen and has_notes(chosen):
             return folder
 
@@ -4249,10 +4244,9 @@ class Finder(ProjectFinder):
 
     def owner_of(self, folder: str) -> str:
         """The project that a store lies in, if it lies in one."""
-        if own := first_that(
-            lambda path: os.path.basename(path) in (".claude", LEARNINGS[0]), path_and_parents(folder), ""
-        ):
-            return resolved_path(os.path.dirname(own))
+        for path in path_and_parents(folder):
+            if os.path.basename(path) in (".claude", LEARNINGS[0]):
+                return resolved_path(os.path.dirname(path))
         store = resolved_path(folder)
         is_project = is_shared(store) and not is_dedicated(store)
         return self.top_of(store) or (store if is_project else "")
@@ -4324,9 +4318,8 @@ class Finder(ProjectFinder):
         if cells:
             return [self.at_store(folder, "the only memory file in the folder that was named", cells[0])]
         stands_alone = is_shared(folder) and not git_top(folder)
-        return self.in_project(
-            resolved_path(folder) if stands_alone else self.project_around(resolved_path(folder)), "the path"
-        )
+        project = resolved_path(folder) if stands_alone else self.project_around(resolved_path(folder))
+        return self.in_project(project, "the path")
 
     def find_all(self) -> list[StorePlace]:
         places = []
@@ -4335,9 +4328,8 @@ class Finder(ProjectFinder):
             places += with_companions(self.in_project(project, source))
         others = Finder(use_git=self.use_git)
         places += others.subagent_stores(config_folder("agent-memory"))
-        places += [
-            others.at_profile(folder, "a profile store") for folder in profile_stores().values() if has_notes(folder)
-        ]
+        for folder in filter(has_notes, profile_stores().values()):
+            places.append(others.at_profile(folder, "a profile store"))
         if not places:
             raise NoStore(f"no memory store in {config_folder()} or {project}; set CLAUDE_CONFIG_DIR, or give a PATH")
         return [place._replace(in_overview=True) for place in distinct(places, attrgetter("folder"))]
@@ -4407,7 +4399,7 @@ def is_in_a_snapshot(place: StorePlace, file: str) -> bool:
 
 
 REPORT_IDS = pattern(r"(?m)^<!-- memory-dream ids \d+ (\w+):([ \w:]*)-->$")
-REPORT_SIZES = pattern(r"(?m)^<!-- memory-dream memories (\w+): (\d+) -->$")
+REPORT_MEMORIES = pattern(r"(?m)^<!-- memory-dream memories (\w+): (\d+) -->$")
 REPORT_WAITING = pattern(r"(?m)^<!-- memory-dream waiting ([\w ]*)-->$")
 REPORT_RUN = pattern(r"(?m)^<!-- memory-dream run ([\w ,-]*) -->$")
 
@@ -4429,14 +4421,13 @@ class SavedReport(NamedTuple):
 def read_report(path: str) -> SavedReport:
     text = read_document(path, MAX_LISTING_BYTES).text
     ids = {tag: dict(re.findall(r"(\w+):(\w)", ids)) for tag, ids in REPORT_IDS.findall(text)}
-    return SavedReport(ids, dict(REPORT_SIZES.findall(text)), "".join(REPORT_RUN.findall(text)), text)
+    return SavedReport(ids, dict(REPORT_MEMORIES.findall(text)), "".join(REPORT_RUN.findall(text)), text)
 
 
 def last_report(folder: str, name: Pattern, run: str) -> SavedReport:
     """The last report of this kind of run, so that a run by hand takes no news from cron."""
-    paths = [
-        path for path in paths_in_folder(folder) if name.fullmatch(os.path.basename(path)) and os.path.isfile(path)
-    ]
+    files = filter(os.path.isfile, paths_in_folder(folder))
+    paths = [path for path in files if name.fullmatch(os.path.basename(path))]
     for path in sorted(paths, key=lambda path: (os.path.getmtime(path), len(path), path), reverse=True):
         report = read_report(path)
         # Release 1.0.0 wrote neither the kind of run nor any sizes.
@@ -4566,11 +4557,11 @@ def store_files(folder: str) -> set[str]:
 def read_profile(place: StorePlace) -> tuple[Documents, Unchecked | None]:
     """The files of the profile store to compare a store with, or why there are none."""
     where = f"in {code_span(place.profile, 400)}" if place.profile else "known"
+    is_the_profile = place.kind == "profile" or place.profile == place.folder
     reasons = {
         "A single file has no profile twin.": place.file,
         "A subagent store has no profile twin.": place.kind == "subagent",
-        "This is the profile store itself, so there is nothing to compare it with.": place.kind == "profile"
-        or place.profile == place.folder,
+        "This is the profile store itself, so there is nothing to compare it with.": is_the_profile,
         f"There is no profile store {where}; give `--profile-dir` if it is elsewhere.": not has_notes(place.profile),
     }
     if reason := first_reason(reasons):
@@ -4851,7 +4842,7 @@ def trigrams(text: str) -> set[tuple[str, str, str]]:
 
 
 def most_alike(cited: Sequence[str], lines: Sequence[str]) -> tuple[float, int, int]:
-    """How alike, from 0 to 1, the run of a file's lines is that is most like the cited ones; its first and last line."""
+    """Find the run of lines that is most like the cited ones: its likeness from 0 to 1, its first and its last line."""
     wanted = set[tuple[str, str, str]]().union(*map(trigrams, cited))
     each = list(map(trigrams, lines))
 
@@ -5142,7 +5133,7 @@ def evidence_in(checks: Iterable[Check]) -> Iterator[Evidence]:
 
 
 def change_signature(verdict: Verdict) -> str:
-    """What differs, wherever it stands and however it is laid out. The same gist is the same news."""
+    """What differs, without its place or its layout. Two verdicts with one signature tell of the same change."""
     tokens = [tokens_of([quote.text], quote.path) for quote in [*verdict.removed, *verdict.added]]
     return str([verdict.state, tokens, verdict.today.hashes])
 
@@ -5227,7 +5218,7 @@ def evidence_lines(evidence: Evidence) -> Iterator[str]:
         yield f"    {quote.line}| {quote.text}"
 
 
-def check_text_of(check: Check) -> str:
+def ledger_text(check: Check) -> str:
     """A note's file in the ledger. Each line has a keyword or a line's number, and then a value."""
     lines = [f"checked {check.day} {check.text_hash}"]
     for claim in check.claims:
@@ -5261,7 +5252,7 @@ def parse_evidence(block: str) -> Evidence:
 
 
 def parse_check(note: str, text: str) -> Check:
-    """Read what `check_text_of` wrote. Anything else is a ValueError."""
+    """Read what `ledger_text` wrote. Anything else is a ValueError."""
     head, *blocks = "\n".join(filter(str.strip, nfc(text).split("\n"))).split("\nclaim ")
     day, text_hash = head.removeprefix("checked ").split()
     claims = []
@@ -5281,9 +5272,9 @@ def parse_old_checks(text: str) -> Iterator[Check]:
         hashes = defaultdict(list)
         for path, first, last, digest in OLD_CITATION.findall("".join(line[4] for line in lines)):
             question = Question(WHOLE_FILE, link_path("", path))
-            hashes[question._replace(kind=LINES, first=int(first), last=int(last)) if first else question].append(
-                digest
-            )
+            if first:
+                question = Question(LINES, question.path, int(first), int(last))
+            hashes[question].append(digest)
         claims = [Claim(0, "", [Evidence(question, hashes=own) for question, own in hashes.items()])]
         for text_hash, same in grouped(lines, itemgetter(2)).items():
             if day := parse_date(max(map(itemgetter(3), same))):
@@ -5388,28 +5379,29 @@ class Claims:
         self.is_kept = any(map(has_ledger, disk.ledger_folders))  # Someone has begun to check this store.
 
     @cached_property
-    def strays(self) -> dict[str, tuple[Check, Memory | None]]:
-        """The checks of notes that are gone, each with the note that has its text or most of its claims, if one does."""
+    def checks_of_gone_notes(self) -> dict[str, tuple[Check, Memory | None]]:
+        """Each with the note that has taken over its text or most of its claims, if one has."""
         present = {nfc(note.file) for note in self.notes}
         found: dict[str, tuple[Check, Memory | None]] = {}
         for check in self.own.checks:
             if check.note not in present and not self.disk.has(check.note) and check.note not in self.disk.left_out:
-                heir = max(self.notes, key=partial(share_kept, check), default=None)
-                found[check.note] = check, heir if heir and share_kept(check, heir) >= 1 / 2 else None
+                closest = max(self.notes, key=partial(share_kept, check), default=None)
+                successor = closest if closest and share_kept(check, closest) >= 1 / 2 else None
+                found[check.note] = check, successor
         return found
 
     @cached_property
     def checks(self) -> dict[Memory, Check]:
-        """Each note's check. Of several, the one of today's text speaks, and then the latest."""
+        """Each note's check. Of several, the one of today's text counts, and then the latest."""
         by_name = grouped(chain.from_iterable(ledger.checks for ledger in self.ledgers), attrgetter("note"))
         found = {}
         for note in self.notes:
             if own := by_name.get(nfc(note.file)):
-                found[note] = max(own, key=partial(weight_of, note))
-        for stray, heir in self.strays.values():
-            if heir:  # It was renamed, or merged into a note that may have a check of its own.
-                check = found.get(heir, stray._replace(note=nfc(heir.file), claims=()))
-                found[heir] = check._replace(claims=[*check.claims, *stray.claims])
+                found[note] = max(own, key=partial(precedence, note))
+        for inherited, successor in self.checks_of_gone_notes.values():
+            if successor:  # It was renamed, or merged into a note that may have a check of its own.
+                check = found.get(successor, inherited._replace(note=nfc(successor.file), claims=()))
+                found[successor] = check._replace(claims=[*check.claims, *inherited.claims])
         return found
 
     def last_checked(self, note: Memory) -> date:
@@ -5437,37 +5429,38 @@ class Claims:
             claim = claim_in_todays_note(checked, lines, taken)
             verdicts = [compare(each, claim.text, self.disk.code) for each in claim.evidence]
             claim_statuses.append(ClaimStatus(claim, verdicts, checked.line))
-        standing = NoteStatus(check, "", claim_statuses)
+        note_status = NoteStatus(check, "", claim_statuses)
         reasons = {
             "its text changed since its check": not is_as_checked(note, check),
             f"its check is dated {check.day}, which is in the future": self.last_checked(note) != check.day,
             f"its check of {check.day} has run out": (self.settings.today - check.day).days > self.settings.stale_days,
-            f"its evidence changed since its check on {check.day}": standing.broken,
+            f"its evidence changed since its check on {check.day}": note_status.broken,
         }
-        return standing._replace(why_due=first_reason(reasons))
+        return note_status._replace(why_due=first_reason(reasons))
 
     @cached_property
     def files(self) -> dict[str, list[str]]:
         """The notes' files by how they stand. Those that are "checked" are all that are not "due"."""
         files: dict[str, list[str]] = {"due": [], "evidence": [], "nothing_to_check": [], "unverified": []}
-        for note, standing in self.statuses.items():
-            files[standing.kind].append(note.file)
+        for note, note_status in self.statuses.items():
+            files[note_status.kind].append(note.file)
         return {"checked": sorted(files["evidence"] + files["nothing_to_check"] + files["unverified"]), **files}
 
     def claim_statuses(self) -> Iterator[tuple[Memory, ClaimStatus]]:
-        return ((note, status) for note, standing in self.statuses.items() for status in standing.claim_statuses)
+        return ((note, status) for note, note_status in self.statuses.items() for status in note_status.claim_statuses)
 
     @cached_property
     def waiting(self) -> dict[str, str]:
-        """In a store that has a ledger, the notes that are new or whose check has run out, each by an id for its wait."""
+        """In a store with a ledger, the notes that are new or whose check has run out, by ids that reports keep."""
         found = {}
-        for note, standing in self.statuses.items():
-            if self.is_kept and standing.why_due.endswith(("never checked", "has run out")):
-                found[checksum(self.disk.place.folder, note.file, standing.why_due)] = note.file
+        for note, note_status in self.statuses.items():
+            if self.is_kept and note_status.why_due.endswith(("never checked", "has run out")):
+                found[checksum(self.disk.place.folder, note.file, note_status.why_due)] = note.file
         return found
 
 
-def weight_of(note: Memory, check: Check) -> tuple[bool, bool, date]:
+def precedence(note: Memory, check: Check) -> tuple[bool, bool, date]:
+    """What sorts last the check that counts for a note. One from `.dreamchecks` gives way to any other."""
     return not check.old_lines, is_as_checked(note, check), check.day
 
 
@@ -5626,13 +5619,13 @@ def next_check(status: NoteStatus, requests: list[Request], code: Codebase) -> R
 
 def new_checks(claims: Claims, requests: list[Request]) -> tuple[dict[str, Check | None], list[str]]:
     """The checks that --checked changes, by note, and what to print. Those of notes that are gone become None."""
-    changed: dict[str, Check | None] = dict.fromkeys(claims.strays)
+    changed: dict[str, Check | None] = dict.fromkeys(claims.checks_of_gone_notes)
     said = []
-    for name, (_, heir) in claims.strays.items():
+    for name, (_, successor) in claims.checks_of_gone_notes.items():
         fate = "is dropped"
-        if heir:
-            changed[nfc(heir.file)] = claims.checks[heir]
-            fate = f"passes to {heir.file}"
+        if successor:
+            changed[nfc(successor.file)] = claims.checks[successor]
+            fate = f"passes to {successor.file}"
         said.append(escaped(f"{name} is gone: its check {fate}."))
     code = claims.disk.code
     asked = grouped(chain.from_iterable(request.questions for request in requests), attrgetter("kind"))
@@ -5679,9 +5672,8 @@ class Files:
         for names in grouped(documents, lambda file: documents[file].identity).values():
             own, *others = sorted(names, key=lambda file: (file != self.index_file, documents[file].symlink))
             self.aliases.update(dict.fromkeys(others, own))
-        self.page_files = [
-            file for file in all_but(documents, [self.index_file, *self.aliases]) if not documents[file].problem
-        ]
+        candidates = all_but(documents, [self.index_file, *self.aliases])
+        self.page_files = [file for file in candidates if not documents[file].problem]
 
     def text(self, file: str) -> str:
         return self.documents.get(file, Document()).text
@@ -5988,16 +5980,17 @@ class Memories:
 
     @cached_property
     def inline_text(self) -> list[Memory]:
+        """What the index says by itself, as one memory; none if the index holds the memories."""
         file = self.files.index_file
         text = self.files.index_markdown.text
         items = {entry.item for entry in self.links.entries[file] if entry.listed}
-        own = Document(text).edited(
-            Edit(item.start, item.end, blank(text[item.start : item.end], " ")) for item in items
-        )
+        blanks = (Edit(item.start, item.end, blank(text[item.start : item.end], " ")) for item in items)
+        own = Document(text).edited(blanks)
         return [IndexText(normalised(own.text), file, file)] if self.index_as_note else []
 
     @cached_property
     def inline_facts(self) -> list[Memory]:
+        """Each item and paragraph of the index that is no entry, and says something."""
         facts: list[Memory] = []
         for index in self.inline_text:
             for block in index.markdown.blocks:
@@ -6306,9 +6299,8 @@ class Statement(NamedTuple):
 def statements(memory: Memory, end: int) -> Iterator[Statement]:
     """The sentences of a memory's body up to an offset, outside headings, tables and blocks of code."""
     text = memory.markdown.without(COMMENT, BLOCK)[:end]
-    for match in SENTENCE.finditer(
-        SOFT_BREAK.sub(" ", text).replace(". ", ".\n").replace("。", "\n"), memory.body_start
-    ):
+    one_a_line = SOFT_BREAK.sub(" ", text).replace(". ", ".\n").replace("。", "\n")
+    for match in SENTENCE.finditer(one_a_line, memory.body_start):
         words = content_words(match[0])
         said = match[0].strip("-* ").replace("**", "")
         values = frozenset(word for word in words if word[0].isdigit() or word in SWITCHES)
@@ -6329,9 +6321,8 @@ def negations_and_numbers(memory: Memory) -> list[tuple[str, str]]:
 def is_duplicate(pair: Pair, rival: float, size: int) -> bool:
     """Whether two close memories say the same. `rival` is the closest that either comes to a third."""
     one, other, similarity, _ = pair
-    if in_series(one, other) or (
-        not one.line and negations_and_numbers(one) != negations_and_numbers(other)
-    ):  # A listing's plan deletes for good.
+    is_exported = not one.line  # Such a record is deleted for good, so any doubt counts.
+    if in_series(one, other) or (is_exported and negations_and_numbers(one) != negations_and_numbers(other)):
         return False
     if similarity >= COPY:
         return True
@@ -6464,8 +6455,8 @@ def former_path(mention: Mention, project: Repo) -> str:
     exact = project.prefix + mention.path
     matches = ending_in(mention.path, project.removed_by_name)
     if "/" not in mention.path:  # One word means a folder only if it is written as one, and then from the root.
-        is_folder = mention.token != mention.path
-        matches = [match for match in matches if match in history.removals or (is_folder and match == exact)]
+        folder = exact if mention.token != mention.path else ""
+        matches = [match for match in matches if match in history.removals or match == folder]
     if exact in matches:
         matches = [exact]
     if not 0 < len(matches) < MANY_NAMESAKES:
@@ -6568,11 +6559,8 @@ def find_past_dates(memories: Memories) -> list[DateMention]:
             text = memory.markdown.prose
             for day, start, end in find_dates(text):
                 before, after = line_around(text, start, end)
-                if (
-                    day < memories.disk.settings.today
-                    and not IN_A_LINK.search(before[-NEAR:])
-                    and not IN_A_NAME.match(after)
-                ):
+                is_in_a_name = IN_A_LINK.search(before[-NEAR:]) or IN_A_NAME.match(after)
+                if day < memories.disk.settings.today and not is_in_a_name:
                     found.append(DateMention(memory, day, start, end, before, after, cue_beside(before, after)))
     return found
 
@@ -7146,9 +7134,8 @@ def check_text(draft: Draft, before: dict[str, Markdown], after: dict[str, Markd
         for block, meaning in block_meanings(markdown).items():
             is_meant = draft.homes.get(file) == "" or touched.intersection([*block.parents, block])
             if meaning not in kept and not is_meant:
-                raise Refusal(
-                    f"{code_span(meaning[-1], 60)} in {code_span(file)} would be lost, or come under another label"
-                )
+                words = code_span(meaning[-1], 60)
+                raise Refusal(f"{words} in {code_span(file)} would be lost, or come under another label")
 
 
 def check_links(draft: Draft, before: dict[str, Markdown], after: dict[str, Markdown]) -> None:
@@ -7211,8 +7198,8 @@ def file_diff(path: str, old: Document | None, new: Document | None) -> Iterator
         yield b"new file mode 100644\n"
     elif not new:
         yield b"deleted file mode 100755\n" if old.mode & stat.S_IXUSR else b"deleted file mode 100644\n"
-    (before, old_name) = side("a/", old)
-    (after, new_name) = side("b/", new)
+    before, old_name = side("a/", old)
+    after, new_name = side("b/", new)
     for line in difflib.diff_bytes(difflib.unified_diff, before, after, old_name, new_name):
         yield line if line.endswith(b"\n") else line + b"\n\\ No newline at end of file\n"
 
@@ -7316,7 +7303,7 @@ class Editor:
         return draft
 
     def profile_draft(self, by_kind: dict[type, list[Any]]) -> Draft:
-        """Its texts are the repo's own, so there is nothing to read back."""
+        """Draft fixes in the profile store. They only bring the repo's texts there, so none is read back."""
         if len(by_kind) > 1:
             raise Refusal("a patch changes one store, and this is for the other; ask again when the first is applied")
         draft = draft_of(self.twin, self.ages, list(chain.from_iterable(each.fixes for each in by_kind[InProfile])))
@@ -7377,7 +7364,7 @@ def with_status(status: str, actions: Iterable[Action]) -> list[Action]:
 
 
 def why_index_is_retired(index: Document) -> str:
-    """It may say so above its first section."""
+    """An index may say, above its first section, that it is no longer kept."""
     opening = "\n".join(index.text.strip().split("\n")[:BANNER_LINES]).partition("\n##")[0]
     if banner := RETIRED_INDEX.search(re.sub(r"(?m)^[-*+|] .*", "", opening)):
         line = "".join(line_around(banner.string, banner.start(), banner.start()))
@@ -7809,9 +7796,8 @@ def orphan(store: Store) -> Outcome:
             yield memory_finding(note, "No index entry names it.", proposal=None, step=SAFE, cause=cause)
             continue
         cause = f"No index entry names them, and `--apply-safe` holds each back: {reason}."
-        finding = memory_finding(
-            note, f"No index entry names it, and `--apply-safe` holds back: {reason}.", cause=cause
-        )
+        message = f"No index entry names it, and `--apply-safe` holds back: {reason}."
+        finding = memory_finding(note, message, cause=cause)
         if why_unlisted(note):
             yield finding._replace(severity=INFO, step="Leave it out, or index it.")
         elif reason == NO_ROOM:
@@ -7944,9 +7930,8 @@ def duplicate_entry(store: Store) -> Iterator[Finding]:
         groups = grouped(entries, partial(anchor_of, markdown.text)).values()
         if repeats := {entry: first for first, *others in groups for entry in others}:
             entry, first = next(iter(repeats.items()))
-            message = (
-                f"{code_span(key)} has {len(repeats) + 1} entries, the first on line {markdown.line_at(first.start)}."
-            )
+            first_line = markdown.line_at(first.start)
+            message = f"{code_span(key)} has {len(repeats) + 1} entries, the first on line {first_line}."
             is_spare = all(adds_nothing(markdown, *pair) for pair in repeats.items())
             fix = Relink(file, [entry.link for entry in repeats]) if is_spare else None
             yield entry_finding(store.files, file, entry, message, key, fix=fix)
@@ -8083,12 +8068,8 @@ def frontmatter(store: Store) -> Iterator[Finding]:
             if flaw.severity != INFO or not (memory.key in store.links.sub_indexes or why_unlisted(memory)):
                 is_value = memory.is_note and flaw.subject in memory.meta and "---" not in memory.meta[flaw.subject]
                 fix = set_value(store.files, memory, flaw.subject, memory.meta[flaw.subject]) if is_value else None
-                yield flaw._replace(
-                    file=memory.file,
-                    identity=(memory.key, *(flaw.identity or [flaw.message])),
-                    fix=fix,
-                    cause=flaw.message,
-                )
+                identity = (memory.key, *(flaw.identity or [flaw.message]))
+                yield flaw._replace(file=memory.file, identity=identity, fix=fix, cause=flaw.message)
         if memory.is_note:
             yield from description_faults(store.links, memory)
     yield from (flaw._replace(file=store.files.index_file) for flaw in store.files.main.flaws)
@@ -8165,9 +8146,9 @@ def hidden_text(store: Store) -> Iterator[Finding]:
     for file in store.memories.own_files:
         for start, _ in islice(find_hidden_text(store.files.text(file)), 1):
             yield Finding(file, store.files.markdown(file).line_at(start), file, message)
-    yield from (
-        memory_finding(record, message) for record in store.memories.exported if any(find_hidden_text(record.text))
-    )
+    for record in store.memories.exported:
+        if any(find_hidden_text(record.text)):
+            yield memory_finding(record, message)
 
 
 @rule("index", INFO, INDEX_CLEANUP, "Rewrite them in their tidy form.")
@@ -8206,7 +8187,7 @@ def partial_view(store: Store) -> Iterator[Finding]:
 # --- backlinks --------------------------------------------------------------------------------------------------------
 
 
-LONG_NAME = 7  # Shorter names are a stroke apart by chance.
+LONG_NAME = 7  # Shorter names differ in one letter by chance.
 
 
 def one_letter_deletions(name: str) -> set[str]:
@@ -8218,13 +8199,14 @@ def one_letter_deletions(name: str) -> set[str]:
 
 
 def nearly_named(known_names: dict[str, Memory], links: Iterable[Link]) -> dict[str, Memory]:
-    """For the targets of dead links, a memory whose name is a slip away."""
+    """For the targets of dead links, a memory whose name is a typo away."""
     names = {link.target: loose_name(link.target) for link in links if not link.target.startswith("../")}
-    sought = {
-        slip: target for target, name in names.items() if len(name) >= LONG_NAME for slip in one_letter_deletions(name)
-    }
+    sought: dict[str, str] = {}
+    for target, name in names.items():
+        if len(name) >= LONG_NAME:
+            sought.update(dict.fromkeys(one_letter_deletions(name), target))
     known = known_names.items() if sought else ()
-    return {sought[slip]: memory for name, memory in known for slip in sought.keys() & one_letter_deletions(name)}
+    return {sought[typo]: memory for name, memory in known for typo in sought.keys() & one_letter_deletions(name)}
 
 
 def dangling_links(memories: Memories) -> Iterator[tuple[Memory, Link]]:
@@ -8281,18 +8263,16 @@ def broken_link(store: Store) -> Iterator[Finding]:
     for memory in store.memories.everything:
         for kind, target, line, required, _ in memory.relations:
             if required and not store.links.named(target):
-                yield line_finding(
-                    memory, line, target, f"Its {code_span(kind)} names {code_span(target)}, which does not exist."
-                )
+                message = f"Its {code_span(kind)} names {code_span(target)}, which does not exist."
+                yield line_finding(memory, line, target, message)
         if memory.key not in store.links.entries:
             yield from links_in_the_wrong_case(store.links, memory)
     if not store.place.file:
         for source, link in store.disk.instructions.dead_imports():
             file = store_relative(store.place, source.name)
             line = Markdown(source.document.text).line_at(link.start)
-            message = (
-                f"{code_span(source.name)} imports {code_span(link.target)}, which is not there, so nothing loads."
-            )
+            target = code_span(link.target)
+            message = f"{code_span(source.name)} imports {target}, which is not there, so nothing loads."
             step = "An import resolves from the folder of the file that holds it: correct it, or take it out."
             yield Finding(file, line, link.target, message, step=step, identity=(source.name, link.target))
 
@@ -8311,9 +8291,9 @@ def one_sided_supersede(store: Store) -> Iterator[Finding]:
 
     A note that is marked as superseded in any way has said enough.
     """
-    stated = [
-        (m, relation, store.links.named(relation.target)) for m in store.memories.everything for relation in m.relations
-    ]
+    stated = []
+    for memory in store.memories.everything:
+        stated += [(memory, relation, store.links.named(relation.target)) for relation in memory.relations]
     known = {(memory.key, relation.kind, other.key) for memory, relation, other in stated if other}
     for memory, (kind, target, line, _, mutual), other in stated:
         if not other or not mutual or (other.key, OPPOSITE[kind], memory.key) in known:
@@ -8377,9 +8357,8 @@ def history_gaps(project: Repo) -> Iterator[Unchecked]:
 def dead_file_findings(memories: Memories) -> Iterator[Finding]:
     for entry in memories.typed_entries:
         for item in filter(memories.dead_files.__contains__, entry.cited):
-            finding = line_finding(
-                entry, entry.field_lines["files"], item, f"{code_span(item)} in its `Files` is not there."
-            )
+            message = f"{code_span(item)} in its `Files` is not there."
+            finding = line_finding(entry, entry.field_lines["files"], item, message)
             if memories.dead_files.issuperset(entry.cited):
                 finding = finding._replace(proposal=PRUNE, step="All its files are gone: drop the entry.")
             yield finding
@@ -8432,12 +8411,12 @@ class Citer(NamedTuple):
     """A memory that names things in the code."""
 
     names: dict[Name, list[Mention]]
-    depths: Sequence[int]  # That the history may have been at when it was written, in order.
-    is_dated: bool  # Those are its own writings, and not all that came before it was last saved.
+    depths: Sequence[int]  # The `Commit.depth` of each commit at which it may have been written, in order.
+    is_dated: bool  # It is known to have been written at those; otherwise they are all before it was last saved.
 
 
 def citer_of(files: Files, memory: Memory) -> Citer:
-    """A note that git does not have tells only when it was last saved, so any line may be as old as the project."""
+    """What a memory names, and when it was written. Outside git, any of its lines may be as old as the project."""
     repo = files.disk.repo
     history = files.disk.project.history
     names = grouped(name_mentions(memory), name_of)
@@ -8528,6 +8507,9 @@ def stale_symbol(store: Store) -> Outcome:
     return lost_names(store.memories) if store.project.has_git else history_gaps(store.project)
 
 
+SIDES = {"-": "it had", "+": "it now has"}
+
+
 def change_in_words(verdict: Verdict) -> str:
     """What `show` says, on one line."""
     head, *lines = show(verdict)
@@ -8536,11 +8518,8 @@ def change_in_words(verdict: Verdict) -> str:
     return "; ".join([code_span(head, 400), *said])
 
 
-SIDES = {"-": "it had", "+": "it now has"}
-
-
 def broken_claim(note: Memory, check: Check, claim: Claim, changes: list[Verdict]) -> Finding:
-    """Its id changes with each new check, so that it is news again. A dismissal lapses with today's answer."""
+    """The finding for a claim. Each new check gives it a new id, and each new answer ends its dismissal."""
     paths = [verdict.then.question.path for verdict in changes]
     words = code_span(claim.text, 300) if claim.line else "The note"
     message = f"{words} rests on code that has changed: {'. '.join(map(change_in_words, changes))}."
@@ -8548,11 +8527,8 @@ def broken_claim(note: Memory, check: Check, claim: Claim, changes: list[Verdict
     finding = finding._replace(claim=claim.text, changes=changes)
     if check.old_lines:
         return finding._replace(identity=[paths[0], *check.old_lines])
-    then = [verdict.then for verdict in changes]
-    today = list(map(change_signature, changes))
-    return finding._replace(
-        identity=[note.file, claim.text, *chain.from_iterable(map(evidence_lines, then))], compared=today
-    )
+    recorded = chain.from_iterable(evidence_lines(verdict.then) for verdict in changes)
+    return finding._replace(identity=[note.file, claim.text, *recorded], compared=list(map(change_signature, changes)))
 
 
 @rule("paths", WARNING, REVERIFY, "Correct the note if it is now wrong, then `--checked NOTE:LINE`.", needs=a_project)
@@ -8644,12 +8620,11 @@ def merge_advice(merge: Merge) -> str:
 
 
 def one_keeper(merges: Iterable[Merge]) -> Iterator[Merge]:
-    """A plan that deletes by id must keep one record of each cluster, and never name that one for deletion."""
+    """Rework merges so that each cluster of alike records keeps one, which no merge then deletes."""
     clusters: dict[Memory, list[Memory]] = {}
     for merge in merges:
-        small, large = sorted(
-            (clusters.setdefault(memory, [memory]) for memory in (merge.retired, merge.kept)), key=len
-        )
+        both = [clusters.setdefault(memory, [memory]) for memory in (merge.retired, merge.kept)]
+        small, large = sorted(both, key=len)
         if small is not large:
             large += small
             clusters.update(dict.fromkeys(small, large))
@@ -8660,7 +8635,7 @@ def one_keeper(merges: Iterable[Merge]) -> Iterator[Merge]:
 
 
 def merge_fix(memories: Memories, merge: Merge) -> Fix | None:
-    """Notes that are only loosely alike may be two sides of one topic. A record is never rewritten."""
+    """The patch for a merge. There is none into a record, nor for notes that are only loosely alike."""
     retired, kept, _, similarity = merge
     if not retired.is_note or not kept.is_note or (is_record(kept) and retired.body != kept.body):
         return None
@@ -8670,7 +8645,7 @@ def merge_fix(memories: Memories, merge: Merge) -> Fix | None:
 
 
 def proposed_merges(pairs: Pairs, claims: Claims) -> Iterable[Merge]:
-    """Two memories that deny each other are never merged."""
+    """A merge for each replaced memory and each duplicate, but never of two that deny each other."""
     memories = pairs.memories
     found = {frozenset(pair): Merge(*pair, "it says that it replaces the other") for pair in memories.replacements}
     for pair in pairs.close:
@@ -8688,9 +8663,8 @@ def repeated_elsewhere(memories: Memories, peers: Sequence[Files]) -> Iterator[F
         if (file := peer.by_text.get(identity_text(note))) and len(note.body) > SHORT_BODY // 2:
             home = peer.place.at(file)
             message = f"The same note is in {code_span(home)}."
-            yield memory_finding(
-                note, message, related=[home], proposal=PROMOTE, step=step, identity=(note.file, "elsewhere")
-            )
+            identity = (note.file, "elsewhere")
+            yield memory_finding(note, message, related=[home], proposal=PROMOTE, step=step, identity=identity)
 
 
 @rule("duplicates", WARNING, MERGE, "Merge them, or dismiss this if the split is deliberate.")
@@ -8714,9 +8688,8 @@ def duplicate(store: Store) -> Outcome:
         if others and len(content_words(first.identity)) >= ALIKE_WORDS:
             message = f"Line {first.line} says this already: {code_span(first.identity, 120)}"
             for again in others:
-                yield memory_finding(
-                    again, message, step="Keep one of them.", identity=[first.identity, again.identity]
-                )
+                identity = [first.identity, again.identity]
+                yield memory_finding(again, message, step="Keep one of them.", identity=identity)
     yield from distinct(repeated_elsewhere(store.memories, store.peers), attrgetter("subject"))
     if len(store.memories.current) >= SAMPLE:
         yield Unchecked("Among this many memories, each is compared only with those that share its rarest words.")
@@ -8725,9 +8698,8 @@ def duplicate(store: Store) -> Outcome:
 def conflict_advice(memories: Memories, one: Memory, other: Memory, offset: int) -> str:
     if other in memories.instructions:
         sections = other.markdown.sections(ENTRY_LEVEL - 1)
-        if ["project learnings"] == [
-            heading.title.lower() for heading, end in sections if heading.start <= offset < end
-        ]:
+        titles = [heading.title.lower() for heading, end in sections if heading.start <= offset < end]
+        if "project learnings" in titles:
             return f"Project Learnings in {code_span(other.key)} is right: correct the memory."
         return f"{code_span(other.key)} always loads: correct whichever is wrong."
     for winner, loser in ((one, other), (other, one)):
@@ -8769,7 +8741,8 @@ def topic_cluster(store: Store) -> Iterator[Finding]:
     Most are distinct facts about one topic, but this is where reworded duplicates and contradictions are.
     """
     notes = list(filter(attrgetter("is_note"), store.memories.current))
-    pairs = [pair for pair in store.pairs.close if not pair.is_duplicate and pair.one.is_note and pair.other.is_note]
+    note_pairs = [pair for pair in store.pairs.close if pair.one.is_note and pair.other.is_note]
+    pairs = [pair for pair in note_pairs if not pair.is_duplicate]
     clusters = []
     for pair in pairs[: int(READING * len(notes))]:
         clusters.append((sorted(pair.members, key=attrgetter("key")), f"are {pair.similarity:.0%} alike"))
@@ -8793,13 +8766,8 @@ def restated(store: Store) -> Iterator[Finding]:
     """
     for memory, source in store.pairs.restatements.items():
         identity = [memory.file, memory.identity]
-        yield memory_finding(
-            memory,
-            f"Most of it stands in {code_span(source.key)}.",
-            related=[source.key],
-            identity=identity,
-            compared=[memory.text],
-        )
+        message = f"Most of it stands in {code_span(source.key)}."
+        yield memory_finding(memory, message, related=[source.key], identity=identity, compared=[memory.text])
 
 
 PROMOTED_UNDER = {"Pitfalls": "Recurring Issues", "Patterns": "Fix Patterns"}  # The rest: "Config Conventions".
@@ -8921,9 +8889,8 @@ def expired(store: Store) -> list[Finding]:
         for key in sorted(memory.meta.keys() & EXPIRY_KEYS):
             if (day := parse_date(memory.meta[key])) and day < store.settings.today:
                 field = parse_frontmatter(store.files.text(memory.file)).fields.get(key)
-                finding = line_finding(
-                    memory, field.line if field else memory.line, memory.meta[key], f"It expired on {day}."
-                )
+                line = field.line if field else memory.line
+                finding = line_finding(memory, line, memory.meta[key], f"It expired on {day}.")
                 if not memory.pinned:
                     fix = Retire(memory.file) if memory.is_note else None
                     finding = finding._replace(proposal=PRUNE, step="Delete it, or give the new date.", fix=fix)
@@ -9253,10 +9220,9 @@ def companion_findings(store: Store, other: Store, rules: Sequence[Rule]) -> Ite
 
 def outcomes(store: Store, rules: Sequence[Rule]) -> Iterator[tuple[str, Finding | Unchecked]]:
     """What the rules yield for a store, and the errors in its companions, each with its detector."""
+    size = len(store.files.documents)
     for nth, declared in enumerate(rules, 1):
-        store.settings.progress(
-            f"Checking {len(store.files.documents):,} files: {declared.name}, rule {nth} of {len(rules)}"
-        )
+        store.settings.progress(f"Checking {size:,} files: {declared.name}, rule {nth} of {len(rules)}")
         yield from zip(repeat(declared.detector), run_rule(store, declared))
     for other in store.companions:
         yield from zip(repeat("index"), companion_findings(store, other, rules))
@@ -9381,9 +9347,8 @@ def vanished_facts(before: Memories, after: Memories) -> dict[str, LostFact]:
             if is_new and not before.links.resolve(file, Link("name", fact)):
                 start = text.index(fact, offset)
                 left, right = line_around(masked, start, start)
-                vanished[fact] = LostFact(
-                    file, markdown.line_at(offset), masked[start : start + len(fact)], left + right
-                )
+                shown = masked[start : start + len(fact)]
+                vanished[fact] = LostFact(file, markdown.line_at(offset), shown, left + right)
     return vanished
 
 
@@ -9403,15 +9368,13 @@ def lost_facts(before: Memories, after: Memories) -> list[LostFact]:
 def dead_ends(memories: Memories) -> set[tuple[str, str]]:
     """Every link, entry and relation that leads nowhere, by file and target."""
     ends = {(memory.file, link.target) for memory, link in dangling_links(memories)}
-    ends.update(
-        (file, entry.link.target)
-        for file, entry in memories.links.all_entries()
-        if is_absent(memories.links, file, entry)
-    )
+    for file, entry in memories.links.all_entries():
+        if is_absent(memories.links, file, entry):
+            ends.add((file, entry.link.target))
     for memory in memories.everything:
-        ends.update(
-            (memory.file, link.target) for link in relation_links(memory) if not memories.links.named(link.target)
-        )
+        for link in relation_links(memory):
+            if not memories.links.named(link.target):
+                ends.add((memory.file, link.target))
     return ends
 
 
@@ -9527,10 +9490,12 @@ ASIDE_SHARE = 0.15  # Of the notes' size, for the findings and the leads that st
 ANY_NAME = pattern("[A-Z_]")  # One word in lower case is too common to be looked up.
 
 
-def size_on_page(document: Document, standing: NoteStatus) -> float:
+def size_on_page(document: Document, note_status: NoteStatus) -> float:
     """At most how many characters a note takes, with its title and entry, its lines' numbers and its broken claims."""
-    changes = chain.from_iterable(map(show, chain.from_iterable(status.changes for status in standing.claim_statuses)))
-    beside = CONTEXT * (1 + len(standing.broken)) + len("\n".join(changes))
+    changes = chain.from_iterable(
+        map(show, chain.from_iterable(status.changes for status in note_status.claim_statuses))
+    )
+    beside = CONTEXT * (1 + len(note_status.broken)) + len("\n".join(changes))
     return len(document.text) * (1 + ASIDE_SHARE) + len("100|") * document.text.count("\n") + beside
 
 
@@ -9737,8 +9702,9 @@ class ReportSize(NamedTuple):
 
 
 EVERYTHING = ReportSize(sys.maxsize, sys.maxsize, sys.maxsize)
-REPORT_SIZES_TO_TRY = [ReportSize(items, FEW, 600) for items in (200, 100, 60, 40, 30, 24, 20)]
-REPORT_SIZES_TO_TRY += [ReportSize(items, 1, 400) for items in (20, 16, 13, 10, 7, 4)] + [
+REPORT_SIZES_TO_TRY = [
+    *(ReportSize(items, FEW, 600) for items in (200, 100, 60, 40, 30, 24, 20)),
+    *(ReportSize(items, 1, 400) for items in (20, 16, 13, 10, 7, 4)),
     ReportSize(2, 1, 120),
     ReportSize(1, 0, 40),
 ]
@@ -9799,7 +9765,8 @@ def worklist(result: Result) -> list[WorkItem]:
 
     loud = sorted(result.of_level(ERROR, WARNING), key=harm_rank)
     causes = grouped(loud, attrgetter("group"))
-    common = {group for group, same in causes.items() if group and len(set(map(topic, same))) >= SHARED_CAUSE}
+    causes.pop("", None)
+    common = {group for group, same in causes.items() if len(set(map(topic, same))) >= SHARED_CAUSE}
     items = grouped(loud, lambda finding: (finding.group, "") if finding.group in common else ("", topic(finding)))
     return [WorkItem(findings, bool(group)) for (group, _), findings in items.items()]
 
@@ -9811,8 +9778,8 @@ def proposal_tag(finding: Finding) -> str:
 class FindingWriter:
     """Renders the findings of one store. It gives each piece of advice once."""
 
-    def __init__(self, result: Result, budget: ReportSize) -> None:
-        self.budget = budget
+    def __init__(self, result: Result, size: ReportSize) -> None:
+        self.size = size
         self.new = {finding.id for finding in new_findings(result)} if result.last is not None else set()
         self.advised: set[str] = set()
 
@@ -9821,7 +9788,7 @@ class FindingWriter:
         words = []
         if finding.step not in self.advised:
             self.advised.add(finding.step)
-            words.append(f"Next: {self.budget.clip(finding.step)}")
+            words.append(f"Next: {self.size.clip(finding.step)}")
         if finding.fix:
             words.append(f"Patch: `--patch {handle}`")
         return f"\n{indent}{' '.join(words)}".rstrip()
@@ -9831,27 +9798,26 @@ class FindingWriter:
         kind = [finding.rule, finding.severity, *marks]
         head = f"{proposal_tag(finding)}`{finding.id}` ({', '.join(kind)})"
         if not finding.changes:
-            return f"{head} {self.budget.clip(finding.message)}{self.advice(finding, finding.id)}"
+            return f"{head} {self.size.clip(finding.message)}{self.advice(finding, finding.id)}"
         claim = code_span(finding.claim, 300) if finding.line else "The note rests on code that has changed."
-        changes = fenced(shown_changes(finding.changes)[: FEW * SHOWN_LINES * max(1, self.budget.few)], "    ")
-        return "\n".join([f"{head} {self.budget.clip(claim)}", *changes]) + self.advice(finding, finding.id)
+        changes = fenced(shown_changes(finding.changes)[: FEW * SHOWN_LINES * max(1, self.size.few)], "    ")
+        return "\n".join([f"{head} {self.size.clip(claim)}", *changes]) + self.advice(finding, finding.id)
 
     def brief(self, finding: Finding) -> str:
-        return f"`{finding.id}` {code_span(with_line(finding.file, finding.line))}: {finding.message}{self.advice(finding, finding.id)}"
+        place = code_span(with_line(finding.file, finding.line))
+        return f"`{finding.id}` {place}: {finding.message}{self.advice(finding, finding.id)}"
 
     def item(self, item: WorkItem) -> list[str]:
         first = item.findings[0]
-        most = FEW * max(1, self.budget.few)
+        most = FEW * max(1, self.size.few)
         if not item.has_one_cause:
-            return [
-                f"- {self.budget.clip(code_span(first.file))}",
-                *EVERYTHING.bullets(item.findings, most, "  ", self.line),
-            ]
-        said = f"({first.rule}, {tally(item.findings)}) {self.budget.clip(first.cause)}"
+            head = f"- {self.size.clip(code_span(first.file))}"
+            return [head, *EVERYTHING.bullets(item.findings, most, "  ", self.line)]
+        said = f"({first.rule}, {tally(item.findings)}) {self.size.clip(first.cause)}"
         patchable = max(item.findings, key=lambda finding: finding.fix is not None)
         head = f"- {proposal_tag(first)}`{first.group}` {said}{self.advice(patchable, first.group, '  ')}"
-        describe = self.brief if self.budget is EVERYTHING else self.name
-        return [head, *self.budget.bullets(item.findings, most, "  ", describe)]
+        describe = self.brief if self.size is EVERYTHING else self.name
+        return [head, *self.size.bullets(item.findings, most, "  ", describe)]
 
     def name(self, finding: Finding) -> str:
         named = f"`{finding.id}` {code_span(with_line(finding.file, finding.line))}"
@@ -9861,26 +9827,26 @@ class FindingWriter:
         """The info of one rule, with its best few."""
         first = findings[0]
         self.advised.add(first.step)
-        head = f"{first.rule}, {tally(findings)}. {self.budget.clip(first.step)}"
-        return [f"- {proposal_tag(first)}{head}", *self.budget.bullets(findings, most, "  ", self.brief)]
+        head = f"{first.rule}, {tally(findings)}. {self.size.clip(first.step)}"
+        return [f"- {proposal_tag(first)}{head}", *self.size.bullets(findings, most, "  ", self.brief)]
 
 
-def info_lines(result: Result, budget: ReportSize) -> list[str]:
+def info_lines(result: Result, size: ReportSize) -> list[str]:
     """Each info finding, for a run that asks for them."""
     by_rule = grouped(sorted(result.of_level(INFO), key=harm_rank), attrgetter("rule"))
-    return [line for same in by_rule.values() for line in FindingWriter(result, budget).counted(same, budget.items)]
+    return [line for same in by_rule.values() for line in FindingWriter(result, size).counted(same, size.items)]
 
 
-def proposal_lines(result: Result, budget: ReportSize, lists_info: bool) -> list[str]:
+def proposal_lines(result: Result, size: ReportSize, lists_info: bool) -> list[str]:
     items = worklist(result)
-    page = FindingWriter(result, budget)
+    page = FindingWriter(result, size)
     lines = []
     if items:
         lines = ["", "Decide each by an edit, its patch, or `--dismiss ID --reason TEXT`.", ""]
-        lines += (line for item in items[: budget.items] for line in page.item(item))
-    if rest := len(items[budget.items :]):
+        lines += (line for item in items[: size.items] for line in page.item(item))
+    if rest := len(items[size.items :]):
         lines += ["", f"{plural(rest, 'more item')} follow when these are decided, or with `--full`."]
-    if lists_info and (optional := info_lines(result, budget)):
+    if lists_info and (optional := info_lines(result, size)):
         lines += ["", "Worth a look:", "", *optional]
     return lines[1:] or [what_is_due(result.store)]
 
@@ -9888,7 +9854,7 @@ def proposal_lines(result: Result, budget: ReportSize, lists_info: bool) -> list
 # --- The report -------------------------------------------------------------------------------------------------------
 
 
-STANDINGS = {
+CHECK_KINDS_IN_WORDS = {
     "evidence": "with evidence",
     "nothing_to_check": "with nothing to check",
     "unverified": "unverified",
@@ -9922,7 +9888,7 @@ def headlines(result: Result) -> list[str]:
     statuses = result.store.claims.statuses.values()
     errors = result.of_level(ERROR)
     broken = list(filter(attrgetter("changes"), result.findings))
-    unchecked = sum(not standing.check for standing in statuses)
+    unchecked = sum(not note_status.check for note_status in statuses)
     items = len(worklist(result))
     start = 'To start the review, say "memory dream" in Claude Code, or run `--review`.'
     lines = {
@@ -9938,7 +9904,7 @@ def from_home(path: str) -> str:
     return code_span(re.sub(rf"\A{re.escape(resolved_path('~'))}(?=/)", "~", path), 500)
 
 
-def health_card(result: Result, budget: ReportSize) -> list[str]:
+def health_card(result: Result, size: ReportSize) -> list[str]:
     """A row that has nothing to say is left out."""
     store = result.store
     place = store.place
@@ -9946,7 +9912,9 @@ def health_card(result: Result, budget: ReportSize) -> list[str]:
         "Store": f"{from_home(place.path)}, {place.why}",
         "Profile": store.has_twin and from_home(place.profile),
         "Memories": f"{len(store.memories.counted):,} ({store.files.main.summary})".removesuffix(" ()"),
-        "Checks": ", ".join(f"{len(store.claims.files[kind]):,} {words}" for kind, words in STANDINGS.items()),
+        "Checks": ", ".join(
+            f"{len(store.claims.files[kind]):,} {words}" for kind, words in CHECK_KINDS_IN_WORDS.items()
+        ),
         "Index": index_in_words(store.files),
         "Findings": tally(result.findings, always=True),
         "Info": result.of_level(INFO) and f"{by_rule(result.of_level(INFO))}; `--select RULE` lists them",
@@ -9963,15 +9931,14 @@ def health_card(result: Result, budget: ReportSize) -> list[str]:
         card["Findings"] = f"{card['Findings']}, of what was selected"
     elif result.last is not None:
         resolved = result.last.keys() - set(map(attrgetter("id"), result.findings + result.dismissed))
-        card["Since the last report"] = (
-            f"{len(new_findings(result)):,} new, {len(resolved):,} resolved. {result.loss}".strip()
-        )
+        news = f"{len(new_findings(result)):,} new, {len(resolved):,} resolved. {result.loss}"
+        card["Since the last report"] = news.strip()
     lines = [f"- **{title}:** {card[title]}" for title in those_that_hold(card)]
     if place.companions:
         lines.append("- **Other stores,** of which only errors and broken claims are here:")
-        lines += budget.bullets(place.companions, budget.items, "  ", command_for)
+        lines += size.bullets(place.companions, size.items, "  ", command_for)
     if result.remarks:
-        lines += ["- **Remarks:**", *budget.bullets(result.remarks, FEW, "  ")]
+        lines += ["- **Remarks:**", *size.bullets(result.remarks, FEW, "  ")]
     return lines
 
 
@@ -9983,12 +9950,12 @@ def index_in_words(files: Files) -> str:
     return ""
 
 
-def detector_lines(result: Result, detector: str, budget: ReportSize) -> list[str]:
+def detector_lines(result: Result, detector: str, size: ReportSize) -> list[str]:
     """One line that counts a detector's errors and warnings, and under it what could not be checked."""
     own = [finding for finding in result.of_level(ERROR, WARNING) if RULES[finding.rule].detector == detector]
     gaps = [f"Not checked: {gap.reason}" for gap, name in result.skipped.items() if name == detector]
     head, *rest = nonempty([by_rule(own), *gaps]) or ["no error or warning"]
-    return [f"## {detector.capitalize()}: {budget.clip(head)}", *budget.bullets(rest, max(FEW, budget.few))]
+    return [f"## {detector.capitalize()}: {size.clip(head)}", *size.bullets(rest, max(FEW, size.few))]
 
 
 def action_in_words(action: Action) -> str:
@@ -9997,51 +9964,49 @@ def action_in_words(action: Action) -> str:
     return f"{code_span(action.file)} is copied from the profile store."
 
 
-def action_lines(actions: list[Action], budget: ReportSize) -> list[str]:
+def action_lines(actions: list[Action], size: ReportSize) -> list[str]:
     added = [action_in_words(action) for action in actions if action.status != "held"]
     held = grouped(with_status("held", actions), attrgetter("kind", "reason"))
     reasons = [f"Held back ({kind}), as {why}: {listing(files_of(same))}" for (kind, why), same in held.items()]
-    return (budget.bullets(added, budget.items) or ["- Nothing to add."]) + budget.bullets(reasons, budget.items)
+    return (size.bullets(added, size.items) or ["- Nothing to add."]) + size.bullets(reasons, size.items)
 
 
-def comparison_lines(now: Memories, since: Comparison, budget: ReportSize) -> list[str]:
+def comparison_lines(now: Memories, since: Comparison, size: ReportSize) -> list[str]:
     lines = [f"- **Memories:** {len(since.before.counted):,} before, {len(now.counted):,} now"]
     if load := since.before.files.load:
         lines.append(f"- **Index before:** {load.size}")
     lines.append(f"- **Changed:** {len(since.changed):,}")
-    lists = {
-        "Added": [code_span(file) for file in since.added],
-        "Removed": [code_span(file) for file in since.removed],
-        "Links newly broken": [f"{code_span(target)} in {code_span(file)}" for file, target in since.broken],
-        "Notes newly unindexed": [code_span(file) for file in since.unindexed],
+    lists: dict[str, tuple[Sequence[Any], Callable[[Any], str]]] = {
+        "Added": (since.added, code_span),
+        "Removed": (since.removed, code_span),
+        "Links newly broken": (since.broken, lambda link: f"{code_span(link[1])} in {code_span(link[0])}"),
+        "Notes newly unindexed": (since.unindexed, code_span),
     }
-    for title, items in lists.items():
-        lines += [f"- **{title}:** {len(items) or 'none'}", *budget.bullets(items, budget.items, "  ")]
+    for title, (items, render) in lists.items():
+        lines += [f"- **{title}:** {len(items) or 'none'}", *size.bullets(items, size.items, "  ", render)]
     lost = grouped(since.lost, attrgetter("file")).items()
     by_note = [f"{code_span(file)} ({len(own)}): {listing(x.fact for x in own)}" for file, own in lost]
-    lines += [f"- **Lost facts:** {len(since.lost) or 'none'}", *budget.bullets(by_note, budget.items, "  ")]
+    lines += [f"- **Lost facts:** {len(since.lost) or 'none'}", *size.bullets(by_note, size.items, "  ")]
     return [*lines, "", "Facts are code, URLs, paths and amounts. Lost prose cannot be judged: read the diff."]
 
 
-def store_report(result: Result, budget: ReportSize, view: str) -> list[str]:
+def store_report(result: Result, size: ReportSize, view: str) -> list[str]:
     """The view is "worklist", "selected" or "everything"; or, without the findings, "actions" or "since"."""
     parts = [headlines(result)] if result.is_whole else []
-    parts.append(health_card(result, budget))
+    parts.append(health_card(result, size))
     proposals = [f"{plural(len(worklist(result)), 'item')} to decide; a plain run lists them."]
     if view not in ("actions", "since"):
         detectors = grouped(result.rules, attrgetter("detector"))
-        parts.append([line for name in detectors for line in detector_lines(result, name, budget)])
+        parts.append([line for name in detectors for line in detector_lines(result, name, size)])
         if unverified := unverified_claims(result.store.claims):
-            parts += [["## Unverified claims"], budget.bullets(unverified, budget.items, render=unverified_line)]
-        proposals = proposal_lines(result, budget, lists_info=view != "worklist")
+            parts += [["## Unverified claims"], size.bullets(unverified, size.items, render=unverified_line)]
+        proposals = proposal_lines(result, size, lists_info=view != "worklist")
     if result.since:
-        parts += [
-            [f"## Since {code_span(result.since.label)}"],
-            comparison_lines(result.store.memories, result.since, budget),
-        ]
+        parts.append([f"## Since {code_span(result.since.label)}"])
+        parts.append(comparison_lines(result.store.memories, result.since, size))
     if view in ("actions", "everything"):
         applied = with_status("applied", result.actions)
-        parts += [[f"## What `--apply-safe` {'did' if applied else 'would do'}"], action_lines(result.actions, budget)]
+        parts += [[f"## What `--apply-safe` {'did' if applied else 'would do'}"], action_lines(result.actions, size)]
     return ["\n\n".join(map("\n".join, [*parts, [PROPOSED], proposals]))]
 
 
@@ -10063,30 +10028,30 @@ def summary_row(result: Result) -> str:
     cells = [
         code_span(store_name(store.place)).replace("|", "\\|"),
         len(store.memories.counted),
-        *map(counts.__getitem__, SEVERITIES),
+        *(counts[severity] for severity in SEVERITIES),
     ]
-    cells += [
-        f"{store.files.load.fullness:.0%}" if store.files.load else "-",
-        f"{store.ages.freshness(store.memories.counted)}%" if store.memories.counted else "-",
-    ]
-    return f"| {' | '.join(map(str, [*cells, *(len(store.claims.files[kind]) for kind in STANDINGS)]))} |"
+    cells.append(f"{store.files.load.fullness:.0%}" if store.files.load else "-")
+    cells.append(f"{store.ages.freshness(store.memories.counted)}%" if store.memories.counted else "-")
+    cells += (len(store.claims.files[kind]) for kind in CHECK_KINDS_IN_WORDS)
+    return f"| {' | '.join(map(str, cells))} |"
 
 
-def overview(results: list[Result], budget: ReportSize, view: str) -> list[str]:
+def overview(results: list[Result], size: ReportSize, view: str) -> list[str]:
     """One table of the stores, then the first items of those that need attention, the worst first."""
     off = results[0].store.place.off
     results = sorted(results, key=lambda result: [-sum(f.severity == s for f in result.findings) for s in SEVERITIES])
     lines = [
-        "| Store | Memories | Errors | Warnings | Info | Index | Freshness | Evidence | Nothing to check | Unverified | Due |",
+        "| Store | Memories | Errors | Warnings | Info | Index | Freshness "
+        "| Evidence | Nothing to check | Unverified | Due |",
         "|---" + "|--:" * 10 + "|",
-    ]
-    lines += map(summary_row, results[: budget.items * 5])
-    lines += [
+        *map(summary_row, results[: size.items * 5]),
         "",
         f"{plural(len(results), 'store')}; `--full` shows all. A run on one also says what could not be checked.",
+        *nonempty([off]),
+        "",
+        PROPOSED,
     ]
-    lines += [*nonempty([off]), "", PROPOSED]
-    for result in results[: budget.items]:
+    for result in results[: size.items]:
         items = sorted(result.findings, key=harm_rank)
         if view == "machine":
             items = [item.findings[0] for item in worklist(result)]
@@ -10094,7 +10059,7 @@ def overview(results: list[Result], budget: ReportSize, view: str) -> list[str]:
             place = result.store.place
             lines += ["", f"### {code_span(store_name(place), 500)}", ""]
             lines += [f"{plural(len(items), 'item')}: {command_for(place)} lists them. {result.loss}".strip(), ""]
-            lines += budget.bullets(items, budget.few, render=finding_summary)
+            lines += size.bullets(items, size.few, render=finding_summary)
     if lines[-1] == PROPOSED:
         lines += ["", what_is_due(*(result.store for result in results))]
     return lines
@@ -10103,8 +10068,8 @@ def overview(results: list[Result], budget: ReportSize, view: str) -> list[str]:
 def render_markdown(results: list[Result], view: str) -> str:
     """Show as much as fits."""
     length = {"everything": sys.maxsize, "actions": BRIEF_LENGTH, "since": BRIEF_LENGTH}.get(view, PAGE_LENGTH)
-    for budget in [EVERYTHING] if view == "everything" else REPORT_SIZES_TO_TRY:
-        lines = overview(results, budget, view) if is_overview(results) else store_report(results[0], budget, view)
+    for size in [EVERYTHING] if view == "everything" else REPORT_SIZES_TO_TRY:
+        lines = overview(results, size, view) if is_overview(results) else store_report(results[0], size, view)
         text = "\n".join([f"# Memory dream, {results[0].store.settings.today}", "", *lines, ""])
         if len(text) <= length:
             break
@@ -10120,7 +10085,7 @@ def with_ids(report: str, results: list[Result], run: str) -> str:
         comments.append(f"ids {FORMAT_VERSION} {tag}: {ids}")
         if run.startswith("quiet"):
             comments.append(f"waiting {' '.join(result.store.claims.waiting)}")
-        comments += (f"memories {counted}: {size}" for counted, size in memory_counts(result.store).items())
+        comments += (f"memories {counted}: {number}" for counted, number in memory_counts(result.store).items())
     return report.replace("\n", "\n" + "".join(f"<!-- memory-dream {comment} -->\n" for comment in comments), 1)
 
 
@@ -10192,13 +10157,13 @@ def mark_of(status: ClaimStatus) -> str:
     return " holds" if all(verdict.state == HOLDS for verdict in status.verdicts) else ""
 
 
-def note_under_review(links: Links, note: Memory, standing: NoteStatus) -> list[str]:
+def note_under_review(links: Links, note: Memory, note_status: NoteStatus) -> list[str]:
     """Each line follows its number, so that none can close the fence. Then come its entries and its broken claims."""
-    marks = {status.claim.line: mark_of(status) for status in standing.claim_statuses if not status.claim.has_left}
+    marks = {status.claim.line: mark_of(status) for status in note_status.claim_statuses if not status.claim.has_left}
     text = mask_secrets(links.files.text(note.file) if note.is_note else note.text).replace("\t", " ")
     numbered_lines = enumerate(text.split("\n"), 1)
     shown = "\n".join(f"{nth}{marks.get(nth, '')}|{escaped(line)}" for nth, line in numbered_lines if line.strip())
-    lines = ["", f"## {code_span(note.file)}: {standing.why_due}", *fenced([shown[:REVIEW_LENGTH]], language="")]
+    lines = ["", f"## {code_span(note.file)}: {note_status.why_due}", *fenced([shown[:REVIEW_LENGTH]], language="")]
     if len(shown) > REVIEW_LENGTH:
         lines.append("That is only its start: read the rest from the file.")
     for file in links.entries:
@@ -10206,7 +10171,7 @@ def note_under_review(links: Links, note: Memory, standing: NoteStatus) -> list[
             place = f"{file}:{links.files.markdown(file).line_at(entry.start)}"
             said = links.files.markdown(file).text[entry.start : entry.item.end]
             lines.append(f"Listed at {code_span(place)}: {code_span(said, 400)}")
-    for status in standing.broken:
+    for status in note_status.broken:
         claim = status.claim
         lines.append(f"Line {claim.line} said {code_span(claim.text, 300)}:" if claim.line else "The whole note:")
         lines += fenced(shown_changes(status.changes))
@@ -10214,7 +10179,7 @@ def note_under_review(links: Links, note: Memory, standing: NoteStatus) -> list[
 
 
 def render_review(result: Result, page: list[Memory], left: int) -> str:
-    """Unused room beside a note goes to the next."""
+    """A page of the review. The room for findings and leads that one note does not use goes to the next."""
     store = result.store
     room = max(0, LEAST_ROOM - ASIDE_SHARE * sum(len(note.text) for note in page))
     absent = no_matches(store.disk, page) if store.place.root else {}
@@ -10238,6 +10203,7 @@ HOOK_NOTICES = 4
 HOOK_SIZE = ReportSize(HOOK_NOTICES, 0, 280)
 QUOTED_LINES = 6
 QUOTED_WIDTH = 130
+CLAIM_KEY = "claim "  # What the key of a broken claim starts with. It is the same in a store and in its twin.
 
 
 class Notice(NamedTuple):
@@ -10259,12 +10225,11 @@ def check_command(folder: str, root: str, argument: str) -> str:
 
 
 def finding_notice(place: StorePlace, finding: Finding) -> Notice:
-    """It states facts: words that give orders can be taken for an injection."""
+    """What a hook says of a finding. It only states facts, since a model can take orders for an injection."""
     version = checksum(finding.severity, *finding.compared)
     if not finding.changes:
-        return Notice(
-            f"{place.folder} {finding.id}", version, HOOK_SIZE.clip(f"{finding_summary(finding)} {finding.step}")
-        )
+        text = HOOK_SIZE.clip(f"{finding_summary(finding)} {finding.step}")
+        return Notice(f"{place.folder} {finding.id}", version, text)
     folder = finding.folder or place.folder
     path = os.path.join(folder, finding.file)
     said = code_span(with_line(path, finding.line), 400)
@@ -10273,9 +10238,6 @@ def finding_notice(place: StorePlace, finding: Finding) -> Notice:
     command = check_command(folder, place.root, with_line(relative(path, folder), finding.line))
     key = f"{CLAIM_KEY}{checksum(os.path.basename(path), finding.claim, *(str(x.then) for x in finding.changes))}"
     return Notice(key, version, f"{text}\n  When the note is right, this records its check again: {command}")
-
-
-CLAIM_KEY = "claim "  # What the key of a broken claim starts with. It is the same in a store and in its twin.
 
 
 def notices_that_fit(notices: list[Notice]) -> list[Notice]:
@@ -10306,7 +10268,7 @@ def verdict_json(verdict: Verdict) -> JsonObject:
 
 
 def finding_json(finding: Finding) -> JsonObject:
-    return {
+    data: JsonObject = {
         "id": finding.id,
         "detector": RULES[finding.rule].detector,
         "rule": finding.rule,
@@ -10320,18 +10282,36 @@ def finding_json(finding: Finding) -> JsonObject:
         "patch": finding.fix is not None,
         "step": finding.step,
         "group": finding.group or None,
-        **({"claim": finding.claim, "evidence": list(map(verdict_json, finding.changes))} if finding.changes else {}),
     }
+    if finding.changes:
+        data["claim"] = finding.claim
+        data["evidence"] = list(map(verdict_json, finding.changes))
+    return data
 
 
 def unverified_json(file: str, claim: Claim) -> JsonObject:
     return {"file": file, "line": claim.line or None, "claim": claim.text, "reason": claim.unverified}
 
 
+def comparison_json(since: Comparison) -> JsonObject:
+    return {
+        "removed": since.removed,
+        "added": since.added,
+        "changed": since.changed,
+        "lost": [lost._asdict() for lost in since.lost],
+        "broken": [{"file": file, "target": target} for file, target in since.broken],
+        "unindexed": since.unindexed,
+    }
+
+
 def store_json(result: Result) -> JsonObject:
     store = result.store
-    load = result.store.files.load
-    findings = grouped(map(finding_json, result.findings), lambda finding: os.path.isabs(finding["file"]))
+    load = store.files.load
+    by_full_path = grouped(map(finding_json, result.findings), lambda finding: os.path.isabs(finding["file"]))
+    companions = [place.path for place in store.place.companions]
+    skipped = [{"detector": detector, "reason": gap.reason} for gap, detector in result.skipped.items()]
+    unverified = list(starmap(unverified_json, unverified_claims(store.claims)))
+    actions = [action._asdict() for action in result.actions]
     data: JsonObject = {
         "path": store.place.path,
         "root": store.place.root or None,
@@ -10341,24 +10321,17 @@ def store_json(result: Result) -> JsonObject:
         "summary": store.files.main.summary,
         "freshness": store.ages.freshness(store.memories.counted),
         "checks": store.claims.files,
-        "unverified": list(starmap(unverified_json, unverified_claims(store.claims))),
+        "unverified": unverified,
         "index": load and {"lines": load.lines, "units": load.units, "loaded_lines": load.loaded_lines},
-        "skipped": [{"detector": detector, "reason": gap.reason} for gap, detector in result.skipped.items()],
-        "findings": findings.get(False, []),
-        "other_stores": {"paths": [place.path for place in store.place.companions], "findings": findings.get(True, [])},
+        "skipped": skipped,
+        "findings": by_full_path.get(False, []),
+        "other_stores": {"paths": companions, "findings": by_full_path.get(True, [])},
         "dismissed": len(result.dismissed),
         "remarks": [*result.remarks, *nonempty([result.loss, result.waiting])],
-        "actions": [action._asdict() for action in result.actions],
+        "actions": actions,
     }
-    if since := result.since:
-        data["since"] = {
-            "removed": since.removed,
-            "added": since.added,
-            "changed": since.changed,
-            "lost": [lost._asdict() for lost in since.lost],
-            "broken": [{"file": file, "target": target} for file, target in since.broken],
-            "unindexed": since.unindexed,
-        }
+    if result.since:
+        data["since"] = comparison_json(result.since)
     return data
 
 
@@ -10416,16 +10389,16 @@ def annotation(result: Result, finding: Finding) -> str:
     path, line = annotated_line(result.store.disk, finding)
     source = f"{from_top(os.path.normpath(result.store.place.at(finding.file)))}:{max(1, finding.line)}"
     message = "\n".join([f"{source}: {finding.rule} {finding.message}", finding.step])
-    properties = (
-        f"file={escape(from_top(path), ':,')},line={max(1, line)},title=memory-dream {finding.rule} {finding.id}"
-    )
+    file = escape(from_top(path), ":,")
+    properties = f"file={file},line={max(1, line)},title=memory-dream {finding.rule} {finding.id}"
     return f"::{finding.severity.replace(INFO, 'notice')} {properties}::{escape(message)}\n"
 
 
 def render_github(results: list[Result]) -> str:
-    return "".join(
-        annotation(result, finding) for result in results for finding in sorted(result.findings, key=harm_rank)
-    )
+    lines = []
+    for result in results:
+        lines += [annotation(result, finding) for finding in sorted(result.findings, key=harm_rank)]
+    return "".join(lines)
 
 
 ON_SETTLING = """
@@ -10732,9 +10705,8 @@ def add_safely(place: StorePlace, settings: Settings) -> Iterator[Action]:
     store = open_store(place, settings)
     killed = read_undo_record(undo_path(place, pending=True))
     sweep(store.files, [*killed.get("copies", ()), *store.drift.counterparts])
-    copies, was_indexed = effects_of_run(
-        place, killed
-    )  # A run that got only half way is finished, and undone, with this one.
+    # A run that got only half way is finished, and undone, with this one.
+    copies, was_indexed = effects_of_run(place, killed)
     if was_indexed:
         promote_undo_record(place)
         copies = {}
@@ -10807,9 +10779,7 @@ def what_undo_keeps(memories: Memories, record: JsonObject) -> dict[str, str]:
     continued = (file for file, line in record["lines"].items() if f"{line}\n " in memories.files.index.text)
     kept |= dict.fromkeys(continued, "its entry was added to since")
     kept |= {file: why for file, copy in record["copies"].items() if (why := why_kept(memories.disk, file, copy))}
-    while linked := [
-        file for file in record["copies"] if file not in kept and is_linked_since(memories, file, record, kept)
-    ]:
+    while linked := [file for file in all_but(record["copies"], kept) if is_linked_since(memories, file, record, kept)]:
         kept.update(dict.fromkeys(linked, "something links to it now"))
     return kept
 
@@ -10905,7 +10875,7 @@ def write_checks(files: Files, ledger: Ledger, checks: dict[str, Check | None]) 
             path = place.at(ledger_file(note))
             mode = files.documents.get(files.by_path.get(note, ""), Document()).mode & 0o666 | 0o600
             make_folder(os.path.dirname(path))
-            with staged(path, check_text_of(check).encode("utf-8", "replace"), mode) as temporary:
+            with staged(path, ledger_text(check).encode("utf-8", "replace"), mode) as temporary:
                 hand_over(temporary)
                 os.replace(temporary, path)
     for note in filterfalse(checks.get, checks):
@@ -11323,9 +11293,10 @@ HEEDED = {
     "nudge": OUTPUT_OPTIONS,
     "hook": OUTPUT_OPTIONS,
 }
+TWO_MODES = all_but(combinations(HEEDED, 2), [("checked", "unverified")])
 CLASHES = [
-    *(pair for pair in combinations(HEEDED, 2) if pair != ("checked", "unverified")),
-    *((mode, name) for mode, heeded in HEEDED.items() for name in OUTPUT_OPTIONS if name not in heeded),
+    *TWO_MODES,
+    *((mode, name) for mode, heeded in HEEDED.items() for name in all_but(OUTPUT_OPTIONS, heeded)),
     *product(["explain"], ("path", "root", "profile_dir")),
     ("no_file", "report_file"),
     ("all", "path"),
@@ -11347,9 +11318,8 @@ def chosen_mode(options: Options) -> str:
     if options.snapshot and options.apply_safe and "since" not in given:  # The snapshot comes first, then a report.
         given.remove("snapshot")
     for one, other in filter(given.issuperset, CLASHES):
-        raise Refusal(
-            f"{option_name(one)} and {option_name(other)} cannot be used together; run them one after the other"
-        )
+        both = f"{option_name(one)} and {option_name(other)}"
+        raise Refusal(f"{both} cannot be used together; run them one after the other")
     if options.review and options.format not in ("markdown", "json"):
         raise Refusal(f"--review cannot be used with --format {options.format}; leave that out")
     for one, other in (("into", "retire"), ("reason", "dismiss"), ("dismiss", "reason")):
@@ -11430,7 +11400,7 @@ EDITING_TOOLS = ("Write", "Edit", "MultiEdit", "NotebookEdit")
 
 
 def error_notices(store: Store, selected: str | None) -> list[Notice]:
-    """The line becomes the model's context, so it holds counts and rule names, and nothing that a note says."""
+    """One line on a store's errors. A model reads it, so it has counts and rule names, and no words of a note."""
     rules = [declared for declared in selected_rules(selected) if declared.severity == ERROR]
     errors = [finding for finding in analyse(store, rules).findings if finding.severity == ERROR]
     names = ", ".join(grouped(errors, attrgetter("rule")))
@@ -11535,7 +11505,7 @@ class Hook:
         return self.tell("this project's memory", claims, self.store, is_survey=True)
 
     def after_edit(self) -> str:
-        """Most edits concern no claim, which the ledgers alone can tell."""
+        """Tell the claims that an edit has broken. Most edits concern none, which the ledgers alone can tell."""
         if not self.ledger_folders:
             return ""
         code = Disk(self.place, self.settings).code
@@ -11664,11 +11634,10 @@ def check_recordable(ledger: Ledger, mask: Mask, checks: dict[str, Check | None]
     problems = ledger.problems
     for file in [CHECKS_FILE, LEDGER, *map(ledger_file, checks)]:
         if file in problems or is_behind_symlink(ledger.folder, file):
-            raise Refusal(
-                f"{os.path.join(ledger.folder, file)} {problems.get(file, 'is a symlink')}; mend it, or move it away"
-            )
+            problem = problems.get(file, "is a symlink")
+            raise Refusal(f"{os.path.join(ledger.folder, file)} {problem}; mend it, or move it away")
     for check in nonempty(checks.values()):
-        if mask.hides(check_text_of(check)):
+        if mask.hides(ledger_text(check)):
             raise Refusal(f"the check of {check.note} would hold a secret that a note has; take that out first")
 
 
@@ -11760,7 +11729,7 @@ def save_results(results: list[Result], place: StorePlace, path: str, run: str) 
 
 
 def vanished_store(place: StorePlace, options: Options) -> str:
-    """A repo store takes its reports with it. So --quiet notes elsewhere which store it found for what it was asked."""
+    """A sentence if the store that the last --quiet found is gone. Its reports go with it, so a marker tells."""
     asked = StorePlace(resolved_path(options.path or place.root or "."), "")
     marker = os.path.join(state_folder(asked), "quiet-store")
     former = os.fsdecode(read_bytes(marker) or b"")
@@ -11786,7 +11755,7 @@ def kind_of_run(places: list[StorePlace], options: Options) -> str:
 
 
 def tell_gaps(results: list[Result], last: SavedReport, options: Options) -> None:
-    """Lines of findings have no place for what was not checked, and must not read as clean. Cron hears of each once."""
+    """Say on stderr what was not checked, in the formats that have no place for it. Cron hears of each gap once."""
     gaps = [gap.reason for result in results for gap in result.skipped if not gap.is_moot]
     if options.quiet:
         gaps = [] if is_overview(results) else [gap for gap in gaps if gap not in last.text + WITHOUT_GIT]
@@ -11800,11 +11769,10 @@ def report(places: list[StorePlace], settings: Settings, options: Options) -> in
     path, earlier = report_target(place, options)  # First, so that a bad --report-file stops the run before any write.
     rules = selected_rules(options.select)
     settings = settings._replace(progress=Progress().show)
-    results = (
-        analyse_overview(places, settings, rules)
-        if place.in_overview
-        else [analyse_one(place, settings, rules, options)]
-    )
+    if place.in_overview:
+        results = analyse_overview(places, settings, rules)
+    else:
+        results = [analyse_one(place, settings, rules, options)]
     kind = kind_of_run(places, options)
     last = last_report(os.path.dirname(path), earlier, kind)
     results = with_news(results, last, options.quiet)
@@ -11850,9 +11818,8 @@ def print_undo(store: Store, options: Options) -> None:
 
 def print_skill(finder: Finder, options: Options) -> None:
     project = named_folder(options.path, "PATH") if options.path else finder.project()[0]
-    folder = os.path.join(
-        resolved_path(options.install_skill or os.path.join(project, ".claude", "skills")), "memory-dream"
-    )
+    skills = resolved_path(options.install_skill or os.path.join(project, ".claude", "skills"))
+    folder = os.path.join(skills, "memory-dream")
     say(*install_skill(folder, {"SKILL.md": SKILL, "formats.md": SKILL_FORMATS}, write=not options.dry_run))
 
 
