@@ -49,6 +49,7 @@ import sys
 import time
 import unicodedata
 import zlib
+from array import array
 from bisect import bisect_left, bisect_right
 from collections import ChainMap, Counter, defaultdict, namedtuple
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
@@ -631,13 +632,17 @@ class Markdown:
         self.text = text
 
     @cached_property
-    def all_hidden(self) -> list[tuple[int, int, int]]:
-        return list(find_hidden(self.text))
+    def all_hidden(self) -> Sequence[int]:
+        """What `find_hidden` yields, in one flat row. As tuples it would take as much memory as the text."""
+        return array("i", chain.from_iterable(find_hidden(self.text)))
 
     def hidden(self, *kinds: int) -> list[tuple[int, int, int]]:
-        return [part for part in self.all_hidden if part[0] in kinds]
+        """The kind, the start and the end of each part of these kinds."""
+        row = self.all_hidden
+        return [part for part in zip(row[::3], row[1::3], row[2::3]) if part[0] in kinds]
 
     def without(self, *kinds: int) -> str:
+        """The text with fillers in place of these kinds of parts."""
         parts = []
         done = 0
         for kind, start, end in self.hidden(*kinds):
@@ -649,9 +654,9 @@ class Markdown:
     def visible(self) -> str:
         return self.without(COMMENT) if "<!--" in self.text else self.text
 
-    @cached_property
+    @property
     def prose(self) -> str:
-        return self.without(COMMENT, BLOCK, SPAN)
+        return prose_of(self)
 
     def spans(self) -> list[tuple[int, str]]:
         return [(start, self.text[start:end].strip("` ")) for _, start, end in self.hidden(SPAN)]
@@ -731,6 +736,12 @@ class Markdown:
 
     def text_of(self, *blocks: Block) -> str:
         return "".join([self.text[block.start : block.end].rstrip("\n") + "\n" for block in blocks])
+
+
+@lru_cache(maxsize=KEPT_VIEWS)
+def prose_of(markdown: Markdown) -> str:
+    """A text with its code and comments filled in."""
+    return markdown.without(COMMENT, BLOCK, SPAN)
 
 
 def line_around(text: str, start: int, end: int) -> tuple[str, str]:
@@ -6212,10 +6223,6 @@ def body_wording(memory: Memory) -> str:
     return NUMERAL.sub("", wording(memory.body))
 
 
-def vocabulary(memory: Memory, body_words: str) -> frozenset[str]:
-    return frozenset((NUMERAL.sub("", wording(memory.description)) + body_words).split()) - NOT_FRAME
-
-
 class Corpus:
     """How rare each word is in a store, and which memories are worth comparing. All pairs would take minutes."""
 
@@ -6227,23 +6234,25 @@ class Corpus:
         total = len(sample) + 10  # As if there were a few more, so that shared words still count in a store of two.
         self.rarities = [math.log(total / (held + 0.5)) for held in range(total)]  # By the number of holders.
         self.common = {word for word, held in self.holders.items() if held > 1}
-        self.vector = lru_cache(maxsize=KEPT_VIEWS)(self.weighted)
-        self.pairs: list[Pair] = []
-        filed: dict[str, tuple[Memory, ...]] = {}
-        for memory in sorted(memories, key=lambda memory: -len(memory.text)):
-            self.add(memory, filed)
+        self.memories = memories
 
-    def add(self, memory: Memory, filed: dict[str, tuple[Memory, ...]]) -> None:
-        """Pair a memory with those before it that have most of its rare words, and file it under those."""
+    def pairs(self) -> Iterator[Pair]:
+        vector = lru_cache(maxsize=KEPT_VIEWS)(self.weighted)
+        filed: dict[str, tuple[Memory, ...]] = {}
+        for memory in sorted(self.memories, key=lambda memory: -len(memory.text)):
+            for other in self.neighbours(memory, filed):
+                yield Pair(memory, other, cosine(vector(memory), vector(other)))
+
+    def neighbours(self, memory: Memory, filed: dict[str, tuple[Memory, ...]]) -> list[Memory]:
+        """File a memory under its rare words, and return those that were filed under the most of them before."""
         words = self.rare_words(self.vocabulary(memory))
         crowds = [filed.get(word, ()) for word in words]
         met = Counter(chain.from_iterable(crowds))
         fewest = min(FEWEST_MET, len(crowds) / FEWEST_MET)
         often = [other for other, times in met.items() if times >= fewest]
-        for other in sorted(often, key=met.__getitem__)[-NEIGHBOURS:]:
-            self.pairs.append(Pair(memory, other, cosine(self.vector(memory), self.vector(other))))
         alone = (memory,)  # Most words are new, and can share this.
         filed.update(zip(words, [crowd[1 - CROWD :] + alone for crowd in crowds]))
+        return sorted(often, key=met.__getitem__)[-NEIGHBOURS:]
 
     def rare_words(self, words: frozenset[str]) -> list[str]:
         """Ties go by the alphabet, so that two copies choose alike."""
@@ -6352,7 +6361,6 @@ class Pairs:
     def __init__(self, memories: Memories) -> None:
         self.memories = memories
         self.body_words = lru_cache(maxsize=KEPT_VIEWS)(body_wording)
-        self.vocabulary = lru_cache(maxsize=KEPT_VIEWS)(lambda memory: vocabulary(memory, self.body_words(memory)))
 
     @cached_property
     def close(self) -> list[Pair]:
@@ -6362,11 +6370,15 @@ class Pairs:
         pairs = [Pair(copy, original, 1.0, True) for copy, original in copies.items()]
         for first, *others in grouped(self.memories.typed_entries, lambda entry: entry.key.lower()).values():
             pairs += [Pair(other, first, 1.0, True) for other in others]
-        corpus = Corpus(all_but(current, copies), self.vocabulary)
-        close = [pair for pair in corpus.pairs if pair.similarity >= CLOSE and not are_split(pair.one, pair.other)]
-        return pairs + list(self.judged(sorted(close, key=attrgetter("similarity"), reverse=True)))
+        corpus = Corpus(all_but(current, copies), lru_cache(maxsize=KEPT_VIEWS)(self.vocabulary))
+        close = [pair for pair in corpus.pairs() if pair.similarity >= CLOSE and not are_split(pair.one, pair.other)]
+        return pairs + list(self.judged(sorted(close, key=attrgetter("similarity"), reverse=True), corpus))
 
-    def judged(self, close: list[Pair]) -> Iterator[Pair]:
+    def vocabulary(self, memory: Memory) -> frozenset[str]:
+        """The telling words of a memory's description and body."""
+        return frozenset((NUMERAL.sub("", wording(memory.description)) + self.body_words(memory)).split()) - NOT_FRAME
+
+    def judged(self, close: list[Pair], corpus: Corpus) -> Iterator[Pair]:
         """Those pairs that are not close by chance, each with whether it is a duplicate."""
         ranked = defaultdict(list)
         for pair in close:
@@ -6375,7 +6387,7 @@ class Pairs:
         for pair in close:
             nearest = ranked[pair.one][:2] + ranked[pair.other][:2]
             rival = max((near.similarity for near in nearest if near is not pair), default=0.0)
-            size = len(self.vocabulary(pair.one))
+            size = len(corpus.vocabulary(pair.one))
             if size >= CLOSE_WORDS and pair.similarity >= min(COPY, CLOSE_WORDS / size):
                 yield pair._replace(is_duplicate=is_duplicate(pair, rival, size))
 
@@ -6529,15 +6541,22 @@ IN_A_NAME = pattern(r"[_/-][A-Za-z]|\.md")  # and what follows one.
 
 
 class DateMention(NamedTuple):
-    """A date in running text, with the words on its line."""
+    """A date in running text."""
 
     memory: Memory
     day: date
     start: int
     end: int
-    before: str
-    after: str
     cue: str  # The meaning of the cue beside it, or "".
+
+    @property
+    def before(self) -> str:
+        """The words on its line before it."""
+        return line_around(self.memory.markdown.prose, self.start, self.end)[0]
+
+    @property
+    def after(self) -> str:
+        return line_around(self.memory.markdown.prose, self.start, self.end)[1]
 
     @property
     def opening(self) -> str:
@@ -6561,7 +6580,7 @@ def find_past_dates(memories: Memories) -> list[DateMention]:
                 before, after = line_around(text, start, end)
                 is_in_a_name = IN_A_LINK.search(before[-NEAR:]) or IN_A_NAME.match(after)
                 if day < memories.disk.settings.today and not is_in_a_name:
-                    found.append(DateMention(memory, day, start, end, before, after, cue_beside(before, after)))
+                    found.append(DateMention(memory, day, start, end, cue_beside(before, after)))
     return found
 
 
@@ -7260,10 +7279,11 @@ class Editor:
 
     @cached_property
     def bare_names(self) -> dict[str, list[str]]:
-        """The notes that give each name where no patch can mend it."""
+        """For the name of each note, the notes that give it where no patch can mend it."""
         found = defaultdict(list)
+        stems = set(map(stem, self.memories.notes))
         for note in self.memories.notes.values():
-            for name in bare_names_in(self.memories.links, note):
+            for name in stems.intersection(bare_names_in(self.memories.links, note)):
                 found[name].append(note.file)
         return found
 
@@ -8410,7 +8430,8 @@ def unverified_path(store: Store) -> Iterator[Finding]:
 class Citer(NamedTuple):
     """A memory that names things in the code."""
 
-    names: dict[Name, list[Mention]]
+    memory: Memory
+    names: Sequence[Name]
     depths: Sequence[int]  # The `Commit.depth` of each commit at which it may have been written, in order.
     is_dated: bool  # It is known to have been written at those; otherwise they are all before it was last saved.
 
@@ -8419,15 +8440,15 @@ def citer_of(files: Files, memory: Memory) -> Citer:
     """What a memory names, and when it was written. Outside git, any of its lines may be as old as the project."""
     repo = files.disk.repo
     history = files.disk.project.history
-    names = grouped(name_mentions(memory), name_of)
+    names = tuple(dict.fromkeys(map(name_of, name_mentions(memory))))
     if repo.history is history and repo.last_change(memory.file):
         writings = first_middle_last(repo.events[nfc(memory.file)])
-        return Citer(names, sorted(version.commit.depth for version in writings), is_dated=True)
+        return Citer(memory, names, sorted(version.commit.depth for version in writings), is_dated=True)
     saved = files.documents.get(memory.file, Document()).mtime
     if memory.recorded and not memory.is_note:
         saved = datetime.combine(memory.recorded, datetime.max.time()).timestamp()
     depths = [commit.depth for commit in history.commits if commit.time <= saved]
-    return Citer(names, depths if memory.is_note else depths[:1], is_dated=not memory.is_note)
+    return Citer(memory, names, depths if memory.is_note else depths[:1], is_dated=not memory.is_note)
 
 
 def files_to_search(history: History, citers: list[Citer]) -> tuple[list[FormerFile], str]:
@@ -8452,10 +8473,11 @@ def lost_name(mention: Mention, holder: FormerFile) -> Finding:
 
 def suspect_names(citer: Citer, holders: dict[Name, list[FormerFile]]) -> Iterator[tuple[Mention, FormerFile]]:
     """The names in guidance that a file had at its writing, and has lost. What was read for others does not count."""
-    for name, mentions in citer.names.items():
-        own = [old for old in holders.get(name, ()) if old.stood_at(citer.depths)]
-        if own and is_guidance(mentions, ANY_SIGN):
-            yield mentions[0], min(own, key=lambda old: (old.until.depth, old.path))
+    for name in citer.names:
+        if own := [old for old in holders.get(name, ()) if old.stood_at(citer.depths)]:
+            mentions = grouped(name_mentions(citer.memory), name_of)[name]
+            if is_guidance(mentions, ANY_SIGN):
+                yield mentions[0], min(own, key=lambda old: (old.until.depth, old.path))
 
 
 def suspects_among(disk: Disk, citers: list[Citer]) -> tuple[list[tuple[Mention, FormerFile]], list[str]]:
