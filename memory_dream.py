@@ -3654,12 +3654,12 @@ def first_middle_last(items: Sequence[T]) -> set[T]:
     return {items[0], items[len(items) // 2], items[-1]}
 
 
-def dropped_names(old: Source, now: set[bytes], symbols: set[bytes]) -> Iterator[tuple[Name, bytes]]:
+def dropped_names(old: Source, now: bytes, symbols: set[bytes]) -> dict[Name, bytes]:
     """What an older version of a file had, and in what text. Symbols are sought only in the lines that went."""
     if kind_of_code(old.path) != "symbol":
-        return zip(commands_defined(old), repeat(old.data))
-    went = b"\n".join(filterfalse(now.__contains__, old.data.split(b"\n")))
-    return ((Name("symbol", symbol.decode()), went) for symbol in words_in(went, symbols))
+        return dict.fromkeys(commands_defined(old), old.data)
+    went = b"\n".join([*set(old.data.split(b"\n")).difference(now.split(b"\n")), b""])
+    return {Name("symbol", symbol.decode()): went for symbol in words_in(went, symbols)}
 
 
 def former_holders(
@@ -3667,16 +3667,23 @@ def former_holders(
 ) -> dict[Name, list[FormerFile]]:
     """Those of the names that older files defined and that none of those files has now, each with the files."""
     by_path = grouped(olds, attrgetter("path"))
-    changed = dict(present_code(project, by_path))
+    changed = defaultdict(bytes, present_code(project, by_path))
     symbols = symbols_among(names)
-    dropped = defaultdict(list)
-    for path, versions in by_path.items():
-        now = set(changed.get(path, b"").split(b"\n"))
-        for old in versions:
-            for name, text in dropped_names(Source(path, contents.get(old.blob, b"")), now, symbols):
-                dropped[name].append((text, old))
-    gone = names_missing_from(names.intersection(dropped), starmap(Source, changed.items()))
-    return {name: [old for text, old in dropped[name] if is_own_name(text, name)] for name in gone}
+    dropped = {}
+    for path, versions in by_path.items():  # They share most of their lines, so they are first searched as one.
+        together = b"\n".join(contents.get(old.blob, b"") for old in versions)
+        dropped[path] = names.intersection(dropped_names(Source(path, together), changed[path], symbols))
+    present = (Source(path, data) for path, data in changed.items() if data)
+    gone = names_missing_from(set[Name]().union(*dropped.values()), present)
+    holders = defaultdict(list)
+    for old in olds:
+        if sought := gone & dropped[old.path]:
+            source = Source(old.path, contents.get(old.blob, b""))
+            texts = dropped_names(source, changed[old.path], symbols_among(sought))
+            for name in sought & texts.keys():
+                if is_own_name(texts[name], name):
+                    holders[name].append(old)
+    return holders
 
 
 # --- The code that evidence rests on ----------------------------------------------------------------------------------
@@ -5695,6 +5702,10 @@ class Files:
             self.views[file] = Markdown(self.text(file))
         return self.views[file]
 
+    def body(self, file: str) -> Markdown:
+        """A file with its frontmatter blanked out."""
+        return self.index_markdown if file == self.index_file else without_frontmatter(self.text(file))
+
     @cached_property
     def pages(self) -> dict[str, Memory]:
         """Each Markdown file but the index. Which of them are notes depends on the links: see `Memories`."""
@@ -5987,7 +5998,10 @@ class Memories:
         files = self.files
         if files.format is not NOTES:
             return []
-        return [IndexAsNote(normalised(files.index_markdown.text), files.index_file, files.index_file)]
+        markdown = normalised(files.index_markdown.text)
+        if markdown.text == files.index_markdown.text:  # As it mostly is. Then it need not be parsed again.
+            markdown = files.index_markdown
+        return [IndexAsNote(markdown, files.index_file, files.index_file)]
 
     @cached_property
     def inline_text(self) -> list[Memory]:
@@ -7316,7 +7330,7 @@ class Editor:
         draft = draft_of(self.memories, self.ages, fixes)
         check_files(draft, self.mask)
         touched = [*draft.changed, *nonempty(draft.homes.values())]
-        before = {file: without_frontmatter(self.files.text(file)) for file in touched}
+        before = {file: self.files.body(file) for file in touched}
         after = {file: draft.body(file) for file in all_but(touched, draft.homes)}
         check_text(draft, before, after)
         check_links(draft, before, after)
