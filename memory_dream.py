@@ -688,6 +688,8 @@ class Markdown:
     @cached_property
     def links(self) -> list[Link]:
         """The links to local files and to notes, in order."""
+        if "[" not in self.text:
+            return []
         found = [parse_link(self.text, use, use) for use in INLINE_LINK.finditer(self.prose)]
         if "]:" in self.text:
             definitions = {match[1].lower(): match for match in DEFINITION.finditer(self.prose)}
@@ -2007,9 +2009,9 @@ def passage_at(markdown: Markdown, start: int, end: int) -> Passage:
     return Passage(heading, line, CLAUSE_BOUND.split(before.rstrip(HIDDEN))[-1], after, sequel)
 
 
-def record_score(note: Memory, signs: Iterable[RecordSign] = ()) -> int:
-    """How much a memory, or a place in it that has these signs, reads as a record: see RECORD."""
-    return sum(sign.weight for sign in chain(note.record_signs, signs))
+def record_score(note: Memory) -> int:
+    """How much a memory reads as a record: see RECORD."""
+    return sum(sign.weight for sign in note.record_signs)
 
 
 def is_record(note: Memory) -> bool:
@@ -2133,7 +2135,8 @@ PLACES_READ = 20  # Of one note's mentions of one thing.
 def is_guidance(mentions: Sequence[Mention], head_start: int = 0) -> bool:
     """Whether a memory first presents something as current, and nowhere says plainly that it is not."""
     first, *later = sorted(mentions, key=attrgetter("start"))[:PLACES_READ]
-    if head_start + record_score(first.memory, first.signs()) >= RECORD:
+    score = head_start + record_score(first.memory)
+    if score >= RECORD or score + sum(sign.weight for sign in first.signs()) >= RECORD:  # The signs are costly.
         return False
     return all(head_start + sign.weight <= RECORD for mention in later for sign in mention.signs())
 
@@ -3393,9 +3396,11 @@ class Repo:
     def on_disk(self, path: str) -> bool:
         """A folder that was left behind with no file in it does not count."""
         full = os.path.join(self.top, path)
-        if os.path.isdir(full) and not os.path.islink(full):
-            return any(files for _, _, files in os.walk(full)) or not os.access(full, os.R_OK)
-        return os.path.lexists(full)
+        try:
+            is_folder = stat.S_ISDIR(os.lstat(full).st_mode)
+        except (OSError, ValueError):
+            return False
+        return not is_folder or any(files for _, _, files in os.walk(full)) or not os.access(full, os.R_OK)
 
     @cached_property
     def events(self) -> dict[str, list[Version]]:
@@ -3589,9 +3594,11 @@ def commands_defined(source: Source) -> set[Name]:
 
 def words_in(data: bytes, words: set[bytes]) -> set[bytes]:
     """Those of the words that stand whole in some code."""
-    if len(words) <= FEW_WORDS and not any(map(data.__contains__, words)):
-        return set()
-    return words.intersection(data.translate(NAME_BYTES).split())
+    if len(words) > FEW_WORDS:
+        return words.intersection(data.translate(NAME_BYTES).split())
+    parts = list(filter(data.__contains__, words))
+    spaced = b" %b " % data.translate(NAME_BYTES) if parts else b""
+    return {word for word in parts if b" %b " % word in spaced}
 
 
 def names_missing_from(names: set[Name], sources: Iterable[Source]) -> set[Name]:
@@ -3658,7 +3665,9 @@ def dropped_names(old: Source, now: bytes, symbols: set[bytes]) -> dict[Name, by
     """What an older version of a file had, and in what text. Symbols are sought only in the lines that went."""
     if kind_of_code(old.path) != "symbol":
         return dict.fromkeys(commands_defined(old), old.data)
-    went = b"\n".join([*set(old.data.split(b"\n")).difference(now.split(b"\n")), b""])
+    went = old.data
+    if now:
+        went = b"\n".join([*set(old.data.split(b"\n")).difference(now.split(b"\n")), b""])
     return {Name("symbol", symbol.decode()): went for symbol in words_in(went, symbols)}
 
 
@@ -3672,7 +3681,8 @@ def former_holders(
     dropped = {}
     for path, versions in by_path.items():  # They share most of their lines, so they are first searched as one.
         together = b"\n".join(contents.get(old.blob, b"") for old in versions)
-        dropped[path] = names.intersection(dropped_names(Source(path, together), changed[path], symbols))
+        had = names.intersection(dropped_names(Source(path, together), changed[path], symbols))
+        dropped[path] = had - {Name("symbol", word.decode()) for word in words_in(changed[path], symbols_among(had))}
     present = (Source(path, data) for path, data in changed.items() if data)
     gone = names_missing_from(set[Name]().union(*dropped.values()), present)
     holders = defaultdict(list)
@@ -5811,7 +5821,7 @@ class Links:
             memory = self.named(link.target)
             return memory.key if memory else by_path.get(nfc(stem(link.target)).casefold() + ".md", "")
         path = link_path(origin, link.target)
-        if found := by_path.get(first_that(by_path.get, [path, path.casefold(), f"{path}.md"], "")):
+        if found := by_path.get(path) or by_path.get(path.casefold()) or by_path.get(f"{path}.md"):
             return found
         namesake = self.by_name.get(stem(path))
         if link.kind == "name" and "/" not in link.target:  # A bare filename may be that of a note in any folder.
@@ -6246,9 +6256,11 @@ class Corpus:
         sample = memories[:: self.size // SAMPLE + 1]
         self.holders = Counter(chain.from_iterable(map(vocabulary, sample)))
         total = len(sample) + 10  # As if there were a few more, so that shared words still count in a store of two.
-        self.rarities = [math.log(total / (held + 0.5)) for held in range(total)]  # By the number of holders.
+        self.by_holders = [math.log(total / (held + 0.5)) for held in range(total)]  # The rarity for each number.
+        self.rarities = dict(zip(self.holders, map(self.by_holders.__getitem__, self.holders.values())))
         self.common = {word for word, held in self.holders.items() if held > 1}
         self.memories = memories
+        self.word_counts: dict[Memory, int] = {}  # Of those that have been filed.
 
     def pairs(self) -> Iterator[Pair]:
         vector = lru_cache(maxsize=KEPT_VIEWS)(self.weighted)
@@ -6259,6 +6271,7 @@ class Corpus:
 
     def neighbours(self, memory: Memory, filed: dict[str, tuple[Memory, ...]]) -> list[Memory]:
         """File a memory under its rare words, and return those that were filed under the most of them before."""
+        self.word_counts[memory] = len(self.vocabulary(memory))
         words = self.rare_words(self.vocabulary(memory))
         crowds = [filed.get(word, ()) for word in words]
         met = Counter(chain.from_iterable(crowds))
@@ -6279,7 +6292,8 @@ class Corpus:
 
     def weighted(self, memory: Memory) -> Vector:
         """Each word by its rarity, and twice that if it is also in the name or the description."""
-        weights = {word: self.rarities[self.holders.get(word, 0)] for word in self.vocabulary(memory)}
+        words = self.vocabulary(memory)
+        weights = dict(zip(words, map(self.rarities.get, words, repeat(self.by_holders[0]))))
         for word in weights.keys() & wording(" ".join([memory.description, *name_words(memory)])).split():
             weights[word] *= 2
         return Vector(weights, math.hypot(*sorted(weights.values())))  # Sorted, or a set's order would show in it.
@@ -6401,7 +6415,7 @@ class Pairs:
         for pair in close:
             nearest = ranked[pair.one][:2] + ranked[pair.other][:2]
             rival = max((near.similarity for near in nearest if near is not pair), default=0.0)
-            size = len(corpus.vocabulary(pair.one))
+            size = corpus.word_counts[pair.one]
             if size >= CLOSE_WORDS and pair.similarity >= min(COPY, CLOSE_WORDS / size):
                 yield pair._replace(is_duplicate=is_duplicate(pair, rival, size))
 
@@ -8239,8 +8253,12 @@ def nearly_named(known_names: dict[str, Memory], links: Iterable[Link]) -> dict[
     for target, name in names.items():
         if len(name) >= LONG_NAME:
             sought.update(dict.fromkeys(one_letter_deletions(name), target))
-    known = known_names.items() if sought else ()
-    return {sought[typo]: memory for name, memory in known for typo in sought.keys() & one_letter_deletions(name)}
+    ends = {typo[:3] for typo in sought} | {typo[-3:] for typo in sought}  # A typo spares one end of a long name.
+    found: dict[str, Memory] = {}
+    for name, memory in known_names.items():
+        if ends.intersection((name[:3], name[-3:])):
+            found.update((sought[typo], memory) for typo in sought.keys() & one_letter_deletions(name))
+    return found
 
 
 def dangling_links(memories: Memories) -> Iterator[tuple[Memory, Link]]:
@@ -8487,11 +8505,12 @@ def lost_name(mention: Mention, holder: FormerFile) -> Finding:
 
 def suspect_names(citer: Citer, holders: dict[Name, list[FormerFile]]) -> Iterator[tuple[Mention, FormerFile]]:
     """The names in guidance that a file had at its writing, and has lost. What was read for others does not count."""
-    for name in citer.names:
-        if own := [old for old in holders.get(name, ()) if old.stood_at(citer.depths)]:
-            mentions = grouped(name_mentions(citer.memory), name_of)[name]
-            if is_guidance(mentions, ANY_SIGN):
-                yield mentions[0], min(own, key=lambda old: (old.until.depth, old.path))
+    if holders.keys().isdisjoint(citer.names):
+        return
+    for name, mentions in grouped(name_mentions(citer.memory), name_of).items():
+        own = [old for old in holders.get(name, ()) if old.stood_at(citer.depths)]
+        if own and is_guidance(mentions, ANY_SIGN):
+            yield mentions[0], min(own, key=lambda old: (old.until.depth, old.path))
 
 
 def suspects_among(disk: Disk, citers: list[Citer]) -> tuple[list[tuple[Mention, FormerFile]], list[str]]:
