@@ -19,15 +19,23 @@ The module reads top to bottom, and each section uses only those above it. `fixt
 14. The skill             the procedure that --install-skill writes
 15. Command line          options, hooks and commands; the only code that prints
 
-To add a rule, write one function under `@rule(...)` in section 10: `oversized` is a short example. Its docstring is its
-manual, `memory_finding` and `line_finding` make its findings, and `code_span` quotes users' text. Then add a case that
-fires and a near miss to `fixtures/cases/`.
+To add a rule, write one function under `@rule(...)` in section 10. `finished` is a short example for notes, and
+`hook_mismatch` one for the index. Its docstring is its manual. `memory_finding`, `line_finding`, `group_finding` and
+`entry_finding` make findings, `code_span` quotes users' text, and `HARM` orders the rules in a report. Then add a case
+that fires and a near miss to `fixtures/cases/`.
 
-A broken claim travels like this. `Claims` holds each note's evidence against the code, the rule `evidence_changed`
-makes a finding of each claim whose answer differs, and the report or a `Hook` shows that finding.
+A broken claim travels like this. A `Ledger` reads the evidence that --checked kept, `Claims` holds it against the code
+with `compare`, and the rule `evidence_changed` makes a finding of each claim whose answer differs. The report shows
+that finding. After an edit, `Hook.after_edit` first asks `may_rest_on` whether any claim could be concerned; then
+`finding_notice` words the finding, and `Conversation` leaves out what was told before.
 
-Two words have a second meaning. An index entry's "hook" is the text after its link, while a `Hook` answers an event of
-Claude Code's. A "dated claim" is a sentence that `stale_claim` finds, while a `Claim` is a line that has evidence.
+Claude Code loads a project's profile store, which is the "twin" of the store in its repo. The "companions" of a store
+are all the others that Claude Code loads in its project: that twin, and the stores of subagents.
+
+Some words have several meanings. An index entry's "hook" is the text after its link, while a `Hook` answers an event of
+Claude Code's. A "dated claim" is a sentence that `stale_claim` finds, while a `Claim` is a line that has evidence. A
+`Check` is a note's record in the ledger, while `Unchecked` is something that a rule could not look at. A "listing" is
+the answer to a question about a folder, or in section 4 an export from mem0.
 
 Modules that a hook seldom needs are imported where they are used, because its run is mostly start-up.
 """
@@ -63,6 +71,7 @@ from itertools import (
     count,
     dropwhile,
     filterfalse,
+    groupby,
     islice,
     product,
     repeat,
@@ -121,7 +130,12 @@ NEAR = 60  # Characters on each side of a date or a link that can say what it is
 
 ERROR, WARNING, INFO = SEVERITIES = ("error", "warning", "info")
 DETECTORS = ("index", "backlinks", "paths", "duplicates", "dates", "drift")
-RESOLVE, INDEX_CLEANUP, DRIFT_RESOLVE, STALE_REF = "RESOLVE?", "INDEX-CLEANUP?", "DRIFT-RESOLVE?", "STALE-REF?"
+
+# The kinds of proposal. A finding that needs a person's decision is tagged with one.
+RESOLVE = "RESOLVE?"  # Two memories disagree.
+INDEX_CLEANUP = "INDEX-CLEANUP?"  # The index or the frontmatter needs an edit.
+DRIFT_RESOLVE = "DRIFT-RESOLVE?"  # A store and its twin disagree.
+STALE_REF = "STALE-REF?"  # A link, a path or a name leads nowhere.
 MERGE = "MERGE?"
 PRUNE = "PRUNE?"
 REVERIFY = "REVERIFY?"
@@ -253,8 +267,8 @@ class IndexEntry(NamedTuple):
 
     start: int
     link: Link
-    listed: bool  # It heads an item, and is not a word in a sentence.
-    in_hook: bool  # It is such a word in an item that another link heads.
+    listed: bool  # It heads an item, as `a` does in `- [a](a.md) — see [b](b.md)`. Most rules want only these.
+    in_hook: bool  # It stands in the hook of a listed one, as `b` does there.
     alone: bool  # No other link shares its item.
     hook: str
     item: Block
@@ -328,7 +342,7 @@ class Finding(NamedTuple):
     message: str
     related: Sequence[str] = ()
     severity: str = ""
-    proposal: str | None = ""
+    proposal: str | None = ""  # Like the severity and the step, it is the rule's if it is empty. None means no tag.
     step: str = ""
     fix: Fix | None = None
     identity: Sequence[str] = ()  # What the id is made from, where the file and the subject will not do.
@@ -1557,7 +1571,7 @@ def code_span(text: str, limit: int = 200) -> str:
     return f"`{cut_to(text, limit)}`" if text else "(empty)"
 
 
-def listing(texts: Iterable[str]) -> str:
+def code_spans(texts: Iterable[str]) -> str:
     return ", ".join(map(code_span, texts))
 
 
@@ -2309,7 +2323,7 @@ def field_flaws(
     memory: Memory, required: Iterable[str], lines: Mapping[str, int], dates: Iterable[str]
 ) -> Iterator[Finding]:
     if missing := [key for key in required if not memory.meta.get(key)]:
-        yield field_flaw(memory, memory.line, f"{code_span(memory.key)} lacks {listing(missing)}.")
+        yield field_flaw(memory, memory.line, f"{code_span(memory.key)} lacks {code_spans(missing)}.")
     for key in dates:
         if (value := memory.meta.get(key)) and not parse_date(value):
             message = f"The `{key}` of {code_span(memory.key)} is {code_span(value)}, which is not a date."
@@ -3428,6 +3442,12 @@ class Repo:
     def has_committed(self, file: str, data: bytes) -> bool:
         """Whether the history has a version of a file with these bytes."""
         return blob_id(data) in map(attrgetter("blob"), self.events.get(nfc(file), ()))
+
+    def as_staged(self, paths: Iterable[str]) -> dict[str, bytes]:
+        """What git's index has for some paths from the top."""
+        blobs = {path: self.files[path].blob for path in self.files.keys() & paths}
+        contents = self.git.blobs(nonempty(blobs.values()))
+        return {path: contents.get(blob, b"") for path, blob in blobs.items()}
 
     def fates(self, paths: Iterable[str]) -> dict[str, Removal]:
         """What git saw happen to absent files and folders. Ask for many at once: that takes no more processes."""
@@ -4560,8 +4580,8 @@ class Disk:
         return read_document(self.place.at(IGNORE_FILE)) if self.has(IGNORE_FILE) else Document()
 
     @cached_property
-    def ledger_folders(self) -> list[str]:
-        """The store's folder, and that of its twin if it has one."""
+    def folder_and_twin(self) -> list[str]:
+        """The store's folder, and that of its twin if it has one. The ledger of either holds in both."""
         place = self.place
         twin = resolved_path(repo_store(place.root)) if place.root and place.kind == "profile" else place.profile
         return list(dict.fromkeys(nonempty([place.folder, twin])))
@@ -4676,9 +4696,9 @@ def other_project(place: StorePlace, repo: Repo) -> str:
     linked = grouped(profile_stores().items(), lambda pair: resolved_path(pair[1])).get(place.profile, [])
     owners = {name for name, _ in linked if not name.startswith(worktree_slug(own))}
     if len(owners) > 1:
-        return listing(sorted(owners - {slug(own)}))
+        return code_spans(sorted(owners - {slug(own)}))
     is_default = os.path.basename(os.path.dirname(place.profile)).lower() == slug(own).lower()
-    return listing(projects_with_one_slug(own, place.profile) or sibling_stores(place, repo)) if is_default else ""
+    return code_spans(projects_with_one_slug(own, place.profile) or sibling_stores(place, repo)) if is_default else ""
 
 
 def projects_with_one_slug(own: str, profile: str) -> list[str]:
@@ -4708,8 +4728,8 @@ def store_relative(place: StorePlace, path: str) -> str:
 # ======================================================================================================================
 
 # A claim is a line of a note. Its evidence is a question put to the code, and the answer that the code gave. `ask` gets
-# an answer, `compare` holds a kept one against today's code, and `show` says what differs. `Claims` does that for all
-# the notes of a store, once.
+# the answer when a check is recorded. In later runs `compare` holds that against today's code, and `show` says what
+# differs. `Claims` compares for all the notes of a store, once.
 
 LINES, WHOLE_FILE, SEARCH, LISTING = QUESTION_KINDS = ("lines", "file", "search", "listing")
 HOLDS = "holds"
@@ -5087,6 +5107,15 @@ def closest_lines(then: Evidence, paths: Iterable[str], code: Codebase) -> tuple
     return likeness, quoted_lines(code, path, first, last)
 
 
+def closest_elsewhere(then: Evidence, code: Codebase) -> tuple[float, Evidence]:
+    """As `closest_lines`, in the few files that are likeliest to have taken in the cited ones."""
+    path = then.question.path
+    wanted = trigrams("".join(texts_of(then.quotes)))
+    others = sorted(files_found(then, code), key=lambda other: -len(wanted & trigrams(code.read(other).text)))
+    namesakes = code.files_under(f"**/{posixpath.basename(path)}")
+    return closest_lines(then, [path, *others[:FILES_TRIED], *namesakes[:FILES_TRIED]], code)
+
+
 def compare_lines(then: Evidence, claim: str, code: Codebase) -> Verdict:
     path = then.question.path
     if here := where_it_stands(then, code):
@@ -5097,10 +5126,11 @@ def compare_lines(then: Evidence, claim: str, code: Codebase) -> Verdict:
         is_same = moved.question.path.endswith(name_in(claim, path))
         return Verdict(HOLDS if is_same else CHANGED, then, moved, remark="moved out of the file that the claim names")
     if not code.has(path):
-        wanted = trigrams("".join(texts_of(then.quotes)))
-        others = sorted(files_found(then, code), key=lambda other: -len(wanted & trigrams(code.read(other).text)))
-        namesakes = code.files_under(f"**/{posixpath.basename(path)}")
-        likeness, now = closest_lines(then, [path, *others[:FILES_TRIED], *namesakes[:FILES_TRIED]], code)
+        likeness, now = closest_elsewhere(then, code)
+    elif then.is_distinctive and likeness < ALIKE_ENOUGH:  # They may have moved first, and changed later.
+        found = closest_elsewhere(then, code)
+        if found[0] >= EDITED_IN_PLACE:
+            likeness, now = found
     if likeness < ALIKE_ENOUGH:
         return Verdict(CHANGED, then, None, then.quotes, remark="gone, and nothing like it is left")
     removed, added = differing_quotes(then.quotes, now.quotes, lambda quote: tokens_of([quote.text], path))
@@ -5145,13 +5175,18 @@ def compare(then: Evidence, claim: str, code: Codebase) -> Verdict:
 
 
 def may_rest_on(code: Codebase, path: str, folded_text: str, evidence: Evidence) -> bool:
-    """Whether an answer can have changed with one file, which now has this text. No other file is read."""
+    """Whether an answer can have changed with one file, which now has this text. In doubt, it can."""
     kind, scope, _, _, needle = evidence.question
-    quoted = tuple(quote.path for quote in evidence.quotes)
-    if kind in (LINES, WHOLE_FILE):
-        return path == scope or (posixpath.basename(path) == posixpath.basename(scope) and not code.has(scope))
-    is_news = not path.startswith(quoted) if kind == LISTING else path in quoted or needle.casefold() in folded_text
-    return is_news and bool(code.covered(scope, [path]))
+    quoted = {quote.path for quote in evidence.quotes}
+    if kind == SEARCH:
+        return (path in quoted or needle.casefold() in folded_text) and bool(code.covered(scope, [path]))
+    if kind == LISTING:
+        is_listed = quoted.intersection([path, *(f"{folder}/" for folder in path_and_parents(path))])
+        return not is_listed and bool(code.covered(scope, [path]))
+    if path == scope or (posixpath.basename(path) == posixpath.basename(scope) and not code.has(scope)):
+        return True
+    may_have_moved_here = evidence.is_distinctive and search_for(evidence).needle in folded_text
+    return may_have_moved_here and not where_it_stands(evidence, code)
 
 
 def evidence_in(checks: Iterable[Check]) -> Iterator[Evidence]:
@@ -5216,6 +5251,8 @@ def show_answer(evidence: Evidence) -> list[str]:
     question = evidence.question
     size = plural(len(evidence.quotes), "name" if question.kind == LISTING else "line")
     head = f"{question}, {'the whole file' if evidence.hashes else size}"
+    if question.kind == SEARCH and not evidence.quotes:
+        head += " (a search is for plain text, not a pattern)"
     return [escaped(head), *shown_quotes("|", evidence.quotes, question.kind == SEARCH)]
 
 
@@ -5260,7 +5297,7 @@ def ledger_text(check: Check) -> str:
 def parse_evidence(block: str) -> Evidence:
     head, *lines = block.split("\n    ")
     kind, _, written = head.partition(" ")
-    question = parse_question(QUESTION_KINDS[QUESTION_KINDS.index(kind)], written)
+    question = parse_question(kind, written)
     path = question.path
     quotes = []
     hashes = []
@@ -5272,9 +5309,11 @@ def parse_evidence(block: str) -> Evidence:
             hashes.append(value)
         elif key == "name":
             quotes.append(Quote(value, 0, value))
+        elif key.endswith("|"):
+            quotes.append(Quote(path, int(key.removesuffix("|")), value))
         elif key != "distinctive":
-            quotes.append(Quote(path, int(key[: key.index("|")]), value))
-    if kind in (LINES, WHOLE_FILE) and not quotes + hashes:
+            raise ValueError(line)
+    if kind not in QUESTION_KINDS or (kind in (LINES, WHOLE_FILE) and not quotes + hashes):
         raise ValueError(block)
     return Evidence(question, quotes, hashes, "distinctive" in lines)
 
@@ -5349,6 +5388,7 @@ class NoteStatus(NamedTuple):
     check: Check | None
     why_due: str  # Empty while the check holds.
     claim_statuses: Sequence[ClaimStatus] = ()
+    is_waiting: bool = False  # It is due only because it is new, or because its check has run out.
 
     @property
     def broken(self) -> list[ClaimStatus]:
@@ -5402,9 +5442,9 @@ class Claims:
         self.disk = disk
         self.settings = disk.settings
         self.notes = notes
-        self.ledgers = list(map(Ledger, disk.ledger_folders))
+        self.ledgers = list(map(Ledger, disk.folder_and_twin))
         self.own = self.ledgers[0]
-        self.is_kept = any(map(has_ledger, disk.ledger_folders))  # Someone has begun to check this store.
+        self.is_kept = any(map(has_ledger, disk.folder_and_twin))  # Someone has begun to check this store.
 
     @cached_property
     def checks_of_gone_notes(self) -> dict[str, tuple[Check, Memory | None]]:
@@ -5449,7 +5489,7 @@ class Claims:
     def status_of(self, note: Memory) -> NoteStatus:
         if not (check := self.checks.get(note)):
             is_unread = ledger_file(nfc(note.file)) in self.own.problems
-            return NoteStatus(None, "its check cannot be read" if is_unread else "never checked")
+            return NoteStatus(None, "its check cannot be read" if is_unread else "never checked", (), not is_unread)
         lines = plain_lines(text_as_checked(note, check))
         taken = {claim.text for claim in check.claims}
         claim_statuses = []
@@ -5458,13 +5498,15 @@ class Claims:
             verdicts = [compare(each, claim.text, self.disk.code) for each in claim.evidence]
             claim_statuses.append(ClaimStatus(claim, verdicts, checked.line))
         note_status = NoteStatus(check, "", claim_statuses)
+        run_out = f"its check of {check.day} has run out"
         reasons = {
             "its text changed since its check": not is_as_checked(note, check),
             f"its check is dated {check.day}, which is in the future": self.last_checked(note) != check.day,
-            f"its check of {check.day} has run out": (self.settings.today - check.day).days > self.settings.stale_days,
+            run_out: (self.settings.today - check.day).days > self.settings.stale_days,
             f"its evidence changed since its check on {check.day}": note_status.broken,
         }
-        return note_status._replace(why_due=first_reason(reasons))
+        why_due = first_reason(reasons)
+        return note_status._replace(why_due=why_due, is_waiting=why_due == run_out)
 
     @cached_property
     def files(self) -> dict[str, list[str]]:
@@ -5482,7 +5524,7 @@ class Claims:
         """In a store with a ledger, the notes that are new or whose check has run out, by ids that reports keep."""
         found = {}
         for note, note_status in self.statuses.items():
-            if self.is_kept and note_status.why_due.endswith(("never checked", "has run out")):
+            if self.is_kept and note_status.is_waiting:
                 found[checksum(self.disk.place.folder, note.file, note_status.why_due)] = note.file
         return found
 
@@ -5530,6 +5572,7 @@ def question_in_project(question: Question, code: Codebase) -> Question:
     path = code.resolved(question.path)
     faults = {
         f"{question.path} is outside the project; cite a file from its root, which --root can give": not path,
+        f"{path} is no file; write FILE:3-4, or FILE:3,FILE:4": re.fullmatch(r"[\d-]+", path) and not code.has(path),
         "a question cannot hold a line break": re.search(r"[\n\r]", path + question.text),
         "a question cannot hold a secret; search for the name beside it": any(find_secrets(question.text)),
     }
@@ -5552,6 +5595,7 @@ class Recording:
         self.lines = ["", *plain_lines(self.text)]  # By their numbers.
         self.evidence: dict[int, dict[Question, Evidence]] = defaultdict(dict)  # By the line of its claim.
         self.reasons: dict[int, str] = {}  # Of the unverified claims.
+        self.emptied: set[int] = set()  # The claims that have lost evidence because the code no longer answers.
         self.said: list[str] = []
 
     def say(self, line: int, head: str, *quotes: str) -> None:
@@ -5581,11 +5625,13 @@ class Recording:
             self.say(line, f"still broken: {head}")
         elif verdict.state != UNAVAILABLE:
             if not verdict.now:
+                self.emptied.add(line)
                 return self.say(line, f"dropped {head}", *quotes)
             try:
                 evidence = ask(verdict.now.question, self.code)
             except Refusal as refusal:  # `.dreamchecks` may cite what can no longer be cited anew.
                 if verdict.state == CHANGED or self.code.is_private(evidence.question.path):
+                    self.emptied.add(line)
                     return self.say(line, f"dropped {refusal}")
             if verdict.state == CHANGED:
                 self.say(line, f"accepted {head}", *quotes)
@@ -5598,6 +5644,9 @@ class Recording:
             self.renew(line, verdict, is_accepted=bool(accepted & {0, line}))
         if status.claim.unverified and line not in accepted - {0}:
             self.reasons[line] = status.claim.unverified
+        if line and line in self.emptied and not self.evidence.get(line):
+            self.reasons[line] = "the code that it rested on is gone"
+            self.say(line, "unverified and unwatched, until it is given new evidence after a `=`")
 
     def drop(self, claim: Claim, why: str) -> None:
         questions = {each.question for each in claim.evidence}.difference(self.evidence.get(claim.line, ()))
@@ -7735,13 +7784,13 @@ class Rule(NamedTuple):
     severity: str
     proposal: str | None
     step: str  # What to do, where a finding has nothing more exact to say.
-    check: Test
+    function: Test
     needs: Need | None
 
     @property
     def manual(self) -> list[str]:
-        """The paragraphs of the check's docstring. The first is the summary."""
-        return [" ".join(paragraph.split()) for paragraph in (self.check.__doc__ or "").split("\n\n")]
+        """The paragraphs of the function's docstring. The first is the summary."""
+        return [" ".join(paragraph.split()) for paragraph in (self.function.__doc__ or "").split("\n\n")]
 
 
 RULES: dict[str, Rule] = {}
@@ -7750,12 +7799,16 @@ RULES: dict[str, Rule] = {}
 def rule(
     detector: str, severity: str, proposal: str | None, step: str, needs: Need | None = None
 ) -> Callable[[Test], Test]:
-    """Declare a rule. Its name is the function's, and its docstring is what --explain prints."""
+    """Declare a rule. Its name is the function's, and its docstring is what --explain prints.
 
-    def declare(check: Test) -> Test:
-        name = check.__name__.replace("_", "-")
-        RULES[name] = Rule(detector, name, severity, proposal, step, check, needs)
-        return check
+    The detector is one of DETECTORS. The severity, the proposal and the step are the defaults of its findings. `needs`
+    says why the rule cannot run on a store, as `a_project` does.
+    """
+
+    def declare(function: Test) -> Test:
+        name = function.__name__.replace("_", "-")
+        RULES[name] = Rule(detector, name, severity, proposal, step, function, needs)
+        return function
 
     return declare
 
@@ -8032,7 +8085,7 @@ def name_mismatch(store: Store) -> Iterator[Finding]:
         file, *others = files_of(filterfalse(why_unlisted, notes)) or [notes[0].file]
         is_slug = " " not in name and name == name.lower() and (name.isascii() or SEVERAL_WORDS.search(name))
         if others:
-            message = f"It shares the name {code_span(name)} with {listing(others)}."
+            message = f"It shares the name {code_span(name)} with {code_spans(others)}."
             yield Finding(file, 0, name, message, others, WARNING, step="Give each note its own name.")
         elif is_slug and loose_name(name) != loose_name(file):
             yield Finding(file, 0, name, f"Its name is {code_span(name)}.")
@@ -8056,13 +8109,13 @@ def over_budget(store: Store) -> Iterator[Finding]:
         lost = [entry.key or entry.link.target for entry in store.links.entries[file] if entry.start >= start]
         lost += [memory.key for memory in store.files.main.memories if memory.last_line >= line]
         lost = list(dict.fromkeys(lost))
-        names = listing(lost) or excerpt(store.files.index.text, start, start)
+        names = code_spans(lost) or excerpt(store.files.index.text, start, start)
         message = f"The index has {load.size}. Claude Code never sees it from this line on: {names}."
         finding = Finding(file, line, next(iter(lost), file), message, lost, identity=[file])
     if entries := store.memories.typed_entries:
         weakest = sorted(entries, key=lambda entry: entry.rank(store.settings.today))[:5]
         step = "Keep one line an entry, with the fields in a linked file, or drop the least confident"
-        yield finding._replace(step=f"{step}: {listing(keys_of(weakest))}.")
+        yield finding._replace(step=f"{step}: {code_spans(keys_of(weakest))}.")
     else:
         yield finding._replace(fix=MakeRoom(file))
 
@@ -8496,9 +8549,12 @@ def files_to_search(history: History, citers: list[Citer]) -> tuple[list[FormerF
     return list(filter(sample.__contains__, olds)), gap
 
 
-def lost_name(mention: Mention, holder: FormerFile) -> Finding:
+def lost_name(mention: Mention, holder: FormerFile, staged: bytes) -> Finding:
+    """If the file as git's index has it still holds the name, it is an uncommitted edit that took it out."""
     name = f"/{mention.token}" if mention.kind == "command" else mention.token
-    edit = f"that file changed {Removal(holder.until.id, holder.until.day).when}"
+    is_committed = names_missing_from({name_of(mention)}, [Source(holder.path, staged)])
+    change = Removal(holder.until.id, holder.until.day) if is_committed else UNCOMMITTED_DELETION
+    edit = f"that file changed {change.when}"
     message = f"{code_span(name)} is no longer in the code. It was still in {code_span(holder.path)} before {edit}."
     return mention_finding(mention, name, message, cause=message)
 
@@ -8545,7 +8601,9 @@ def lost_names(memories: Memories) -> Outcome:
     if suspects:
         sources = chain(present_code(project, project.files), code_in_submodules(project))
         gone = names_missing_from({name_of(mention) for mention, _ in suspects}, sources)
-        yield from (lost_name(mention, holder) for mention, holder in suspects if name_of(mention) in gone)
+        lost = [(mention, holder) for mention, holder in suspects if name_of(mention) in gone]
+        staged = project.as_staged(holder.path for _, holder in lost)
+        yield from (lost_name(mention, holder, staged.get(holder.path, b"")) for mention, holder in lost)
 
 
 @rule("paths", WARNING, STALE_REF, "Find what replaced it, or drop what the note says about it.", needs=a_project)
@@ -8569,11 +8627,11 @@ def change_in_words(verdict: Verdict) -> str:
     """What `show` says, on one line."""
     head, *lines = show(verdict)
     sides = grouped(lines, itemgetter(0))
-    said = [f"{word} {listing(line[2:] for line in sides[sign])}" for sign, word in SIDES.items() if sign in sides]
+    said = [f"{word} {code_spans(line[2:] for line in sides[sign])}" for sign, word in SIDES.items() if sign in sides]
     return "; ".join([code_span(head, 400), *said])
 
 
-def broken_claim(note: Memory, check: Check, claim: Claim, changes: list[Verdict]) -> Finding:
+def claim_finding(note: Memory, check: Check, claim: Claim, changes: list[Verdict]) -> Finding:
     """The finding for a claim. Each new check gives it a new id, and each new answer ends its dismissal."""
     paths = [verdict.then.question.path for verdict in changes]
     words = code_span(claim.text, 300) if claim.line else "The note"
@@ -8597,9 +8655,10 @@ def evidence_changed(store: Store) -> Outcome:
     neighbours to tell it apart. A change outside the evidence is not seen until the check runs out.
 
     A folder's listing has what stands directly in it. In a glob, `*` stays within a folder and `**` does not, and a
-    glob without a `/` applies at any depth. A search skips symlinks, and files that are not text or are over 2 MiB.
-    Neither covers memory, what git ignores, or untracked files that may hold credentials, such as dot-files. An answer
-    of over 60 lines or 12,000 characters is refused. Code that is not checked out is named as not checked.
+    glob without a `/` applies at any depth. A search is for plain text in any letter case. It skips symlinks, and
+    files that are not text or are over 2 MiB. Neither covers memory, what git ignores, or untracked files that may
+    hold credentials, such as dot-files. An answer of over 60 lines or 12,000 characters is refused. Code that is not
+    checked out is named as not checked. A claim whose code is gone becomes unverified, until it gets new evidence.
 
     An edit to the note ends no watch: the claim is followed to its new line. Its evidence is dropped at the next check
     if nothing like that line is left. A renamed or merged note keeps its checks. `--checked NOTE=...`, without a line,
@@ -8611,9 +8670,10 @@ def evidence_changed(store: Store) -> Outcome:
     """
     claims = store.claims
     for note, status in claims.claim_statuses():
-        # What was cited for a note as a whole may bear out several things, so each file is a finding.
-        by_file = grouped(status.changes, attrgetter("then.question.path" if not status.claim.line else "state"))
-        yield from (broken_claim(note, claims.checks[note], status.claim, changes) for changes in by_file.values())
+        groups = nonempty([status.changes])
+        if not status.claim.line:  # What was cited for a whole note may bear out several things: one for each file.
+            groups = list(grouped(status.changes, attrgetter("then.question.path")).values())
+        yield from (claim_finding(note, claims.checks[note], status.claim, changes) for changes in groups)
         for verdict in status.verdicts:
             if verdict.state == UNAVAILABLE:
                 yield Unchecked(f"Some evidence of {code_span(note.file)}, as {verdict.remark}.")
@@ -8809,7 +8869,7 @@ def topic_cluster(store: Store) -> Iterator[Finding]:
     for members, evidence in clusters:
         if frozenset(members) not in said:
             said.add(frozenset(members))
-            yield group_finding(members, f"It and {listing(keys_of(members[1:]))} {evidence}.")
+            yield group_finding(members, f"It and {code_spans(keys_of(members[1:]))} {evidence}.")
 
 
 @rule("duplicates", WARNING, PRUNE, "If that file loads wherever this is needed, move the rest there and delete this.")
@@ -9226,7 +9286,7 @@ def run_rule(store: Store, declared: Rule) -> Outcome:
         yield reason
         return
     times: Counter[str] = Counter()
-    for found in declared.check(store):
+    for found in declared.function(store):
         if isinstance(found, Unchecked):
             yield found
             continue
@@ -9340,7 +9400,7 @@ def losses_since(counts: dict[str, int], earlier: dict[str, int]) -> Iterator[st
 def newly_waiting(claims: Claims, last: SavedReport) -> str:
     known = " ".join(REPORT_WAITING.findall(last.text)).split()
     files = [claims.waiting[wait] for wait in all_but(claims.waiting, known)]
-    names = listing(files[:FEW_NAMED])
+    names = code_spans(files[:FEW_NAMED])
     return names and f"{plural(len(files), 'note')}, new or checked long ago, to review with `--review`: {names}"
 
 
@@ -9609,9 +9669,9 @@ def asides(result: Result, note: Memory, absent: Sequence[str]) -> Iterator[str]
             yield finding_summary(finding)
     close = files_of(chain.from_iterable(pair.members for pair in store.pairs.close if note in pair.members))
     if checked := [file for file in close if file in store.claims.files["checked"]]:
-        yield f"Close to it, and checked: {listing(checked[:2])}"
+        yield f"Close to it, and checked: {code_spans(checked[:2])}"
     if absent:
-        yield f"{listing(absent)}: no match in the code"
+        yield f"{code_spans(absent)}: no match in the code"
 
 
 # --- Decisions --------------------------------------------------------------------------------------------------------
@@ -10022,7 +10082,7 @@ def action_in_words(action: Action) -> str:
 def action_lines(actions: list[Action], size: ReportSize) -> list[str]:
     added = [action_in_words(action) for action in actions if action.status != "held"]
     held = grouped(with_status("held", actions), attrgetter("kind", "reason"))
-    reasons = [f"Held back ({kind}), as {why}: {listing(files_of(same))}" for (kind, why), same in held.items()]
+    reasons = [f"Held back ({kind}), as {why}: {code_spans(files_of(same))}" for (kind, why), same in held.items()]
     return (size.bullets(added, size.items) or ["- Nothing to add."]) + size.bullets(reasons, size.items)
 
 
@@ -10040,7 +10100,7 @@ def comparison_lines(now: Memories, since: Comparison, size: ReportSize) -> list
     for title, (items, render) in lists.items():
         lines += [f"- **{title}:** {len(items) or 'none'}", *size.bullets(items, size.items, "  ", render)]
     lost = grouped(since.lost, attrgetter("file")).items()
-    by_note = [f"{code_span(file)} ({len(own)}): {listing(x.fact for x in own)}" for file, own in lost]
+    by_note = [f"{code_span(file)} ({len(own)}): {code_spans(x.fact for x in own)}" for file, own in lost]
     lines += [f"- **Lost facts:** {len(since.lost) or 'none'}", *size.bullets(by_note, size.items, "  ")]
     return [*lines, "", "Facts are code, URLs, paths and amounts. Lost prose cannot be judged: read the diff."]
 
@@ -10256,7 +10316,7 @@ def render_review(result: Result, page: list[Memory], left: int) -> str:
 HOOK_LENGTH = 1400
 HOOK_NOTICES = 4
 HOOK_SIZE = ReportSize(HOOK_NOTICES, 0, 280)
-QUOTED_LINES = 6
+QUOTED_SIDE = 3  # Lines of the old code, and of the new.
 QUOTED_WIDTH = 130
 CLAIM_KEY = "claim "  # What the key of a broken claim starts with. It is the same in a store and in its twin.
 
@@ -10270,7 +10330,12 @@ class Notice(NamedTuple):
 
 
 def with_quotes(said: str, lines: Sequence[str]) -> str:
-    return "\n    ".join([said, *(cut_to(line, QUOTED_WIDTH) for line in lines[:QUOTED_LINES])])
+    """A sentence with the start of a change below it. The old lines and the new each get their share."""
+    shown = []
+    for _, run in groupby(lines, lambda line: line[:2]):
+        side = list(run)
+        shown += side if len(side) <= QUOTED_SIDE else [*side[: QUOTED_SIDE - 1], f"{side[0][0]} ..."]
+    return "\n    ".join([said, *(cut_to(line, QUOTED_WIDTH) for line in shown[: 1 + 2 * QUOTED_SIDE])])
 
 
 def check_command(folder: str, root: str, argument: str) -> str:
@@ -10305,7 +10370,7 @@ def render_notices(subject: str, shown: list[Notice], rest: int) -> str:
     lines = [f"memory-dream on {subject}; backticks and indented lines quote data."]
     lines += (f"- {notice.text}" for notice in shown)
     if rest:
-        lines.append(f"- ... and {rest:,} more")
+        lines.append(f"- ... and {rest:,} more, which the report lists")
     return "\n".join(lines)
 
 
@@ -10987,7 +11052,11 @@ class Conversation:
                     os.unlink(path)
 
     def take_new(self, notices: list[Notice], is_survey: bool) -> tuple[list[Notice], int]:
-        """The new notices that fit an answer, and the number of the rest, which no later survey repeats."""
+        """The new notices that fit an answer, and the number of the rest.
+
+        Those that do not fit are kept as "counted". A survey, which is of all the memory at a start or a prompt, skips
+        them from then on, but an event about their own file still shows them.
+        """
         import json
 
         if not notices and self.broken is None:
@@ -11449,9 +11518,11 @@ def as_one(places: list[StorePlace]) -> StorePlace:
 
 HOOK_SECONDS = 1.5  # That a hook waits for git and searches the code, in all.
 PROMPT_SECONDS = 1.8  # After which the hook of a prompt gives up, whatever it is doing.
-ON_WRITING = "secret,frontmatter,duplicate,missing-target,over-budget"
-HOOK_RULES = {"Write": ON_WRITING, "Edit": ON_WRITING, "Read": "stale-path,stale-symbol,evidence-changed,expired"}
 EDITING_TOOLS = ("Write", "Edit", "MultiEdit", "NotebookEdit")
+HOOK_RULES = {
+    **dict.fromkeys(EDITING_TOOLS, "secret,frontmatter,duplicate,missing-target,over-budget"),
+    "Read": "stale-path,stale-symbol,evidence-changed,expired",
+}
 
 
 def error_notices(store: Store, selected: str | None) -> list[Notice]:
@@ -11469,14 +11540,14 @@ def note_notices(store: Store, tool: str) -> Iterator[Notice]:
     if place.note in store.memories.notes and (said := remark_on_note(store, store.memories.notes[place.note], tool)):
         yield Notice(f"{tool} {place.at(place.note)}", checksum(said), said)
     for finding in sorted(analyse(store, selected_rules(HOOK_RULES[tool])).findings, key=harm_rank):
-        is_urgent = finding.severity == RULES[finding.rule].severity  # Not info, nor an index that is only nearly full.
-        if is_urgent and (finding.file == place.note or finding.rule == "duplicate"):
+        is_softened = finding.severity != RULES[finding.rule].severity  # As for an index that is only nearly full.
+        if not is_softened and (finding.file == place.note or finding.rule == "duplicate"):
             yield finding_notice(place, finding)
 
 
 def remark_on_note(store: Store, note: Memory, tool: str) -> str:
     if tool == "Read":
-        newer = listing(new.file for old, new in store.memories.replacements if old is note)
+        newer = code_spans(new.file for old, new in store.memories.replacements if old is note)
         return f"It is superseded by {newer}." if newer else note.retired and f"It is {note.retired}."
     claims = store.claims
     is_new = tool == "Write" and claims.is_kept and note not in claims.checks
@@ -11527,11 +11598,12 @@ class Hook:
         return open_store(self.place, self.settings)
 
     @cached_property
-    def ledger_folders(self) -> list[str]:
+    def watched_folders(self) -> list[str]:
+        """Those of the project's stores that have a ledger."""
         return list(filter(has_ledger, (place.folder for place in with_companions([self.place]))))
 
     def broken_claims(self) -> list[Finding]:
-        """Those of all the project's stores. Any other is forgotten, so that it is told if it breaks again."""
+        """The broken claims of all the project's stores. The conversation learns them, and so which are mended."""
         findings = analyse(self.store, [RULES["evidence-changed"]]).findings
         self.conversation.broken = {finding_notice(self.place, finding).key for finding in findings}
         return findings
@@ -11542,13 +11614,13 @@ class Hook:
 
     def at_start(self) -> str:
         self.conversation.start(is_blank=self.event.get("source") in ("compact", "clear"))
-        claims = map(partial(finding_notice, self.place), self.broken_claims() if self.ledger_folders else ())
+        claims = map(partial(finding_notice, self.place), self.broken_claims() if self.watched_folders else ())
         notices = chain(error_notices(self.store, self.selected), claims, lag_notices(self.store.drift))
         return self.tell("this project's memory", notices, self.store, is_survey=True)
 
     def at_prompt(self) -> str:
         """Tell what the shell, git or a person broke. If no file has changed since the last prompt, nothing did."""
-        if not self.ledger_folders:
+        if not self.watched_folders:
             return ""
         code = Disk(self.place, self.settings).code
         stamp = code.stamp()
@@ -11561,15 +11633,19 @@ class Hook:
 
     def after_edit(self) -> str:
         """Tell the claims that an edit has broken. Most edits concern none, which the ledgers alone can tell."""
-        if not self.ledger_folders:
+        if not self.watched_folders:
             return ""
         code = Disk(self.place, self.settings).code
         file = code.resolved(self.file)
-        concerns = partial(may_rest_on, code, file, nfc(code.read(file).text).casefold())
-        checks = chain.from_iterable(Ledger(folder).checks for folder in self.ledger_folders)
-        if not file or not any(map(concerns, evidence_in(checks))):
+        folded_text = nfc(code.read(file).text).casefold()
+
+        def concerns_the_file(evidence: Iterable[Evidence]) -> bool:
+            return any(may_rest_on(code, file, folded_text, each) for each in evidence)
+
+        checks = chain.from_iterable(Ledger(folder).checks for folder in self.watched_folders)
+        if not file or not concerns_the_file(evidence_in(checks)):
             return ""
-        findings = [each for each in self.broken_claims() if any(concerns(change.then) for change in each.changes)]
+        findings = [each for each in self.broken_claims() if concerns_the_file(change.then for change in each.changes)]
         return self.tell(code_span(file), map(partial(finding_notice, self.place), findings), self.store)
 
     def after_tool(self) -> str:
@@ -11578,7 +11654,7 @@ class Hook:
             return self.after_edit() if tool in EDITING_TOOLS else ""
         store = open_store(place, self.settings)
         notices = list(note_notices(store, tool))
-        original = store.disk.ledger_folders[-1]  # That of its twin, if it has one.
+        original = store.disk.folder_and_twin[-1]  # That of its twin, if it has one.
         if tool == "Read" and place.kind == "profile" and has_any(original, place.note):
             repo_place = place._replace(folder=original, kind="repo", profile=place.folder)
             store = open_store(repo_place, self.settings)  # Its mask hides the secrets of both.
@@ -11589,7 +11665,8 @@ class Hook:
 def answer_hook(finder: Finder, settings: Settings, path: str | None = None, selected: str | None = None) -> None:
     import json
 
-    with suppress(Exception):  # Whatever the event holds, the session must go on undisturbed.
+    # Whatever the event holds, the session must go on undisturbed. With PYTHONDEVMODE=1, a fault shows instead.
+    with suppress(Refusal if sys.flags.dev_mode else Exception):
         event = json.load(sys.stdin.buffer)
         name = event["hook_event_name"]
         if name == "UserPromptSubmit" and settings.owns_process:
