@@ -8549,10 +8549,11 @@ def files_to_search(history: History, citers: list[Citer]) -> tuple[list[FormerF
     return list(filter(sample.__contains__, olds)), gap
 
 
-def lost_name(mention: Mention, holder: FormerFile, staged: bytes) -> Finding:
+def lost_name(mention: Mention, holder: FormerFile, staged: dict[str, bytes]) -> Finding:
     """If the file as git's index has it still holds the name, it is an uncommitted edit that took it out."""
     name = f"/{mention.token}" if mention.kind == "command" else mention.token
-    is_committed = names_missing_from({name_of(mention)}, [Source(holder.path, staged)])
+    staged_copy = Source(holder.path, staged.get(holder.path, b""))
+    is_committed = holder.path not in staged or names_missing_from({name_of(mention)}, [staged_copy])
     change = Removal(holder.until.id, holder.until.day) if is_committed else UNCOMMITTED_DELETION
     edit = f"that file changed {change.when}"
     message = f"{code_span(name)} is no longer in the code. It was still in {code_span(holder.path)} before {edit}."
@@ -8603,7 +8604,7 @@ def lost_names(memories: Memories) -> Outcome:
         gone = names_missing_from({name_of(mention) for mention, _ in suspects}, sources)
         lost = [(mention, holder) for mention, holder in suspects if name_of(mention) in gone]
         staged = project.as_staged(holder.path for _, holder in lost)
-        yield from (lost_name(mention, holder, staged.get(holder.path, b"")) for mention, holder in lost)
+        yield from (lost_name(mention, holder, staged) for mention, holder in lost)
 
 
 @rule("paths", WARNING, STALE_REF, "Find what replaced it, or drop what the note says about it.", needs=a_project)
