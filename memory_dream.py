@@ -1442,14 +1442,16 @@ SAYABLE_WORD = pattern(
     r"(?:[A-Z](?=[a-z]{3})|(?<![A-Za-z])(?=[a-z]{4}))"  # It has four letters or more,
     r"(?:[b-df-hk-npr-tvw]{0,3}[aeiouy])+[b-df-hk-npr-tv-x]{0,3}(?![a-z])"  # and vowels among common consonants.
 )
-CODE_WORDS = r"(?:(?:[A-Za-z][a-z]+(?![a-z])|[A-Z]{2,}(?![A-Z])|b(?=64))\d{0,3}(?!\d)(?:[._-]|::|->)?)+"
+CODE_WORD = r"(?:[A-Za-z][a-z]+(?![a-z])|[A-Z]{2,}(?![A-Z])|b(?=64))\d{0,3}(?!\d)"
+CODE_WORDS = rf"(?:{CODE_WORD}(?:[._-]|::|->)?)+"
+ARGUMENTS = rf"(?:{CODE_WORD}|\b(?:[A-Za-z]\d?|\d+)\b|[$.,:()+*_-])*"  # Words, one-letter names, numbers and marks.
 KNOWN_SHAPE = pattern(
     r"[a-z][a-z\d]{2,9}(?:[A-Z]\d|[A-Z][a-z]{3,12}\d?){2,8}"  # camelCase
     r"|(?=.*[-_./])(?:[^\dA-Z]+|[^\da-z]+)"  # Joined words in one case.
     r"|[$%{<]+[A-Z\d_]+[%}>]?|\$\{\w+(?::.*)?\}?|[A-Z\d]+_[A-Z\d_]+=.*"  # A variable.
     r"|(?:[a-z_.]{5,}[(\[]|[\w)-]+\]\(|\w+://|[~.]+/[a-z.]{3}).*|[\w./@~*-]+\.[a-z]{2,4}(?::[\d-]+)?"  # Code or a path.
     rf"|[$({{]{{0,2}}(?:{CODE_WORDS}[+*:|]{{1,2}})*{CODE_WORDS}"  # Words, which make
-    rf"(?:\([\w$.,:()+*-]*|[+*|]{{1,2}}{CODE_WORDS})"  # a call or a formula.
+    rf"(?:\({ARGUMENTS}|[+*|]{{1,2}}{CODE_WORDS})"  # a call or a formula.
     r"|[\d:.TZ-]+|0x[\da-fA-F]+"  # A time or a wallet.
     r"|(?:SHA256:|arn:aws|AAAA[BC]3Nza|AAAAE2Vj).*"  # A fingerprint, the name of a resource, or a public key.
 )
