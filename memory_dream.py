@@ -5248,6 +5248,10 @@ def show(verdict: Verdict) -> list[str]:
     return [escaped(head), *side("-", verdict.removed), *side("+", verdict.added)]
 
 
+def shown_changes(changes: Iterable[Verdict]) -> list[str]:
+    return list(chain.from_iterable(map(show, changes)))
+
+
 def show_answer(evidence: Evidence) -> list[str]:
     """An answer in short, as it is recorded, so that a mistyped question shows."""
     question = evidence.question
@@ -9610,9 +9614,7 @@ ANY_NAME = pattern("[A-Z_]")  # One word in lower case is too common to be looke
 
 def size_on_page(document: Document, note_status: NoteStatus) -> float:
     """At most how many characters a note takes, with its title and entry, its lines' numbers and its broken claims."""
-    changes = chain.from_iterable(
-        map(show, chain.from_iterable(status.changes for status in note_status.claim_statuses))
-    )
+    changes = shown_changes(chain.from_iterable(status.changes for status in note_status.broken))
     beside = CONTEXT * (1 + len(note_status.broken)) + len("\n".join(changes))
     return len(document.text) * (1 + ASIDE_SHARE) + len("100|") * document.text.count("\n") + beside
 
@@ -10261,10 +10263,6 @@ LEAST_ROOM = 1200  # Characters beside the notes of any page, so that a few shor
 
 def fenced(lines: Iterable[str], indent: str = "", language: str = "diff") -> list[str]:
     return [indent + line for line in (f"```{language}", *lines, "```")]
-
-
-def shown_changes(changes: Iterable[Verdict]) -> list[str]:
-    return list(chain.from_iterable(map(show, changes)))
 
 
 def mark_of(status: ClaimStatus) -> str:
