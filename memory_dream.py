@@ -11603,11 +11603,16 @@ class Hook:
         """Those of the project's stores that have a ledger."""
         return list(filter(has_ledger, (place.folder for place in with_companions([self.place]))))
 
-    def broken_claims(self) -> list[Finding]:
-        """The broken claims of all the project's stores. The conversation learns them, and so which are mended."""
-        findings = analyse(self.store, [RULES["evidence-changed"]]).findings
-        self.conversation.broken = {finding_notice(self.place, finding).key for finding in findings}
-        return findings
+    def broken_claims(self) -> dict[Notice, list[Evidence]]:
+        """A notice for each broken claim in the project's stores, with the evidence that has changed.
+
+        The conversation learns which claims are broken, and so which are mended.
+        """
+        claims: dict[Notice, list[Evidence]] = {}
+        for finding in analyse(self.store, [RULES["evidence-changed"]]).findings:
+            claims[finding_notice(self.place, finding)] = [change.then for change in finding.changes]
+        self.conversation.broken = {notice.key for notice in claims}
+        return claims
 
     def tell(self, subject: str, notices: Iterable[Notice], store: Store, is_survey: bool = False) -> str:
         shown, rest = self.conversation.take_new(list(notices), is_survey)
@@ -11615,7 +11620,7 @@ class Hook:
 
     def at_start(self) -> str:
         self.conversation.start(is_blank=self.event.get("source") in ("compact", "clear"))
-        claims = map(partial(finding_notice, self.place), self.broken_claims() if self.watched_folders else ())
+        claims = self.broken_claims() if self.watched_folders else {}
         notices = chain(error_notices(self.store, self.selected), claims, lag_notices(self.store.drift))
         return self.tell("this project's memory", notices, self.store, is_survey=True)
 
@@ -11627,7 +11632,7 @@ class Hook:
         stamp = code.stamp()
         if stamp == self.conversation.read().get("stamp"):
             return ""
-        claims = list(map(partial(finding_notice, self.place), self.broken_claims()))
+        claims = self.broken_claims()
         if time.monotonic() < self.settings.deadline:
             self.conversation.stamp = {"stamp": stamp}
         return self.tell("this project's memory", claims, self.store, is_survey=True)
@@ -11646,8 +11651,8 @@ class Hook:
         checks = chain.from_iterable(Ledger(folder).checks for folder in self.watched_folders)
         if not file or not concerns_the_file(evidence_in(checks)):
             return ""
-        findings = [each for each in self.broken_claims() if concerns_the_file(change.then for change in each.changes)]
-        return self.tell(code_span(file), map(partial(finding_notice, self.place), findings), self.store)
+        notices = [notice for notice, evidence in self.broken_claims().items() if concerns_the_file(evidence)]
+        return self.tell(code_span(file), notices, self.store)
 
     def after_tool(self) -> str:
         tool = self.event["tool_name"]
