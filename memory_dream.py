@@ -3891,10 +3891,15 @@ class Codebase:
             document = self.texts.get(path) or self.read_for_search(path)
             folded = nfc(document.text).casefold()
             hits = [search for search in wanted[path] if search.needle in folded]
-            if hits and self.resolved(path) == path and not OWN_OUTPUT.match(document.text):
+            if hits and self.is_searchable(path, document):
                 self.texts[path] = document
                 for search in hits:
                     self.found[search].append(path)
+
+    def is_searchable(self, path: str, document: Document) -> bool:
+        """Not a symlink, a report of ours or a large file, not even one that has been read because it is cited."""
+        is_large = len(document.data()) > MAX_TEXT_BYTES
+        return not is_large and self.resolved(path) == path and not OWN_OUTPUT.match(document.text)
 
     def read_for_search(self, path: str) -> Document:
         is_late = time.monotonic() > self.deadline
@@ -5014,6 +5019,9 @@ def why_not_asked(question: Question, code: Codebase) -> str:
     reasons[f"{path} is not checked out here"] = f"{path}/".startswith(code.not_checked_out)
     if question.kind == SEARCH:
         reasons[f"{path} has no file to search, but for any that is ignored or holds credentials"] = code.is_empty(path)
+        if path in code.listed:
+            problem = code.read_for_search(path).problem
+            reasons[f"{path} {problem}"] = problem
     elif question.kind != LISTING:
         reasons[f"{path} {code.read(path).problem}"] = code.read(path).problem
         reasons[f"git ignores {path}, or it is untracked and may hold credentials"] = code.is_private(path)
