@@ -11603,8 +11603,12 @@ class Hook:
         return as_one(self.finder.at_path(self.path))
 
     @cached_property
+    def disk(self) -> Disk:
+        return Disk(self.place, self.settings)
+
+    @cached_property
     def store(self) -> Store:
-        return open_store(self.place, self.settings)
+        return Store(self.disk, read_documents(self.place))
 
     @cached_property
     def watched_folders(self) -> list[str]:
@@ -11636,8 +11640,7 @@ class Hook:
         """Tell what the shell, git or a person broke. If no file has changed since the last prompt, nothing did."""
         if not self.watched_folders:
             return ""
-        code = Disk(self.place, self.settings).code
-        stamp = code.stamp()
+        stamp = self.disk.code.stamp()
         if stamp == self.conversation.read().get("stamp"):
             return ""
         claims = self.broken_claims()
@@ -11649,7 +11652,7 @@ class Hook:
         """Tell the claims that an edit has broken. Most edits concern none, which the ledgers alone can tell."""
         if not self.watched_folders:
             return ""
-        code = Disk(self.place, self.settings).code
+        code = self.disk.code
         file = code.resolved(self.file)
         folded_text = nfc(code.read(file).text).casefold()
 
