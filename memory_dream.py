@@ -3897,7 +3897,10 @@ class Codebase:
                     self.found[search].append(path)
 
     def is_searchable(self, path: str, document: Document) -> bool:
-        """Not a symlink, a report of ours or a large file, not even one that has been read because it is cited."""
+        """A search skips symlinks, this tool's reports and large files.
+
+        The size is checked here too because a cited file is read whole, and citing it must not change a search.
+        """
         is_large = len(document.data()) > MAX_TEXT_BYTES
         return not is_large and self.resolved(path) == path and not OWN_OUTPUT.match(document.text)
 
