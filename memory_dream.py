@@ -95,6 +95,8 @@ LEDGER_SUFFIX = ".txt"  # each in a file with the note's name and this.
 CHECKS_FILE = ".dreamchecks"  # The ledger of release 1.2.0, with one line a note.
 SUBAGENT_FOLDERS = ("agent-memory", "agent-memory-local")
 MNEME_SUFFIXES = (".mneme", ".mn")
+# Where a project keeps its repo store. Any but the first counts only if it has an index.
+REPO_STORES = (".claude/memory", ".claude-memory", "claude-memory", "claude/memory", "docs/claude-memory")
 LEARNINGS = (".superstack", "learnings.md")  # Where a project usually keeps typed entries.
 NOT_NOTE_FOLDERS = (REPORTS, "logs", "sessions")
 FORMAT_VERSION = 1  # Of the JSON output, the undo record and the ids in a saved report.
@@ -327,26 +329,35 @@ class InProfile(NamedTuple):
 
 
 class Unchecked(NamedTuple):
-    """Something that could not be checked. Rules yield these beside their findings."""
+    """Something that a rule could not look at. Rules yield these beside their findings."""
 
     reason: str
     is_moot: bool = False  # There was nothing of the kind to check, so only the report mentions it.
+    is_partial: bool = False  # The rule ran, and was cut short.
+
+    @property
+    def label(self) -> str:
+        return "Partly checked" if self.is_partial else "Not checked"
 
 
 class Finding(NamedTuple):
-    """A rule fills in the first four fields and any that differ from its defaults; `run_rule` does the rest."""
+    """One thing that a rule found. The rule fills in what it knows, and `run_rule` adds the rule's defaults."""
 
     file: str
     line: int  # 0 if it is about the file as a whole.
     subject: str
-    message: str
+    says: str  # What is wrong, as the rest of a sentence that starts with the file and the line: see `sentence_of`.
     related: Sequence[str] = ()
+    key: str = ""  # The key of the memory that it is about, if that memory shares its file with others.
+    quotes: Sequence[str] = ()  # The notes' own words, each as a code span.
+    is_minor: bool = False  # It is true of most notes, so a plain report only counts it.
     severity: str = ""
     proposal: str | None = ""  # Like the severity and the step, it is the rule's if it is empty. None means no tag.
-    step: str = ""
+    step: str = ""  # What to do. `step_of` fills in any {place}, {subject} and {other}.
+    arguments: Sequence[str] = ()  # The arguments of this tool that carry out the step, if some do.
     fix: Fix | None = None
     identity: Sequence[str] = ()  # What the id is made from, where the file and the subject will not do.
-    cause: str = ""  # What it has in common with others of its rule, if one decision can settle them all.
+    cause: str = ""  # What it shares with others that one decision can settle. The group's id hashes these words.
     compared: Sequence[str] = ()  # The texts that it is a judgement of. A dismissal lapses when one of them changes.
     claim: str = ""  # Of a broken claim: its words,
     changes: Sequence[Any] = ()  # and each `Verdict` on it that found a change.
@@ -360,9 +371,13 @@ class Finding(NamedTuple):
         return self.cause and checksum(self.rule, self.cause)
 
 
-def malformed(line: int, subject: str, message: str, severity: str = WARNING, step: str = "") -> Finding:
-    """A flaw that a parser read past, in a file that it does not know. Ids hash `message`, so that is stored data."""
-    return Finding("", line, subject, message, severity=severity, step=step)
+def malformed(line: int, subject: str, fault: str, severity: str = WARNING, step: str = "") -> Finding:
+    """Return a finding for a fault that a parser read past. The file is filled in later.
+
+    The finding's id hashes `fault`, so changing those words would end users' dismissals.
+    """
+    says = f"is malformed. {fault}"
+    return Finding("", line, subject, says, severity=severity, step=step, identity=[fault], cause=fault)
 
 
 class Action(NamedTuple):
@@ -426,6 +441,8 @@ class Settings(NamedTuple):
     changed: str | None = None  # The revision of --changed.
     owns_process: bool = False  # The run is all that this process does, and not a call from another program.
     progress: Callable[[str], object] = str  # It is told each step of a long run.
+    program: str = "memory-dream"  # The words that run this tool in the user's shell.
+    scope: str = ""  # The PATH and the options that a printed command must repeat to reach the same findings.
     deadline: float = math.inf  # By `time.monotonic`. From then on, git is not waited for and no file is searched.
 
 
@@ -1078,14 +1095,14 @@ def flaws_of_block(text: str, front: Frontmatter, opening_line: int, is_empty: b
     if is_empty or front.meta.get("name") == front.meta.get("description", "") == "":
         yield malformed(opening_line, "---", "The frontmatter is blank, so recall has nothing to go by.")
     elif opening_line > 1 or ("description" not in front.meta and SECOND_FRONT.match(text, front.end)):
-        yield malformed(1, "---", UNREAD_FRONT, step="Make it the only block, at the very top.")
+        yield malformed(1, "---", UNREAD_FRONT, step="Move the frontmatter of {place} to the very top, as one block.")
 
 
 def flaw_of_value(field: Field, fault: str) -> Finding:
     flaw = malformed(field.line, field.key, f"The value of `{field.key}` {fault}.")
     if fault == INVALID_VALUE and len(field.lines) == 1 and field.lines[0][0] not in "\"'":
-        message = f"The value of `{field.key}` is not strict YAML. Claude Code reads it, but other tools may not."
-        return flaw._replace(message=message, severity=INFO, identity=[flaw.message])
+        fault = f"The value of `{field.key}` is not strict YAML. Claude Code reads it, but other tools may not."
+        return flaw._replace(says=f"has loose frontmatter. {fault}", severity=INFO, cause=fault)
     return flaw
 
 
@@ -1577,6 +1594,12 @@ def code_spans(texts: Iterable[str]) -> str:
     return ", ".join(map(code_span, texts))
 
 
+def first_few(names: Sequence[str], most: int = 5) -> str:
+    """Return the first few names as code spans, followed by a count of the rest."""
+    rest = len(names) - most
+    return f"{code_spans(names[:most])} and {rest:,} more" if rest > 0 else code_spans(names)
+
+
 def cut_to(text: str, limit: int) -> str:
     return text if len(text) <= limit else text[: limit - len("...")].rstrip() + "..."
 
@@ -1590,6 +1613,18 @@ def plural(number: int, noun: str) -> str:
 def with_line(file: str, line: int) -> str:
     """`a.md:3`, or for line 0 only the file."""
     return f"{file}:{line}".removesuffix(":0")
+
+
+def shell_word(text: str) -> str:
+    """Quote a text so that the user's shell takes it as one word."""
+    import shlex
+
+    return f'"{text}"' if os.name == "nt" and not text.startswith("-") else shlex.quote(text)
+
+
+def command_span(*words: str) -> str:
+    """Return shell words as one code span. It is never shortened, so that it can be pasted."""
+    return code_span(" ".join(nonempty(words)), MAX_TEXT_BYTES)
 
 
 # --- Wording ----------------------------------------------------------------------------------------------------------
@@ -1849,8 +1884,9 @@ class Note(Memory):
         head += "\n" * (text.count("\n", 0, end) - head.count("\n"))
         super().__init__(normalised(head + text[end:]), file, file)
         if not end:
-            message = "It has no frontmatter, so recall has only its filename."
-            flaws = [malformed(1, file, message, INFO, "Add `name`, `description` and `type`.")]
+            flaw = malformed(1, file, "It has no frontmatter, so recall has only its filename.", INFO)
+            says = "has no frontmatter, so Claude Code has only the filename to recall the note by."
+            flaws = [flaw._replace(says=says, step="Add frontmatter with a name, a description and a type to {place}.")]
         named_type, *_ = *TYPE_PREFIX.findall(f"{stem(file)}_"), "other"
         self.type = (meta.get("type") or named_type).lower()
         self.meta = meta
@@ -1995,7 +2031,7 @@ def is_log_entry(passage: Passage) -> bool:
 NOTE_SIGNS = (  # Each test is given the Memory,
     RecordSign("dated-name", lambda n: DATED_NAME.search(n.file), 2, "its name has a date"),
     RecordSign("outcome", opens_with_outcome, 1, "it opens by saying that work is done"),
-    RecordSign("stamps", is_stamped, 1, "it is dense with dates, commits and pull requests"),
+    RecordSign("stamps", is_stamped, 1, "it is full of dates, commits and pull requests"),
     RecordSign("reference", lambda n: n.type == "reference", -1, "it is kept for looking things up"),
 )
 PLACE_SIGNS = (  # and here the Passage.
@@ -2318,7 +2354,7 @@ def entry_flaws(entry: TypedEntry, lines: Mapping[str, int]) -> Iterator[Finding
 
 
 def field_flaw(memory: Memory, line: int, message: str) -> Finding:
-    return malformed(line, memory.key, message, step="Mend the field.")
+    return malformed(line, memory.key, message, step="Correct the field at {place}.")
 
 
 def field_flaws(
@@ -2348,7 +2384,7 @@ CELL_RELATIONS = (*OPPOSITE, "relates", "depends-on", "blocks", "refines")
 CELL_FIELD = pattern(r"(?i)(?<!\S)(state|conf|since|seen):?\s+(?!(?:state|conf|since|seen)\b)(\S+)")
 UNSEEN_DAYS = 45  # A live cell should be seen again within this many days.
 CELL_CONFIDENCES = {"low": 0, "high": 2}  # Any other is in between.
-EXPORT_AGAIN = "Mend it, or export it again."
+EXPORT_AGAIN = "Correct {place}, or export the memories again."
 
 
 def parse_cells(file: str, markdown: Markdown) -> MainFile:
@@ -2360,7 +2396,9 @@ def parse_cells(file: str, markdown: Markdown) -> MainFile:
         flaws.append(malformed(1, "@", "No line starts a cell with `@`.", step=EXPORT_AGAIN))
     for key, (first, *others) in grouped(cells, attrgetter("key")).items():
         message = f"The id {code_span(key)} is already used on line {first.line}."
-        flaws += [malformed(cell.line, key, message, ERROR, "Give it an id of its own.") for cell in others]
+        flaws += [
+            malformed(cell.line, key, message, ERROR, "Give the cell at {place} an id of its own.") for cell in others
+        ]
     states = Counter(cell.state for cell in cells)
     summary = ", ".join(f"{states[state]} {state}" for state in ACTIVE_STATES + HISTORY_STATES if states[state])
     return MainFile(cells, summary, flaws)
@@ -2482,14 +2520,14 @@ def parse_listing(file: str, markdown: Markdown) -> MainFile:
     found = len(records) + len(flaws)
     left_out = f"{len(records) - len(kept)} raw or replaced left out"
     stated = top.get(first_that(lambda key: top.get(key) is not None, ("total_matching", "total"), "count"))
-    doubt = "It has a `next` page." if top.get("next") else ""
+    doubt = "has a `next` page." if top.get("next") else ""
     if total := re.fullmatch(r"(\d{1,15})(?:\.0)?", str(stated)):
         if found != int(total[1]):
-            doubt = f"It holds {found:,} of {plural(int(total[1]), 'record')}."
+            doubt = f"holds only {found:,} of {plural(int(total[1]), 'record')}."
         return MainFile(kept, f"{found} of {total[1]} scanned, {left_out}", flaws, doubt)
     if doubt:
         return MainFile(kept, f"{found} of more scanned, {left_out}", flaws, doubt)
-    doubt = f"It holds {plural(found, 'record')} but gives no total, so there may be more."
+    doubt = f"holds {plural(found, 'record')} but gives no total, so there may be more."
     return MainFile(kept, f"{found} scanned, {left_out}", flaws, doubt, whole_under=len(top["results"]))
 
 
@@ -3188,6 +3226,7 @@ RAW_DIFF = (*GIT_DIFF, "-z", "--raw", "--no-renames", "--no-abbrev", "--no-color
 # A merge has a mode, a blob and a letter for each parent, and lists only the files that differ from them all.
 RAW_DELETION = pattern(r" 000000 ([0-9a-f]+) [^\0]+ D+\0([^\0]+)")
 RAW_ADDITION = pattern(r" (\w+) A+\0([^\0]+)")
+RAW_WRITTEN = pattern(r" (\w+) [AM]+\0([^\0]+)")
 RAW_FORMER = pattern(r":100[0-7]+ (?:[0-7]{6} )+([0-9a-f]+) [^\0]+ [DM]+\0([^\0]+)")
 SUBMODULES_CHANGED = "\0.gitmodules\0"  # What such a diff deletes may have moved to where it cannot be seen.
 
@@ -3270,8 +3309,9 @@ class History:
         small = {blob: size for blob, size in sizes.items() if size <= MAX_SOURCE_BYTES}
         fitting = bisect_right(list(accumulate(small.values())), MAX_OLD_BYTES)
         gaps = {
-            f"Only {MAX_OLD_BYTES >> 20} MiB of older code was read.": fitting < len(small),
-            "The clone lacks some older files, so a rename or a name may go unnoticed.": len(sizes) < len(asked),
+            f"Names may be missed, because only {MAX_OLD_BYTES >> 20} MiB of older code was read.": fitting
+            < len(small),
+            "This clone lacks some older files, so a rename or a removed name may be missed.": len(sizes) < len(asked),
         }
         return self.git.blobs(islice(small, fitting)), first_reason(gaps)
 
@@ -3444,12 +3484,6 @@ class Repo:
     def has_committed(self, file: str, data: bytes) -> bool:
         """Whether the history has a version of a file with these bytes."""
         return blob_id(data) in map(attrgetter("blob"), self.events.get(nfc(file), ()))
-
-    def as_staged(self, paths: Iterable[str]) -> dict[str, bytes]:
-        """What git's index has for some paths from the top."""
-        blobs = {path: self.files[path].blob for path in self.files.keys() & paths}
-        contents = self.git.blobs(nonempty(blobs.values()))
-        return {path: contents.get(blob, b"") for path, blob in blobs.items()}
 
     def fates(self, paths: Iterable[str]) -> dict[str, Removal]:
         """What git saw happen to absent files and folders. Ask for many at once: that takes no more processes."""
@@ -3633,6 +3667,15 @@ def names_missing_from(names: set[Name], sources: Iterable[Source]) -> set[Name]
         symbols -= found
         names = names.difference(commands_defined(source), (Name("symbol", word.decode()) for word in found))
     return names
+
+
+def has_name(source: Source, name: Name) -> bool:
+    return not names_missing_from({name}, [source])
+
+
+def code_written_by(commit: Commit) -> dict[str, str]:
+    """Return the path of each code file that a commit added or changed, by the blob that the commit gave it."""
+    return {blob: path for blob, path in RAW_WRITTEN.findall(commit.diff) if kind_defined(path)}
 
 
 def is_defined(word: str, text: str) -> bool:
@@ -4017,6 +4060,36 @@ def resolved_path(path: str) -> str:
         raise Refusal("the working folder no longer exists; change to another, or give a full path") from None
 
 
+def shown_path(path: str) -> str:
+    """Return a full path in its shortest form: from the working folder, from `~`, or as it is."""
+    for lead, folder in (("", resolved_path(".")), ("~/", resolved_path("~"))):
+        if inside(path, folder):
+            return lead + (relative(path, folder) or ".")
+    return path
+
+
+def short_path(path: str) -> str:
+    """Return a full path as a short word for the shell."""
+    home, _, rest = shown_path(path).partition("~/")
+    return f"~/{shell_word(rest)}" if not home and os.name != "nt" else shell_word(os.path.expanduser(shown_path(path)))
+
+
+def as_typed(program: str) -> str:
+    """Return the word that runs a program: its bare name if the PATH finds it by that, and otherwise its path."""
+    from shutil import which
+
+    name = os.path.basename(program)
+    is_found = os.path.realpath(which(name) or os.curdir) == os.path.realpath(program)
+    return name if is_found else short_path(os.path.abspath(program))
+
+
+def own_program() -> str:
+    """Return the words that run this tool again, however it was installed."""
+    if os.path.basename(sys.argv[0]) == "memory-dream":
+        return as_typed(sys.argv[0])
+    return f"{as_typed(sys.executable)} {short_path(os.path.abspath(__file__))}"
+
+
 def config_folder(*names: str) -> str:
     return os.path.join(resolved_path(os.environ.get("CLAUDE_CONFIG_DIR") or "~/.claude"), *names)
 
@@ -4156,16 +4229,20 @@ def with_companions(places: list[StorePlace]) -> list[StorePlace]:
 class ProjectFinder:
     """Works out which project is meant, what Claude Code's settings are there, and which profile store it has."""
 
-    def __init__(self, root: str = "", profile: str = "", use_git: bool = True) -> None:
+    def __init__(self, root: str = "", profile: str = "", use_git: bool = True, program: str = "") -> None:
         self.root = root and named_folder(root, "--root")
         self.profile = profile and named_folder(profile, "--profile-dir")
         self.use_git = use_git
+        self.program = program  # The words that run this tool, for the commands that a refusal suggests.
         self.working_folder = "."
         self.visited: list[str] = []  # Folders that an agent is working in, which may be in another worktree.
         self.gaps: list[Unchecked] = []
 
     def top_of(self, folder: str) -> str:
         return git_top(folder) if self.use_git else ""
+
+    def git_at(self, folder: str) -> Git:
+        return Git(top) if (top := self.top_of(folder)) else NoGit(folder)
 
     def read(self, *path: str) -> JsonObject:
         try:
@@ -4232,7 +4309,7 @@ class ProjectFinder:
             return folder
 
         def is_root(path: str) -> bool:
-            return path == top or has_any(path, repo_store(""), os.path.join(*LEARNINGS))
+            return path == top or has_any(path, REPO_STORES[0], os.path.join(*LEARNINGS))
 
         return first_that(is_root, path_and_parents(folder), folder)
 
@@ -4253,18 +4330,19 @@ class Finder(ProjectFinder):
 
     def main_store(self, project: str, source: str) -> StorePlace:
         root = self.root or project
-        whose = f"the project given by {source}"
+        whose = "this project" if source in ("the working folder", "the path") else f"the project given by {source}"
         store = repo_store(project)
         profile = self.profile_of(root)
         if os.path.isdir(store):
             return StorePlace(resolved_path(store), f"the repo store of {whose}", "repo", root, profile)
         if has_notes(profile):
-            return StorePlace(profile, f"the profile store: {whose} has no repo store", "profile", root)
+            return StorePlace(profile, f"the profile store of {whose}, which has no repo store", "profile", root)
         if os.path.isfile(learnings := os.path.join(project, *LEARNINGS)):
             why = f"the typed entries of {whose}"
             return StorePlace(resolved_path(os.path.dirname(learnings)), why, root=root, file=LEARNINGS[-1])
-        remedy = "give the store's path or --profile-dir, or use --all to see every store"
-        raise NoStore(f"no memory store in {store} or {profile}; {remedy}")
+        remedy = "Give the store's path or --profile-dir, or use --all to see every store."
+        unread = unread_stores(Repo(root, History(self.git_at(root))), [], self.program)
+        raise NoStore(" ".join([f"there is no memory store in {store} or {profile}.", remedy, *unread]))
 
     def in_project(self, project: str, source: str) -> list[StorePlace]:
         """A project's main store, or if it has none, those of its subagents."""
@@ -4276,13 +4354,13 @@ class Finder(ProjectFinder):
                 return others
             raise
         if has_notes(main.profile):
-            others.insert(0, StorePlace(main.profile, "this project's profile store", "profile", main.root))
+            others.insert(0, StorePlace(main.profile, "the profile store", "profile", main.root))
         companions = distinct([main, *others], attrgetter("folder"))[1:]
         return [main._replace(is_main=True, companions=companions)]
 
     def subagent_stores(self, *folders: str) -> list[StorePlace]:
         stores = filter(has_notes, chain.from_iterable(map(paths_in_folder, folders)))
-        return [self.at_store(store, "a subagent store")._replace(in_overview=True) for store in stores]
+        return [self.at_store(store, "a subagent's store")._replace(in_overview=True) for store in stores]
 
     def at_store(self, folder: str, why: str, file: str = "") -> StorePlace:
         """Go by the path as it was given first: `.claude/memory` may be a symlink to somewhere else."""
@@ -4307,7 +4385,7 @@ class Finder(ProjectFinder):
                 return resolved_path(os.path.dirname(path))
         store = resolved_path(folder)
         is_project = is_shared(store) and not is_dedicated(store)
-        return self.top_of(store) or (store if is_project else "")
+        return self.top_of(store) or (store if is_project else project_holding(store))
 
     def at_profile(self, folder: str, why: str) -> StorePlace:
         """Its project is the current one, or is named by a transcript, or is the only folder that gives its slug."""
@@ -4354,7 +4432,7 @@ class Finder(ProjectFinder):
         for folder in path_and_parents(os.path.dirname(path)):
             place = self.at_store(folder, f"for {code_span(relative(path, folder))} alone")
             has_index = os.path.isfile(place.at(INDEX)) and not is_shared(folder)
-            if has_index or place.kind != "repo" or folder.endswith(repo_store("")):
+            if has_index or place.kind != "repo" or project_holding(folder):
                 return place._replace(note=relative(path, folder))
         return None
 
@@ -4394,7 +4472,46 @@ class Finder(ProjectFinder):
 
 
 def repo_store(project: str) -> str:
-    return os.path.join(project, ".claude", "memory")
+    """Return the folder of a project's repo store. If it has none, return the usual folder for one."""
+    usual, *others = (os.path.join(project, *folder.split("/")) for folder in REPO_STORES)
+    return usual if os.path.isdir(usual) else first_that(lambda folder: has_any(folder, INDEX), others, usual)
+
+
+def project_holding(store: str) -> str:
+    """Return the project whose repo store a folder is, or "" if the folder is in none of the usual places."""
+    owners = list(islice(path_and_parents(store), 1, 3))[::-1]
+    return first_that(lambda project: repo_store(project) == store, owners, "")
+
+
+TRACKED_STORE = pattern(
+    rf"(?m)^(.+(?=/{INDEX}$)|(?:.*/)?\.claude/(?:memory|agent-memory(?:-local)?/[^/\n]+)(?=/[^/\n]*\.md$))"
+)
+
+
+def stores_among(paths: Iterable[str]) -> list[str]:
+    """Return the folders that are memory stores, going by the paths of a repo's files."""
+    return sorted(set(TRACKED_STORE.findall("\n".join(filter(is_markdown, paths)))))
+
+
+def other_tracked_stores(project: Repo, known: Iterable[str]) -> list[str]:
+    """Return the full path of each store that git has in a project, apart from known stores and test data."""
+    folders = stores_among(filterfalse(TEST_FILE.search, below(project.prefix, project.git.files)))
+    found = [resolved_path(os.path.join(project.root, folder)) for folder in folders]
+    return [store for store in found if not any(map(partial(inside, store), known))]
+
+
+def unread_stores(project: Repo, known: Sequence[str], program: str) -> Iterator[str]:
+    """Yield a sentence on each store of a project that was not read, with the command that checks it."""
+    for store in other_tracked_stores(project, known):
+        name = code_span(relative(store, project.root))
+        command = command_span(program, shell_word(store))
+        yield f"The project also has a store in {name}, which was not checked. To check it, run {command}"
+    own = slug(main_checkout(project.root))
+    for name, store in profile_stores().items():
+        if name != own and name.replace("_", "-") == own and has_notes(store):
+            why = "its folder is spelled with `_` where Claude Code now uses `-`"
+            command = command_span(program, shell_word(store), "--root", shell_word(project.root))
+            yield f"Claude Code does not load {code_span(store, 400)}, because {why}. To check it, run {command}"
 
 
 def looks_like_store(folder: str) -> bool:
@@ -4600,8 +4717,7 @@ class Disk:
     def notes_elsewhere(self) -> dict[str, str]:
         """The names of notes that the repo has had in any store and on any branch, each with a path."""
         paths = sorted({*self.project.files, *(self.repo.git.notes_ever or ())})
-        stores = re.findall(rf"(?m)^(.+(?=/{INDEX}$)|(?:.*/)?\.claude/memory(?=/[^/\n]*$))", "\n".join(paths))
-        folders = {*stores, self.repo.prefix.rstrip("/")}
+        folders = {*stores_among(paths), self.repo.prefix.rstrip("/")}
         in_stores = filter(lambda path: folders.intersection(path_and_parents(posixpath.dirname(path))), paths)
         return {posixpath.basename(path).casefold(): path for path in in_stores}
 
@@ -4617,10 +4733,10 @@ def read_profile(place: StorePlace) -> tuple[Documents, Unchecked | None]:
     where = f"in {code_span(place.profile, 400)}" if place.profile else "known"
     is_the_profile = place.kind == "profile" or place.profile == place.folder
     reasons = {
-        "A single file has no profile twin.": place.file,
-        "A subagent store has no profile twin.": place.kind == "subagent",
+        "A single file has no profile store to be compared with.": place.file,
+        "A subagent's store has no profile store to be compared with.": place.kind == "subagent",
         "This is the profile store itself, so there is nothing to compare it with.": is_the_profile,
-        f"There is no profile store {where}; give `--profile-dir` if it is elsewhere.": not has_notes(place.profile),
+        f"There is no profile store {where}. If it is elsewhere, give `--profile-dir`.": not has_notes(place.profile),
     }
     if reason := first_reason(reasons):
         return {}, Unchecked(reason, is_moot=True)
@@ -7442,7 +7558,7 @@ class Editor:
 
 # --- The plan of --apply-safe -----------------------------------------------------------------------------------------
 
-NO_ROOM = "the index has no room: the line would not load, or would push another out"
+NO_ROOM = "the index is full, so the new line would not load or would push another out"
 BANNER_LINES = 8  # At the top of an index, where it may say that it is no longer kept.
 THIS_INDEX = r"this (?:file|index|store|folder|directory|memory)\b"
 THIS_INDEX_ABROAD = (
@@ -7640,11 +7756,11 @@ class Additions:
         is_diary = is_of_one_day(note) and repo.last_change(file) and repo.last_change(self.files.index_file)
         meant = [self.files.by_path.get(link_path(INDEX, link.target), file) for link in Markdown(line).links[:1]]
         reasons = {
-            "its entry still has its old name": file in self.renamed_notes,
-            "the index once named it, or does in a comment": was_listed,
-            "it tells of one day's work, and was committed without a line": is_diary,
+            "the note was renamed, and the index still lists its old name": file in self.renamed_notes,
+            "the index once named it, or names it in a comment, so it may be left out on purpose": was_listed,
+            "it looks like a log of one day, and was committed without an entry": is_diary,
             "no link can spell its name": meant != [file],
-            "its line would hold a secret": self.mask.hides(line),
+            "its entry would hold a secret": self.mask.hides(line),
             NO_ROOM: load and (load.lines >= LOADED_LINES or load.units + len(line) > LOADED_UNITS),
         }
         return first_reason(reasons)
@@ -7831,7 +7947,7 @@ def rule(
 
 
 def a_project(store: Store) -> Unchecked | None:
-    return None if store.place.root else Unchecked("No project is known for this store; give `--root`.")
+    return None if store.place.root else Unchecked("No project is known for this store. Name its folder with `--root`.")
 
 
 def linked_memories(store: Store) -> Unchecked | None:
@@ -7846,33 +7962,56 @@ def a_folder_of_its_own(store: Store) -> Unchecked | None:
     return None if store.place.can_have_twin else a_twin(store)
 
 
-def memory_finding(memory: Memory, message: str, **details: Any) -> Finding:
-    """A finding about a whole memory. One that has a key of its own in a shared file is named in the message."""
-    if memory.key != memory.file:
-        message = f"{code_span(memory.key)}: {message}"
-    return Finding(memory.file, 0 if memory.is_note else memory.line, memory.key, message, **details)
+def memory_finding(memory: Memory, says: str, **details: Any) -> Finding:
+    """Return a finding about a whole memory."""
+    key = "" if memory.key == memory.file else memory.key
+    return Finding(memory.file, 0 if memory.is_note else memory.line, memory.key, says, key=key, **details)
 
 
-def line_finding(memory: Memory, line: int, subject: str, message: str, **details: Any) -> Finding:
-    """A finding about something that a memory says."""
+def line_finding(memory: Memory, line: int, subject: str, says: str, **details: Any) -> Finding:
+    """Return a finding about one line of a memory."""
     details.setdefault("identity", (memory.key, subject))
     if memory.key != memory.file and not details.get("related"):
         details["related"] = [memory.key]
-    return memory_finding(memory, message, **details)._replace(line=line, subject=subject)
+    return memory_finding(memory, says, **details)._replace(line=line, subject=subject)
 
 
-def group_finding(memories: Sequence[Memory], message: str, **details: Any) -> Finding:
-    """A finding about the first of some memories, from comparing it with the others."""
+def group_finding(memories: Sequence[Memory], says: str, **details: Any) -> Finding:
+    """Return a finding about the first of some memories, from comparing it with the others."""
     details.update(identity=sorted(memory.identity for memory in memories), compared=[each.text for each in memories])
-    return memory_finding(memories[0], message, related=keys_of(memories[1:]), **details)
+    return memory_finding(memories[0], says, related=keys_of(memories[1:]), **details)
 
 
-def entry_finding(
-    files: Files, file: str, entry: IndexEntry, message: str, related: str = "", **details: Any
-) -> Finding:
-    """A finding about an entry of the index or of a sub-index."""
+def entry_finding(files: Files, file: str, entry: IndexEntry, says: str, related: str = "", **details: Any) -> Finding:
+    """Return a finding about an entry of the index or of a sub-index."""
     line = files.markdown(file).line_at(entry.start)
-    return Finding(file, line, entry.link.target, message, nonempty([related]), **details)
+    return Finding(file, line, entry.link.target, says, nonempty([related]), **details)
+
+
+def place_of(finding: Finding) -> str:
+    """Return the words that name what a finding is about: its file and line, after its key if it has one."""
+    place = code_span(with_line(finding.file, finding.line), 400)
+    return f"{code_span(finding.key)} in {place}" if finding.key else place
+
+
+def sentence_of(finding: Finding) -> str:
+    """Return what is wrong, as full sentences that can be read alone."""
+    return f"{place_of(finding)} {finding.says}"
+
+
+def message_of(finding: Finding) -> str:
+    """Return what is wrong, followed by the notes' own words, on one line."""
+    quotes = " and ".join(finding.quotes)
+    return f"{sentence_of(finding)} The text is {quotes}." if quotes else sentence_of(finding)
+
+
+STEP_BLANK = pattern(r"\{(place|subject|other)\}")
+
+
+def step_of(finding: Finding) -> str:
+    """Return what to do about a finding, with the blanks of its rule's advice filled in."""
+    words = {"place": place_of(finding), "subject": code_span(finding.subject), "other": first_few(finding.related)}
+    return STEP_BLANK.sub(lambda blank: words[blank[1]], finding.step)
 
 
 def excerpt(text: str, start: int, end: int) -> str:
@@ -7889,10 +8028,12 @@ def excerpt(text: str, start: int, end: int) -> str:
 # --- index ------------------------------------------------------------------------------------------------------------
 
 
-SAFE = "Run `--apply-safe`."
+def left_to_apply_safe(finding: Finding, step: str) -> Finding:
+    """Return a finding as one that needs no decision, because --apply-safe settles it."""
+    return finding._replace(proposal=None, step=step, arguments=["--apply-safe"])
 
 
-@rule("index", WARNING, INDEX_CLEANUP, "Index it, or delete it if it is no longer wanted.")
+@rule("index", WARNING, INDEX_CLEANUP, "Add {place} to the index, or delete the note if it is no longer wanted.")
 def orphan(store: Store) -> Outcome:
     """Neither the index nor a sub-index names the note.
 
@@ -7910,22 +8051,26 @@ def orphan(store: Store) -> Outcome:
     for note in store.memories.orphans:
         _, file, status, reason, line = additions.index_action(note)
         if status == "planned":
-            cause = "No index entry names them."
-            yield memory_finding(note, "No index entry names it.", proposal=None, step=SAFE, cause=cause)
+            says = "is not in the index, so Claude Code may never find it. `--apply-safe` adds it."
+            finding = memory_finding(note, says, cause="No index entry names them.")
+            yield left_to_apply_safe(finding, "Add {place} to the index.")
             continue
         cause = f"No index entry names them, and `--apply-safe` holds each back: {reason}."
-        message = f"No index entry names it, and `--apply-safe` holds back: {reason}."
-        finding = memory_finding(note, message, cause=cause)
+        says = f"is not in the index. `--apply-safe` does not add it, because {reason}."
+        finding = memory_finding(note, says, cause=cause)
         if why_unlisted(note):
-            yield finding._replace(severity=INFO, step="Leave it out, or index it.")
+            yield finding._replace(severity=INFO, step="Check that {place} is left out of the index on purpose.")
         elif reason == NO_ROOM:
-            yield finding._replace(step="Shorten the index, then run `--apply-safe`.")
+            yield finding._replace(step="Shorten the index, so that `--apply-safe` can add {place}.")
         elif additions.why_closed or additions.why_unwanted(note) or file in additions.renamed_notes:
             yield finding
         else:
             yield finding._replace(fix=AddLine(file, line, note.type))
     if store.memories.orphans and not store.files.former_index[1]:
-        yield Unchecked("Not every earlier index was read, so a removed line may go unnoticed.")
+        yield Unchecked("Some earlier versions of the index were not read, so a removed entry may be missed.")
+
+
+POINT_THERE = "Change the link at {place} so that it points to {other}."
 
 
 def is_absent(links: Links, file: str, entry: IndexEntry) -> bool:
@@ -7964,24 +8109,27 @@ def judge_entry(files: Files, file: str, same: list[IndexEntry], fate: Removal |
         said = f"was {fate.describe()}."
         cause = fate.cause()
     elif ignored and not now:
-        return entry_finding(files, file, entry, f"{target} is not here, but git ignores it.", severity=INFO)
+        says = f"lists {target}, which is not on this machine. Git ignores that file, so it may be on another."
+        return entry_finding(files, file, entry, says, severity=INFO)
+    elif now:
+        said = f"does not exist. The file is at {code_span(now)}."
+        cause = f"Each is not there, but {code_span(now)} is."
+    elif repo.history.gap:
+        said = "does not exist."
+        cause = "Each is not there."
     else:
-        ways = {
-            f"is not there, but {code_span(now)} is.": now,
-            "is not there; git never saw it, so it may be on another machine.": not repo.history.gap,
-            "is not there.": True,
-        }
-        said = first_reason(ways)
-        cause = f"Each {said}"
-    finding = entry_finding(files, file, entry, f"{target} {said}", now, cause=cause, fix=Relink(file, links, now))
+        said = "does not exist. Git never had that file, so it may be on another machine."
+        cause = "Each is not there; git never saw it, so it may be on another machine."
+    says = f"lists {target}, which {said}"
+    finding = entry_finding(files, file, entry, says, now, cause=cause, fix=Relink(file, links, now))
     if now:
-        return finding._replace(step="Use the new name.")
+        return finding._replace(step=POINT_THERE)
     if entry.link.kind == "name" and not entry.listed:
-        return finding._replace(step="Reword the sentence that names it.", fix=None)
+        return finding._replace(step="Reword the sentence at {place}, so that it no longer names {subject}.", fix=None)
     if not fate and repo.last_change(file) and len(content_words(f"{entry.link.label} {entry.hook}")) >= FACT_WORDS:
         # Nobody deleted it, and its entry is all there is.
-        fix = Replace(file, list(map(unlinked, links)))
-        return finding._replace(fix=fix, step="Restore the file, or keep the entry's words without the link.")
+        step = "Restore {subject}, or keep the words at {place} and remove only the link."
+        return finding._replace(fix=Replace(file, list(map(unlinked, links))), step=step)
     return finding
 
 
@@ -8001,11 +8149,11 @@ def mended_target(files: Files, link: Link) -> str:
 def differs_in_case(origin: str, link: Link, key: str) -> str:
     path = link_path(origin, link.target)
     if link.kind == "link" and path != nfc(key) and path.casefold() == nfc(key).casefold():
-        return f"{code_span(path)} differs in letter case from the file {code_span(key)}, so Linux cannot open it."
+        return f"links to {code_span(path)}, but the file is {code_span(key)}. On Linux the letter case must match."
     return ""
 
 
-@rule("index", ERROR, INDEX_CLEANUP, "Restore the file, or take the entry out.")
+@rule("index", ERROR, INDEX_CLEANUP, "Restore {subject}, or remove its entry at {place}.")
 def missing_target(store: Store) -> Iterator[Finding]:
     """An index entry's file is absent.
 
@@ -8019,7 +8167,7 @@ def missing_target(store: Store) -> Iterator[Finding]:
             absent[file, entry.link.target].append(entry)
         elif message := differs_in_case(file, entry.link, entry.key):
             fix = Relink(file, [entry.link], entry.key)
-            yield entry_finding(store.files, file, entry, message, entry.key, fix=fix, step="Match the case.")
+            yield entry_finding(store.files, file, entry, message, entry.key, fix=fix, step=POINT_THERE)
     ignored = store.repo.ignored(link_path(file, target) for file, target in absent)
     fates = store.links.fates((file, same[0].link) for (file, _), same in absent.items())
     for (file, target), same in absent.items():
@@ -8036,7 +8184,7 @@ def adds_nothing(markdown: Markdown, entry: IndexEntry, first: IndexEntry) -> bo
     return is_plain(markdown, entry) and entry.item.parents == first.item.parents and ours <= theirs
 
 
-@rule("index", WARNING, INDEX_CLEANUP, "Keep one of them.")
+@rule("index", WARNING, INDEX_CLEANUP, "Keep one entry for {other}, and remove the one at {place}.")
 def duplicate_entry(store: Store) -> Iterator[Finding]:
     """Two entries of one index name the same note.
 
@@ -8049,7 +8197,7 @@ def duplicate_entry(store: Store) -> Iterator[Finding]:
         if repeats := {entry: first for first, *others in groups for entry in others}:
             entry, first = next(iter(repeats.items()))
             first_line = markdown.line_at(first.start)
-            message = f"{code_span(key)} has {len(repeats) + 1} entries, the first on line {first_line}."
+            message = f"lists {code_span(key)} again. Its first of {len(repeats) + 1} entries is on line {first_line}."
             is_spare = all(adds_nothing(markdown, *pair) for pair in repeats.items())
             fix = Relink(file, [entry.link for entry in repeats]) if is_spare else None
             yield entry_finding(store.files, file, entry, message, key, fix=fix)
@@ -8067,16 +8215,16 @@ def counted_things(text: str) -> dict[str, str]:
 def hook_fault(markdown: Markdown, entry: IndexEntry, note: Memory) -> str:
     if not entry.hook:
         is_bare = is_plain(markdown, entry) and entry.link.kind == "link" and len(entry.link.label) <= SHORTEST_HOOK
-        return f"The entry for {code_span(note.file)} has no hook." if is_bare else ""
+        return f"lists {code_span(note.file)} with no summary after the link." if is_bare else ""
     described = counted_things(note.description)
     for word, number in counted_things(entry.hook).items():
         if word in described and number not in note.description and described[word] not in entry.hook:
-            sides = f"the number of `{word}`: `{number}` against `{described[word]}`"
-            return f"The hook and the description of {code_span(note.file)} differ on {sides}."
+            theirs = f"its description says `{described[word]} {word}`"
+            return f"says `{number} {word}` about {code_span(note.file)}, but {theirs}."
     return ""
 
 
-@rule("index", INFO, INDEX_CLEANUP, "Read the note, and correct whichever of its hook and its description is older.")
+@rule("index", INFO, INDEX_CLEANUP, "Read {other}, and make its description and its summary at {place} agree with it.")
 def hook_mismatch(store: Store) -> Iterator[Finding]:
     """An entry's hook is empty, or has another number than the note's description before the same word.
 
@@ -8089,7 +8237,7 @@ def hook_mismatch(store: Store) -> Iterator[Finding]:
             yield entry_finding(store.files, file, entry, message, note.file, compared=[entry.hook, note.description])
 
 
-@rule("index", INFO, None, "Make `name:` and the filename agree.")
+@rule("index", INFO, None, "Make the `name:` of {place} agree with its filename.")
 def name_mismatch(store: Store) -> Iterator[Finding]:
     """A slug-like `name:` differs from the filename, or two notes share a name.
 
@@ -8102,13 +8250,42 @@ def name_mismatch(store: Store) -> Iterator[Finding]:
         file, *others = files_of(filterfalse(why_unlisted, notes)) or [notes[0].file]
         is_slug = " " not in name and name == name.lower() and (name.isascii() or SEVERAL_WORDS.search(name))
         if others:
-            message = f"It shares the name {code_span(name)} with {code_spans(others)}."
-            yield Finding(file, 0, name, message, others, WARNING, step="Give each note its own name.")
+            says = f"has the same `name:` as {code_spans(others)}, so a link to {code_span(name)} can mean either."
+            step = "Give {place} and {other} each a `name:` of its own."
+            yield Finding(file, 0, name, says, others, severity=WARNING, step=step)
         elif is_slug and loose_name(name) != loose_name(file):
-            yield Finding(file, 0, name, f"Its name is {code_span(name)}.")
+            yield Finding(file, 0, name, f"has the `name:` {code_span(name)}, unlike its filename.", is_minor=True)
 
 
-@rule("index", ERROR, INDEX_CLEANUP, "Move entries into a sub-index, or shorten them.")
+LARGEST_SHOWN = 3  # The number of parts of a full index that are named, and of its longest lines.
+
+
+def what_takes_the_room(links: Links, load: IndexLoad) -> str:
+    """Describe the largest parts of the index, measured by the limit that it is closer to.
+
+    A part is either the entries under one heading, or the other text under it.
+    """
+    markdown = links.files.index_markdown
+    entry_starts = {entry.item.start for entry in links.entries[links.files.index_file] if entry.listed}
+    is_too_wide = load.units / LOADED_UNITS > load.lines / LOADED_LINES
+    sizes: Counter[str] = Counter()
+    for block in markdown.blocks:
+        text = markdown.visible[block.start : block.end].strip()
+        kind = "entries" if block.start in entry_starts else "text other than entries"
+        heading = markdown.heading_above(block.start).replace(HIDDEN, "").strip()
+        part = f"{kind} under {code_span(heading, 50)}" if heading else kind
+        sizes[part] += len(text) if is_too_wide else len(text.splitlines())
+    unit = "character" if is_too_wide else "line"
+    parts = "; ".join(f"{plural(size, unit)} of {part}" for part, size in sizes.most_common(LARGEST_SHOWN))
+    said = f"The largest parts are: {parts}."
+    if is_too_wide:
+        lengths = Counter(dict(enumerate(map(len, markdown.visible.split("\n")), 1)))
+        longest = ", ".join(f"line {line} has {length:,}" for line, length in lengths.most_common(LARGEST_SHOWN))
+        said += f" An entry should have at most {ENTRY_LENGTH} characters, and {longest}."
+    return said
+
+
+@rule("index", ERROR, INDEX_CLEANUP, "Shorten {place}: move long text into notes, and old entries into a second list.")
 def over_budget(store: Store) -> Iterator[Finding]:
     """Lines of MEMORY.md fall past what Claude Code loads.
 
@@ -8120,18 +8297,21 @@ def over_budget(store: Store) -> Iterator[Finding]:
     file = store.files.index_file
     if not load or load.fullness < NEARLY_FULL:
         return
-    finding = Finding(file, 0, file, f"The index is nearly full: {load.size}.", severity=WARNING, identity=[file])
+    room = what_takes_the_room(store.links, load)
+    says = f"is nearly at the limit of what Claude Code loads, with {load.size}. {room}"
+    finding = Finding(file, 0, file, says, severity=WARNING, identity=[file])
     if line := load.first_lost:
         start = store.files.index_markdown.line_starts[line - 1]
         lost = [entry.key or entry.link.target for entry in store.links.entries[file] if entry.start >= start]
         lost += [memory.key for memory in store.files.main.memories if memory.last_line >= line]
         lost = list(dict.fromkeys(lost))
-        names = code_spans(lost) or excerpt(store.files.index.text, start, start)
-        message = f"The index has {load.size}. Claude Code never sees it from this line on: {names}."
-        finding = Finding(file, line, next(iter(lost), file), message, lost, identity=[file])
+        names = first_few(lost) or excerpt(store.files.index.text, start, start)
+        says = f"and all later lines are never loaded, because the index has {load.size}. That hides {names}. {room}"
+        step = "Shorten the index until {place} loads: move long text into notes, and old entries into a second list."
+        finding = Finding(file, line, next(iter(lost), file), says, lost, step=step, identity=[file])
     if entries := store.memories.typed_entries:
         weakest = sorted(entries, key=lambda entry: entry.rank(store.settings.today))[:5]
-        step = "Keep one line an entry, with the fields in a linked file, or drop the least confident"
+        step = "Keep one line for each entry, with its fields in a linked file, or drop the least confident entries"
         yield finding._replace(step=f"{step}: {code_spans(keys_of(weakest))}.")
     else:
         yield finding._replace(fix=MakeRoom(file))
@@ -8161,18 +8341,23 @@ def description_faults(links: Links, note: Memory) -> Iterator[Finding]:
     """A description that is missing, or that YAML has already cut at a ` #`. The index's hook can stand in."""
     said = note.description
     hook = INLINE_LINK.sub(r"\1", next(iter(links.hooks_of(note.key)), "")).replace("**", "")
-    found = partial(line_finding, note, 1, "description", step="Write one line.")
+    found = partial(line_finding, note, 1, "description", step="Write a full one-line `description:` at {place}.")
     if said and (hook.startswith(f"{said} #") or STUB.fullmatch(said)):
-        finding = found(f"Its description, {code_span(said)}, was cut at a ` #`.", severity=WARNING)
+        finding = found(f"has the description {code_span(said)}, which looks cut off at a ` #`.", severity=WARNING)
     elif not said and note.meta and not note.flaws and not why_unlisted(note):
-        finding = found("It has no description, so recall has only its name to go by.", severity=INFO)
+        finding = found("has no description, so Claude Code has only the name to recall the note by.", severity=INFO)
     else:
         return
     can_stand_in = hook != said and hook.startswith(said)
     yield finding._replace(fix=set_value(links.files, note, "description", hook) if can_stand_in else None)
 
 
-@rule("index", WARNING, INDEX_CLEANUP, "Put the value in double quotes, or mend the block.")
+@rule(
+    "index",
+    WARNING,
+    INDEX_CLEANUP,
+    "Correct the frontmatter at {place}. Putting a value in double quotes is usually enough.",
+)
 def frontmatter(store: Store) -> Iterator[Finding]:
     """Claude Code cannot read the frontmatter, or a value in it is cut short.
 
@@ -8186,37 +8371,39 @@ def frontmatter(store: Store) -> Iterator[Finding]:
             if flaw.severity != INFO or not (memory.key in store.links.sub_indexes or why_unlisted(memory)):
                 is_value = memory.is_note and flaw.subject in memory.meta and "---" not in memory.meta[flaw.subject]
                 fix = set_value(store.files, memory, flaw.subject, memory.meta[flaw.subject]) if is_value else None
-                identity = (memory.key, *(flaw.identity or [flaw.message]))
-                yield flaw._replace(file=memory.file, identity=identity, fix=fix, cause=flaw.message)
+                yield flaw._replace(file=memory.file, identity=(memory.key, *flaw.identity), fix=fix)
         if memory.is_note:
             yield from description_faults(store.links, memory)
-    yield from (flaw._replace(file=store.files.index_file) for flaw in store.files.main.flaws)
+    yield from (flaw._replace(file=store.files.index_file, identity=(), cause="") for flaw in store.files.main.flaws)
 
 
-@rule("index", INFO, None, "Put what matters first, or split the note.")
+@rule("index", INFO, None, "Put what matters most at the top of {place}, or split the note.")
 def oversized(store: Store) -> Iterator[Finding]:
     """A note is past the 4,096 bytes that recall shows."""
     for file in store.memories.notes:
         size = len(store.files.text(file).encode("utf-8", "replace"))
         if size > RECALLED_BYTES and file not in store.links.sub_indexes:
-            yield Finding(file, 0, file, f"Recall shows {RECALLED_BYTES:,} of its {size:,} bytes.")
+            says = (
+                f"has {size:,} bytes, and Claude Code shows only the first {RECALLED_BYTES:,} when it recalls a note."
+            )
+            yield Finding(file, 0, file, says, is_minor=True)
 
 
-@rule("index", ERROR, None, "Finish the merge, and take the markers out.")
+@rule("index", ERROR, None, "Resolve the merge conflict at {place}, and remove its markers.")
 def merge_marker(store: Store) -> Iterator[Finding]:
     """A note, the index or the ledger holds git conflict markers, outside code."""
     for file in store.memories.own_files:
         if marker := store.files.conflict_marker(file):
             line = store.files.markdown(file).line_at(marker.start())
-            yield Finding(file, line, marker[0].strip(), "A merge conflict was left in it.")
+            yield Finding(file, line, marker[0].strip(), "has the markers of an unresolved merge conflict.")
     for file, document in store.claims.own.documents.items():
         if marker := CONFLICT_MARKERS.search(document.text):
             line = Markdown(document.text).line_at(marker.start())
             step = "Keep either side, and check that note again."
-            yield Finding(file, line, marker[0].strip(), "A merge conflict was left in the ledger.", step=step)
+            yield Finding(file, line, marker[0].strip(), "has the markers of an unresolved merge conflict.", step=step)
 
 
-@rule("index", ERROR, None, "Save it as UTF-8 text, or move it out of the store.")
+@rule("index", ERROR, None, "Save {place} as UTF-8 text, or move it out of the store.")
 def unreadable(store: Store) -> Outcome:
     """A file cannot be read as text.
 
@@ -8228,14 +8415,14 @@ def unreadable(store: Store) -> Outcome:
             if document.problem in (OUTSIDE, LINKED_FOLDER):
                 yield Unchecked(f"{code_span(file)} {document.problem}, and was not read.")
             else:
-                yield Finding(file, 0, file, f"It {document.problem}.")
+                yield Finding(file, 0, file, f"{document.problem}.")
     if not all(entry.key for _, entry in store.links.all_entries()) and (absent := store.disk.left_out):
-        yield Unchecked(f"Not on this disk, as in a sparse checkout: {plural(len(absent), 'file')}.")
+        yield Unchecked(f"This disk lacks {plural(len(absent), 'file')} of the store, as a sparse checkout does.")
     if problem := store.disk.ignore_file.problem:
-        yield Unchecked(f"Nothing is dismissed: `{IGNORE_FILE}` {problem}.")
+        yield Unchecked(f"No dismissal was applied, because `{IGNORE_FILE}` {problem}.")
 
 
-@rule("index", ERROR, None, "Revoke it, then take it out of the store and of git's history.")
+@rule("index", ERROR, None, "Revoke the credential at {place}, then remove it from the store and from git's history.")
 def secret(store: Store) -> Iterator[Finding]:
     """A file of the store holds what looks like a live credential.
 
@@ -8246,21 +8433,21 @@ def secret(store: Store) -> Iterator[Finding]:
     records = {record.key: record for record in store.memories.exported}
     found: dict[tuple[str, int], Finding] = {}
     for name, markdown, (kind, start, end) in store.secrets.found:
-        finding = Finding(name, markdown.line_at(start), kind, f"It holds what looks like {kind}.")
+        finding = Finding(name, markdown.line_at(start), kind, f"holds what looks like {kind}.")
         if name in records:
-            finding = memory_finding(records[name], finding.message)
+            finding = memory_finding(records[name], finding.says)
         found.setdefault((name, finding.line), finding._replace(compared=[markdown.text[start:end]]))
     yield from sorted(found.values(), key=attrgetter("file", "line"))
 
 
-@rule("index", WARNING, None, "Find out who wrote it, and take those characters out.")
+@rule("index", WARNING, None, "Find out who wrote {place}, and remove the invisible characters.")
 def hidden_text(store: Store) -> Iterator[Finding]:
     """A memory holds characters that make a model read other words than a person sees.
 
     These are Unicode tag characters and direction overrides. Joined emoji, flags and the marks of right-to-left
     scripts are fine. --apply-safe does not copy such a note.
     """
-    message = "It holds invisible tag characters or a direction override."
+    message = "holds invisible characters that make a model read other words than a person sees."
     for file in store.memories.own_files:
         for start, _ in islice(find_hidden_text(store.files.text(file)), 1):
             yield Finding(file, store.files.markdown(file).line_at(start), file, message)
@@ -8269,7 +8456,7 @@ def hidden_text(store: Store) -> Iterator[Finding]:
             yield memory_finding(record, message)
 
 
-@rule("index", INFO, INDEX_CLEANUP, "Rewrite them in their tidy form.")
+@rule("index", INFO, INDEX_CLEANUP, "Rewrite the entries of {place} in their tidy form.")
 def untidy(store: Store) -> Outcome:
     """Typed entries are not in their tidy form.
 
@@ -8286,7 +8473,7 @@ def untidy(store: Store) -> Outcome:
     if tidy_entries(store.memories, without_frontmatter(store.files.index.edited(edits).text)):
         yield Unchecked("The entries would not read back the same once tidied: look for an unclosed fence or comment.")
     elif edits:
-        message = "Tidying would fill gaps, merge repeated keys, drop dead paths or rank the entries."
+        message = "has entries with missing fields, repeated keys or dead paths, or entries that are out of order."
         yield Finding(file, 0, file, message, fix=Replace(file, edits))
 
 
@@ -8298,7 +8485,7 @@ def partial_view(store: Store) -> Iterator[Finding]:
     made from part of a store could delete the only copy of a fact, so nothing is proposed.
     """
     if store.memories.partial:
-        message = f"{store.memories.partial} Nothing is proposed."
+        message = f"{store.memories.partial} Nothing is proposed from an incomplete export."
         yield Finding(store.files.index_file, 0, store.files.index_file, message, identity=["listing"])
 
 
@@ -8346,20 +8533,22 @@ def dangling_links(memories: Memories) -> Iterator[tuple[Memory, Link]]:
 
 
 def judge_link(files: Files, memory: Memory, link: Link, fate: Removal | None, near: Memory | None) -> Finding:
-    dead = code_span(f"[[{link.target}]]" if link.kind == "wiki" else link.target) + " leads nowhere"
+    """Return the finding for a link that leads nowhere, with a patch if its likely target is known."""
+    links_to = "links to " + code_span(f"[[{link.target}]]" if link.kind == "wiki" else link.target)
     found = partial(line_finding, memory, memory.line_at(link.start), link.target, cause=fate.cause() if fate else "")
     if fate:
         now = fate.successor
-        evidence = f"its target was {fate.describe()}"
+        said = f"was {fate.describe()}"
     elif now := mended_target(files, link):
-        evidence = f"{code_span(now)} is there"
+        said = f"does not exist. The file is at {code_span(now)}"
     elif near and near is not memory:
         now = near.key
-        evidence = f"{code_span(near.key)} is nearly that name"
+        said = f"does not exist. It may be a typo for {code_span(near.key)}"
     else:
-        return found(f"{dead}.", severity=INFO, step="Write that note, or unlink it.")
-    finding = found(f"{dead}; {evidence}.", fix=relink(files, memory, link.target, now))
-    return finding._replace(related=[now], step="Point it there.") if now else finding
+        step = "Write the note that {place} links to, or remove the link."
+        return found(f"{links_to}, and no note has that name.", severity=INFO, step=step)
+    finding = found(f"{links_to}, which {said}.", fix=relink(files, memory, link.target, now))
+    return finding._replace(related=[now], step=POINT_THERE) if now else finding
 
 
 def relink(files: Files, memory: Memory, target: str, to: str) -> Fix | None:
@@ -8369,7 +8558,7 @@ def relink(files: Files, memory: Memory, target: str, to: str) -> Fix | None:
     return Relink(memory.file, [link for link in files.markdown(memory.file).links if nfc(link.target) == target], to)
 
 
-@rule("backlinks", WARNING, STALE_REF, "Correct the link, or take it out.", needs=linked_memories)
+@rule("backlinks", WARNING, STALE_REF, "Correct or remove the link to {subject} at {place}.", needs=linked_memories)
 def broken_link(store: Store) -> Iterator[Finding]:
     """A `[[link]]`, a relative link, a mneme link or an `@import` in the project's instructions leads nowhere.
 
@@ -8385,7 +8574,7 @@ def broken_link(store: Store) -> Iterator[Finding]:
     for memory in store.memories.everything:
         for kind, target, line, required, _ in memory.relations:
             if required and not store.links.named(target):
-                message = f"Its {code_span(kind)} names {code_span(target)}, which does not exist."
+                message = f"has a {code_span(kind)} link to {code_span(target)}, which does not exist."
                 yield line_finding(memory, line, target, message)
         if memory.key not in store.links.entries:
             yield from links_in_the_wrong_case(store.links, memory)
@@ -8394,8 +8583,8 @@ def broken_link(store: Store) -> Iterator[Finding]:
             file = store_relative(store.place, source.name)
             line = Markdown(source.document.text).line_at(link.start)
             target = code_span(link.target)
-            message = f"{code_span(source.name)} imports {target}, which is not there, so nothing loads."
-            step = "An import resolves from the folder of the file that holds it: correct it, or take it out."
+            message = f"imports {target}, which does not exist, so Claude Code loads nothing for it."
+            step = "Correct or remove the import at {place}. Its path starts at the folder of that file."
             yield Finding(file, line, link.target, message, step=step, identity=(source.name, link.target))
 
 
@@ -8407,7 +8596,13 @@ def links_in_the_wrong_case(links: Links, memory: Memory) -> Iterator[Finding]:
             yield line_finding(memory, memory.line_at(link.start), link.target, message, related=[key], fix=fix)
 
 
-@rule("backlinks", WARNING, RESOLVE, "Record it on both sides, or on neither.", needs=linked_memories)
+@rule(
+    "backlinks",
+    WARNING,
+    RESOLVE,
+    "Say in both {place} and {other} which replaces which, or in neither.",
+    needs=linked_memories,
+)
 def one_sided_supersede(store: Store) -> Iterator[Finding]:
     """`supersedes` and `superseded-by` disagree.
 
@@ -8421,7 +8616,7 @@ def one_sided_supersede(store: Store) -> Iterator[Finding]:
         if not other or not mutual or (other.key, OPPOSITE[kind], memory.key) in known:
             continue
         if kind != "supersedes" or not (other.is_note and other.retired):
-            message = f"It says `{kind}` {code_span(other.key)}, which has no `{OPPOSITE[kind]}` back to it."
+            message = f"says `{kind}` {code_span(other.key)}, but that memory has no `{OPPOSITE[kind]}` link back."
             finding = line_finding(memory, line, target if memory.is_note else memory.key, message, related=[other.key])
             cause = f"Each says `{kind}` of a memory that does not say so too."
             yield finding._replace(identity=(memory.key, other.key), cause=cause)
@@ -8479,18 +8674,26 @@ def history_gaps(project: Repo) -> Iterator[Unchecked]:
 def dead_file_findings(memories: Memories) -> Iterator[Finding]:
     for entry in memories.typed_entries:
         for item in filter(memories.dead_files.__contains__, entry.cited):
-            message = f"{code_span(item)} in its `Files` is not there."
+            message = f"lists {code_span(item)} under `Files`, and the project has no such file."
             finding = line_finding(entry, entry.field_lines["files"], item, message)
             if memories.dead_files.issuperset(entry.cited):
-                finding = finding._replace(proposal=PRUNE, step="All its files are gone: drop the entry.")
+                finding = finding._replace(
+                    proposal=PRUNE, step="Remove the entry {place}, because all of its files are gone."
+                )
             yield finding
 
 
-def mention_finding(mention: Mention, subject: str, message: str, **details: Any) -> Finding:
-    return line_finding(mention.memory, mention.memory.line_at(mention.start), subject, message, **details)
+def mention_finding(mention: Mention, subject: str, fate: str, **details: Any) -> Finding:
+    """Return a finding that a memory names something which has this fate, with the memory's own sentence."""
+    memory = mention.memory
+    says = f"names {code_span(subject)}, which {fate}"
+    quote = excerpt(memory.markdown.visible, mention.start, mention.end)
+    return line_finding(memory, memory.line_at(mention.start), subject, says, quotes=[quote], **details)
 
 
-@rule("paths", WARNING, STALE_REF, "Correct the path, or drop what the note says about it.", needs=a_project)
+@rule(
+    "paths", WARNING, STALE_REF, "Correct {subject} at {place}, or remove what the note says about it.", needs=a_project
+)
 def stale_path(store: Store) -> Outcome:
     """Guidance names a path that is not there, and git shows that it went.
 
@@ -8505,11 +8708,11 @@ def stale_path(store: Store) -> Outcome:
     for mention, fate in store.absences.items():
         if fate:
             now = fate.successor
-            message = f"{code_span(mention.token)} was {fate.describe()}."
-            finding = mention_finding(mention, mention.token, message, cause=fate.cause())
+            finding = mention_finding(mention, mention.token, f"was {fate.describe()}.", cause=fate.cause())
             if now and not now.startswith("../") and is_unambiguous(mention, store.project):
                 fix = new_path_fix(store.files, mention, fate)
-                finding = finding._replace(related=finding.related or [now], fix=fix, step="Use the new path.")
+                step = f"Change {{subject}} to {code_span(now)} at {{place}}."
+                finding = finding._replace(related=finding.related or [now], fix=fix, step=step)
             yield finding
             if fate.gap:
                 yield Unchecked(fate.gap)
@@ -8518,7 +8721,13 @@ def stale_path(store: Store) -> Outcome:
         yield from history_gaps(store.project)
 
 
-@rule("paths", INFO, STALE_REF, "Check whether it lives somewhere else.", needs=a_project)
+@rule(
+    "paths",
+    INFO,
+    STALE_REF,
+    "Check that {subject} exists somewhere else. If it does not, correct {place}.",
+    needs=a_project,
+)
 def unverified_path(store: Store) -> Iterator[Finding]:
     """A relative path or a script's name is not there, with no evidence that it ever was.
 
@@ -8526,7 +8735,7 @@ def unverified_path(store: Store) -> Iterator[Finding]:
     """
     for mention, fate in store.absences.items():
         if not fate:
-            yield mention_finding(mention, mention.token, f"{code_span(mention.token)} is not in this project.")
+            yield mention_finding(mention, mention.token, "is not in this project.")
 
 
 class Citer(NamedTuple):
@@ -8566,15 +8775,37 @@ def files_to_search(history: History, citers: list[Citer]) -> tuple[list[FormerF
     return list(filter(sample.__contains__, olds)), gap
 
 
-def lost_name(mention: Mention, holder: FormerFile, staged: dict[str, bytes]) -> Finding:
-    """If the file as git's index has it still holds the name, it is an uncommitted edit that took it out."""
+def commits_that_took_out(history: History, holders: dict[Name, str]) -> dict[Name, Commit]:
+    """Find the commit that took each name out of the file that held it. A name for which that is unsure is left out.
+
+    The commit must have replaced the newest version that had the name, and have written the name into no other code.
+    """
+    olds = [old for old in former_files(history.commits) if old.path in holders.values()][::-1]
+    contents = history.read(old.blob for old in olds)[0]
+    candidates = {}
+    for name, path in holders.items():
+        for old in olds:
+            if old.path == path and has_name(Source(path, contents.get(old.blob, b"")), name):
+                candidates[name] = old.until
+                break
+    written = {commit: code_written_by(commit) for commit in candidates.values()}
+    contents = history.read(chain.from_iterable(written.values()))[0]
+    found = {}
+    for name, commit in candidates.items():
+        sources = (Source(path, contents.get(blob, b"")) for blob, path in written[commit].items())
+        if names_missing_from({name}, sources):
+            found[name] = commit
+    return found
+
+
+def lost_name(mention: Mention, holder: FormerFile, commit: Commit | None) -> Finding:
+    """Return the finding for a name that the code no longer has. It names a commit only if one is given."""
     name = f"/{mention.token}" if mention.kind == "command" else mention.token
-    staged_copy = Source(holder.path, staged.get(holder.path, b""))
-    is_committed = holder.path not in staged or names_missing_from({name_of(mention)}, [staged_copy])
-    change = Removal(holder.until.id, holder.until.day) if is_committed else UNCOMMITTED_DELETION
-    edit = f"that file changed {change.when}"
-    message = f"{code_span(name)} is no longer in the code. It was still in {code_span(holder.path)} before {edit}."
-    return mention_finding(mention, name, message, cause=message)
+    file = code_span(holder.path)
+    past = f"It used to be in {file}."
+    if commit:
+        past = f"It was taken out of {file} {Removal(commit.id, commit.day).when}."
+    return mention_finding(mention, name, f"is no longer in the code. {past}", cause=f"{name} {past}")
 
 
 def suspect_names(citer: Citer, holders: dict[Name, list[FormerFile]]) -> Iterator[tuple[Mention, FormerFile]]:
@@ -8620,11 +8851,17 @@ def lost_names(memories: Memories) -> Outcome:
         sources = chain(present_code(project, project.files), code_in_submodules(project))
         gone = names_missing_from({name_of(mention) for mention, _ in suspects}, sources)
         lost = [(mention, holder) for mention, holder in suspects if name_of(mention) in gone]
-        staged = project.as_staged(holder.path for _, holder in lost)
-        yield from (lost_name(mention, holder, staged) for mention, holder in lost)
+        commits = commits_that_took_out(project.history, {name_of(mention): holder.path for mention, holder in lost})
+        yield from (lost_name(mention, holder, commits.get(name_of(mention))) for mention, holder in lost)
 
 
-@rule("paths", WARNING, STALE_REF, "Find what replaced it, or drop what the note says about it.", needs=a_project)
+@rule(
+    "paths",
+    WARNING,
+    STALE_REF,
+    "Change {subject} at {place} to what replaced it, or remove what the note says about it.",
+    needs=a_project,
+)
 def stale_symbol(store: Store) -> Outcome:
     """Guidance names something that the code had when the note was written, and has no longer.
 
@@ -8652,8 +8889,8 @@ def change_in_words(verdict: Verdict) -> str:
 def claim_finding(note: Memory, check: Check, claim: Claim, changes: list[Verdict]) -> Finding:
     """The finding for a claim. Each new check gives it a new id, and each new answer ends its dismissal."""
     paths = [verdict.then.question.path for verdict in changes]
-    words = code_span(claim.text, 300) if claim.line else "The note"
-    message = f"{words} rests on code that has changed: {'. '.join(map(change_in_words, changes))}."
+    words = f"says {code_span(claim.text, 300)}, which " if claim.line else ""
+    message = f"{words}rests on code that has changed: {'. '.join(map(change_in_words, changes))}."
     finding = Finding(note.file, claim.line, paths[0], message, list(dict.fromkeys(paths)))
     finding = finding._replace(claim=claim.text, changes=changes)
     if check.old_lines:
@@ -8702,6 +8939,7 @@ def evidence_changed(store: Store) -> Outcome:
 
 # --- duplicates -------------------------------------------------------------------------------------------------------
 
+CLOSELY_ALIKE = 0.2  # From this similarity, a plain report shows a pair that is no duplicate.
 READING = 0.54  # The most close pairs to list for each note of the store.
 
 
@@ -8739,17 +8977,39 @@ def choose_keeper(links: Links, claims: Claims, pair: Pair) -> Merge:
     return Merge(first, second, why, pair.similarity)
 
 
-def merge_advice(merge: Merge) -> str:
-    """How alike two memories are, and which to keep. A record that has no line to look up is quoted."""
-    retired, kept, why, similarity = merge
-    advice = f"Keep {code_span(kept.key)}, as {why}."
-    if not kept.line:
-        advice += f" It says {code_span(kept.text, 400)}, and the other {code_span(retired.text, 400)}."
+PASSAGE_ROOM = 3000  # The characters at the start of a memory in which a matching passage is sought.
+
+
+def matching_passages(one: Memory, other: Memory) -> list[str]:
+    """Return the sentence of each of two memories that has the most words in common with the other's, as code spans."""
+
+    def overlap(pair: tuple[Statement, Statement]) -> float:
+        ours, theirs = pair
+        return len(ours.frame & theirs.frame) ** 2 / (1 + len(ours.frame | theirs.frame))
+
+    pairs = product(statements(one, one.body_start + PASSAGE_ROOM), statements(other, other.body_start + PASSAGE_ROOM))
+    return [code_span(statement.text, 160) for statement in max(pairs, key=overlap, default=())]
+
+
+def merge_finding(memories: Memories, merge: Merge) -> Finding:
+    """Return the finding that two memories say the same, with the passages that match and which memory to keep."""
+    retired, kept, why, _ = merge
+    other = code_span(kept.key)
     if retired.key.lower() == kept.key.lower():
-        return f"The key is repeated. {advice}"
-    if retired.body.split() == kept.body.split():
-        return f"They are word for word the same. {advice}"
-    return f"They are {min(similarity, 0.99):.0%} alike. {advice}" if similarity else advice
+        other = f"the entry on line {kept.line}"
+        says = f"has the same key as {other}."
+    elif retired.body.split() == kept.body.split():
+        says = f"and {other} are word for word the same."
+    elif (retired, kept) in memories.replacements:
+        says = f"is still in use, although {other} says that it replaces it."
+    else:
+        says = f"and {other} may say the same."
+    step = f"Merge {{place}} into {other}, unless the split is deliberate. Keep {other}, because {why}."
+    quotes = matching_passages(retired, kept)
+    if memories.files.format.is_export:  # Such a record has no line to look up, and is deleted for good.
+        step = f"Keep {other}, because {why}. Save the merged text there, then delete {code_span(retired.key)}."
+        quotes = [code_span(retired.text, 400), code_span(kept.text, 400)]
+    return group_finding([retired, kept], says, quotes=quotes, step=step, fix=merge_fix(memories, merge))
 
 
 def one_keeper(merges: Iterable[Merge]) -> Iterator[Merge]:
@@ -8790,17 +9050,17 @@ def proposed_merges(pairs: Pairs, claims: Claims) -> Iterable[Merge]:
 
 def repeated_elsewhere(memories: Memories, peers: Sequence[Files]) -> Iterator[Finding]:
     """The notes that another project holds too. A project's own stores are meant to agree."""
-    step = "If it holds everywhere, move it to your own CLAUDE.md."
+    step = "If {place} holds in every project, move its text to your own CLAUDE.md."
     others = [peer for peer in peers if not peer.place.root or peer.place.root != memories.disk.place.root]
     for note, peer in product(memories.current, others):
         if (file := peer.by_text.get(identity_text(note))) and len(note.body) > SHORT_BODY // 2:
             home = peer.place.at(file)
-            message = f"The same note is in {code_span(home)}."
+            message = f"is the same as {code_span(home)}, a note of another project."
             identity = (note.file, "elsewhere")
             yield memory_finding(note, message, related=[home], proposal=PROMOTE, step=step, identity=identity)
 
 
-@rule("duplicates", WARNING, MERGE, "Merge them, or dismiss this if the split is deliberate.")
+@rule("duplicates", WARNING, MERGE, "Merge {place} into {other}, unless the split is deliberate.")
 def duplicate(store: Store) -> Outcome:
     """Two memories say the same, or one `supersedes` the other.
 
@@ -8812,20 +9072,16 @@ def duplicate(store: Store) -> Outcome:
     only with those that share its rarest words.
     """
     for merge in proposed_merges(store.pairs, store.claims):
-        retired = merge.retired
-        kept = merge.kept
-        fix = merge_fix(store.memories, merge)
-        step = f"Save the merged text, then delete {code_span(retired.key)}." if store.format.is_export else ""
-        yield group_finding([retired, kept], merge_advice(merge), fix=fix, step=step)
+        yield merge_finding(store.memories, merge)
     for first, *others in grouped(store.memories.inline_facts, attrgetter("identity")).values():
         if others and len(content_words(first.identity)) >= ALIKE_WORDS:
-            message = f"Line {first.line} says this already: {code_span(first.identity, 120)}"
+            found = partial(memory_finding, says=f"repeats line {first.line}.", quotes=[code_span(first.identity, 120)])
             for again in others:
                 identity = [first.identity, again.identity]
-                yield memory_finding(again, message, step="Keep one of them.", identity=identity)
+                yield found(again, step="Remove the repeated line at {place}.", identity=identity)
     yield from distinct(repeated_elsewhere(store.memories, store.peers), attrgetter("subject"))
     if len(store.memories.current) >= SAMPLE:
-        yield Unchecked("Among this many memories, each is compared only with those that share its rarest words.")
+        yield Unchecked("The store is large, so each memory was compared only with those that share its rarest words.")
 
 
 def conflict_advice(memories: Memories, one: Memory, other: Memory, offset: int) -> str:
@@ -8833,16 +9089,16 @@ def conflict_advice(memories: Memories, one: Memory, other: Memory, offset: int)
         sections = other.markdown.sections(ENTRY_LEVEL - 1)
         titles = [heading.title.lower() for heading, end in sections if heading.start <= offset < end]
         if "project learnings" in titles:
-            return f"Project Learnings in {code_span(other.key)} is right: correct the memory."
-        return f"{code_span(other.key)} always loads: correct whichever is wrong."
+            return f"Project Learnings in {code_span(other.key)} is right, so correct {{place}}."
+        return f"Correct whichever of {{place}} and {code_span(other.key)} is wrong. The second always loads."
     for winner, loser in ((one, other), (other, one)):
         name = code_span(winner.key) if winner.key != loser.key else f"The one on line {winner.line}"
         if advice := memories.files.format.wins(winner, loser):
             return f"{name} {advice}"
-    return "Which is right is unclear: check, then correct the other."
+    return ""
 
 
-@rule("duplicates", WARNING, RESOLVE, "Check which is right, and correct the other.")
+@rule("duplicates", WARNING, RESOLVE, "Find out whether {place} or {other} is right, and correct the wrong one.")
 def conflict(store: Store) -> Iterator[Finding]:
     """A memory opens with a sentence that another, or CLAUDE.md, has too but for a negation or a value.
 
@@ -8853,8 +9109,9 @@ def conflict(store: Store) -> Iterator[Finding]:
         one = ours.memory
         other = theirs.memory
         where = code_span(f"{other.key}:{other.line_at(theirs.offset)}" if other.key == other.file else other.key)
-        message = f"It says {code_span(ours.text, 140)}, but {where} says {code_span(theirs.text, 140)}."
-        finding = group_finding([one, other], message, step=conflict_advice(store.memories, one, other, theirs.offset))
+        quotes = [code_span(ours.text, 140), code_span(theirs.text, 140)]
+        step = conflict_advice(store.memories, one, other, theirs.offset)
+        finding = group_finding([one, other], f"and {where} contradict each other.", quotes=quotes, step=step)
         yield finding._replace(line=one.line_at(ours.offset), compared=[ours.text, theirs.text])
 
 
@@ -8867,7 +9124,21 @@ def name_topic(note: Memory) -> str:
     return f"{prefix[1].lower()}_{word}"
 
 
-@rule("duplicates", INFO, MERGE, "Read them together: merge them if they are one fact, and correct what is outdated.")
+def pair_finding(pair: Pair) -> Finding:
+    """Return the finding for two notes that are alike. A loose likeness is minor, and so is one between records."""
+    one, other = sorted(pair.members, key=attrgetter("key"))
+    if pair.similarity < CLOSELY_ALIKE or may_differ(one, other):
+        return group_finding([one, other], f"and {code_span(other.key)} share some wording.", is_minor=True)
+    says = f"and {code_span(other.key)} are closely alike, and may repeat or contradict each other."
+    return group_finding([one, other], says, quotes=matching_passages(one, other))
+
+
+@rule(
+    "duplicates",
+    INFO,
+    MERGE,
+    "Read {place} beside {other}. Merge what repeats, and correct what is outdated.",
+)
 def topic_cluster(store: Store) -> Iterator[Finding]:
     """The closest pairs of notes, then those named alike, as `feedback_billing_*` are.
 
@@ -8876,21 +9147,24 @@ def topic_cluster(store: Store) -> Iterator[Finding]:
     notes = list(filter(attrgetter("is_note"), store.memories.current))
     note_pairs = [pair for pair in store.pairs.close if pair.one.is_note and pair.other.is_note]
     pairs = [pair for pair in note_pairs if not pair.is_duplicate]
-    clusters = []
-    for pair in pairs[: int(READING * len(notes))]:
-        clusters.append((sorted(pair.members, key=attrgetter("key")), f"are {pair.similarity:.0%} alike"))
+    clusters = {pair.members: pair_finding(pair) for pair in pairs[: int(READING * len(notes))]}
     for topic, named in grouped(notes, name_topic).items():
-        if topic and len(named) > 1:
-            clusters.append((named, f"are all named {code_span(topic + '*')}"))
+        members = frozenset(named)
+        if topic and len(named) > 1 and (members not in clusters or clusters[members].is_minor):
+            others = first_few(keys_of(named[1:]))
+            says = f"is named like {others}, so these notes on {code_span(topic + '*')} may repeat each other."
+            clusters[members] = group_finding(named, says)
     merges = proposed_merges(store.pairs, store.claims)
-    said = {*store.pairs.conflicts, *(frozenset((merge.retired, merge.kept)) for merge in merges)}
-    for members, evidence in clusters:
-        if frozenset(members) not in said:
-            said.add(frozenset(members))
-            yield group_finding(members, f"It and {code_spans(keys_of(members[1:]))} {evidence}.")
+    reported = {*store.pairs.conflicts, *(frozenset((merge.retired, merge.kept)) for merge in merges)}
+    return map(clusters.__getitem__, all_but(clusters, reported))
 
 
-@rule("duplicates", WARNING, PRUNE, "If that file loads wherever this is needed, move the rest there and delete this.")
+@rule(
+    "duplicates",
+    WARNING,
+    PRUNE,
+    "If Claude always reads {other} when this is needed, move anything more that {place} says there, and delete it.",
+)
 def restated(store: Store) -> Iterator[Finding]:
     """All or most of a memory stands in CLAUDE.md, a rule, a skill or the README.
 
@@ -8899,7 +9173,7 @@ def restated(store: Store) -> Iterator[Finding]:
     """
     for memory, source in store.pairs.restatements.items():
         identity = [memory.file, memory.identity]
-        message = f"Most of it stands in {code_span(source.key)}."
+        message = f"mostly repeats what {code_span(source.key)} already says."
         yield memory_finding(memory, message, related=[source.key], identity=identity, compared=[memory.text])
 
 
@@ -8910,7 +9184,7 @@ PROVEN_DAYS = 30
 BULLET_LENGTH = 200
 
 
-@rule("duplicates", INFO, PROMOTE, "Move it to `## Project Learnings` in CLAUDE.md.")
+@rule("duplicates", INFO, PROMOTE, "Move {place} to `## Project Learnings` in CLAUDE.md.")
 def promotable(store: Store) -> Iterator[Finding]:
     """A typed entry has proved itself, and could move to CLAUDE.md.
 
@@ -8927,8 +9201,10 @@ def promotable(store: Store) -> Iterator[Finding]:
         if fits and is_proven and store.memories.dead_files.isdisjoint(entry.cited):
             bullet = code_span(f"- **{entry.key}:** {entry.body} ({entry.confidence}/10)", 400)
             heading = PROMOTED_UNDER.get(entry.section, "Config Conventions")
-            step = f"Move it to `## Project Learnings` in CLAUDE.md, under `{heading}`, as {bullet}."
-            yield memory_finding(entry, f"It has confidence {entry.confidence}/10, and has proved itself.", step=step)
+            step = f"Move {{place}} to `## Project Learnings` in CLAUDE.md, under `{heading}`, as {bullet}."
+            yield memory_finding(
+                entry, f"has held up with confidence {entry.confidence}/10, so it could always load.", step=step
+            )
 
 
 # --- dates ------------------------------------------------------------------------------------------------------------
@@ -8944,12 +9220,12 @@ CLAIM_SEVERITIES = {"project": WARNING, "other": INFO}  # By the type of the mem
 EXPIRY_KEYS = ("expires", "expires_at", "expiry", "valid_until", "expiration_date")
 
 
-def date_finding(dated: DateMention, message: str, **details: Any) -> Finding:
+def date_finding(dated: DateMention, says: str, **details: Any) -> Finding:
     memory = dated.memory
     written = memory.text[dated.start : dated.end]
     quote = excerpt(memory.markdown.visible, dated.start, dated.end)
     line = memory.line_at(dated.start)
-    return line_finding(memory, line, written, f"{message}: {quote}", identity=(memory.key, quote), **details)
+    return line_finding(memory, line, written, says, quotes=[quote], identity=(memory.key, quote), **details)
 
 
 def label_around(dated: DateMention) -> str:
@@ -8994,7 +9270,7 @@ def first_on_each_line(findings: Iterable[Finding]) -> list[Finding]:
     return distinct(findings, lambda finding: (finding.identity[0], finding.line))
 
 
-@rule("dates", WARNING, REVERIFY, "Check it, then correct it or date it anew.")
+@rule("dates", WARNING, REVERIFY, "Check whether {place} is still true. Then correct it, or give it today's date.")
 def stale_claim(store: Store) -> list[Finding]:
     """A `project` memory dates a state of affairs, and that date is over `--stale-days` old.
 
@@ -9007,11 +9283,15 @@ def stale_claim(store: Store) -> list[Finding]:
         age = (store.settings.today - dated.day).days
         severity = CLAIM_SEVERITIES.get(dated.memory.type)
         if age > store.settings.stale_days and severity and is_claim(dated) and not is_due(dated):
-            findings.append(date_finding(dated, f"A claim from {age:,} days ago", severity=severity))
+            findings.append(
+                date_finding(
+                    dated, f"describes how things stood {age:,} days ago, and may be outdated.", severity=severity
+                )
+            )
     return first_on_each_line(findings)
 
 
-@rule("dates", WARNING, REVERIFY, "Say how it ended, or give the new date.")
+@rule("dates", WARNING, REVERIFY, "Write at {place} how it ended, or give the new date.")
 def expired(store: Store) -> list[Finding]:
     """A stated deadline or expiry has passed.
 
@@ -9023,12 +9303,16 @@ def expired(store: Store) -> list[Finding]:
             if (day := parse_date(memory.meta[key])) and day < store.settings.today:
                 field = parse_frontmatter(store.files.text(memory.file)).fields.get(key)
                 line = field.line if field else memory.line
-                finding = line_finding(memory, line, memory.meta[key], f"It expired on {day}.")
+                finding = line_finding(memory, line, memory.meta[key], f"says that the memory expired on {day}.")
                 if not memory.pinned:
                     fix = Retire(memory.file) if memory.is_note else None
-                    finding = finding._replace(proposal=PRUNE, step="Delete it, or give the new date.", fix=fix)
+                    finding = finding._replace(
+                        proposal=PRUNE, step="Delete the memory at {place}, or give it a new date.", fix=fix
+                    )
                 findings.append(finding)
-    findings += (date_finding(dated, "This date has passed") for dated in store.past_dates if is_due(dated))
+    findings += (
+        date_finding(dated, "gives a deadline that has passed.") for dated in store.past_dates if is_due(dated)
+    )
     return first_on_each_line(findings)
 
 
@@ -9039,7 +9323,7 @@ IN_PROGRESS = pattern(
 )
 
 
-@rule("dates", WARNING, PRUNE, "Say how it ended, or delete it.")
+@rule("dates", WARNING, PRUNE, "Write in {place} how the work ended, or delete it.")
 def leftover(store: Store) -> Iterator[Finding]:
     """Work in progress has been untouched for `--stale-days`.
 
@@ -9054,11 +9338,13 @@ def leftover(store: Store) -> Iterator[Finding]:
         if not words or memory.is_advice or memory.pinned or says(" . ".join(said), "done"):
             continue
         if (age := store.ages.days(memory)) > store.settings.stale_days:
-            message = f"It says {code_span(words, 120)}, and is untouched for {age:,} days."
-            yield memory_finding(memory, message, identity=[memory.file, memory.identity])
+            says_now = f"describes work in progress, but has not been touched for {age:,} days."
+            yield memory_finding(
+                memory, says_now, quotes=[code_span(words, 120)], identity=[memory.file, memory.identity]
+            )
 
 
-@rule("dates", INFO, PRUNE, "Check that the work is over, then move it to `archive/` or use `--retire`.")
+@rule("dates", INFO, PRUNE, "Check that nothing in {place} is still needed. Then delete it, or move it to `archive/`.")
 def finished(store: Store) -> Iterator[Finding]:
     """A note is only a record of work that is over, with no open task, rule or lesson.
 
@@ -9067,10 +9353,10 @@ def finished(store: Store) -> Iterator[Finding]:
     for memory in store.memories.current:
         if memory.is_note and is_finished(memory):
             reasons = ", and ".join(sign.reason for sign in memory.record_signs)
-            yield memory_finding(memory, f"It only records finished work: {reasons}.")
+            yield memory_finding(memory, f"seems only to record finished work, because {reasons}.")
 
 
-@rule("dates", INFO, REVERIFY, "Check that it still holds.")
+@rule("dates", INFO, REVERIFY, "Check that {place} is still true.")
 def aged(store: Store) -> Iterator[Finding]:
     """A memory has been untouched for `--age-threshold` days.
 
@@ -9084,11 +9370,11 @@ def aged(store: Store) -> Iterator[Finding]:
     """
     for memory in sorted(store.memories.current, key=store.ages.days, reverse=True):
         age = store.ages.days(memory)
-        message = f"It is {age:,} days old, by {store.ages.last_touched(memory)[1]}"
+        message = f"has not been touched for {age:,} days, going by {store.ages.last_touched(memory)[1]}"
         if age > memory.shelf_life:
             yield memory_finding(memory, f"{message}{memory.doubt}.", severity=WARNING)
         elif age > store.settings.age_threshold:
-            yield memory_finding(memory, f"{message}.")
+            yield memory_finding(memory, f"{message}.", is_minor=True)
 
 
 # --- drift ------------------------------------------------------------------------------------------------------------
@@ -9098,7 +9384,7 @@ def aged(store: Store) -> Iterator[Finding]:
     "drift",
     WARNING,
     DRIFT_RESOLVE,
-    "Copy it by hand if it is wanted; otherwise delete it from the profile store.",
+    "Copy {place} into the repo store by hand if it is wanted. Otherwise delete it from the profile store.",
     needs=a_twin,
 )
 def profile_only(store: Store) -> Outcome:
@@ -9109,12 +9395,14 @@ def profile_only(store: Store) -> Outcome:
     profile store that projects share.
     """
     for _, file, status, reason, _ in store.additions.copies:
+        says = "is only in the profile store, so no other machine has it."
         if status == "held":
-            held = f"only in the profile store, and `--apply-safe` holds back: {reason}."
-            yield Finding(file, 0, file, f"It is {held}", cause=f"Each is {held}")
+            cause = f"Each is only in the profile store, and `--apply-safe` holds back: {reason}."
+            yield Finding(file, 0, file, f"{says} `--apply-safe` does not copy it, because {reason}.", cause=cause)
         else:
-            only = "only in the profile store."
-            yield Finding(file, 0, file, f"It is {only}", proposal=None, step=SAFE, cause=f"They are {only}")
+            cause = "They are only in the profile store."
+            finding = Finding(file, 0, file, f"{says} `--apply-safe` copies it.", cause=cause)
+            yield left_to_apply_safe(finding, "Copy {place} into the repo store.")
     for file, document in store.twin.files.documents.items():
         if document.problem:
             yield Unchecked(f"The profile's {code_span(file)} {document.problem}.")
@@ -9144,7 +9432,7 @@ def profile_update(additions: Additions, note: Memory, copy: str) -> Fix | None:
     return InProfile(fixes)
 
 
-@rule("drift", INFO, None, "Bring it into the profile store by its patch, or by your own sync.", needs=a_twin)
+@rule("drift", INFO, None, "Copy {place} into the profile store.", needs=a_twin)
 def repo_only(store: Store) -> Iterator[Finding]:
     """A note is only in the repo store, so Claude Code on this machine does not see it.
 
@@ -9156,7 +9444,9 @@ def repo_only(store: Store) -> Iterator[Finding]:
         if note.file not in in_both and not why_unlisted(note):
             is_free = nfc(note.file).casefold() not in twin.files.by_path
             fix = profile_update(store.additions, note, note.file) if is_free else None
-            yield memory_finding(note, "It is only in the repo store.", fix=fix)
+            yield memory_finding(
+                note, "is only in the repo store, so Claude Code does not load it on this machine.", fix=fix
+            )
 
 
 def added_lines(difference: Difference, ours: Document, theirs: Document) -> Fix | None:
@@ -9171,7 +9461,13 @@ def added_lines(difference: Difference, ours: Document, theirs: Document) -> Fix
     return Replace(difference.file, [Edit(end, end, added)])
 
 
-@rule("drift", WARNING, DRIFT_RESOLVE, "Hold both against the code, and give both stores the right text.", needs=a_twin)
+@rule(
+    "drift",
+    WARNING,
+    DRIFT_RESOLVE,
+    "Find out which copy of {place} is right, and put that text into both stores.",
+    needs=a_twin,
+)
 def differs(store: Store) -> Iterator[Finding]:
     """A note has one name and two contents.
 
@@ -9185,12 +9481,12 @@ def differs(store: Store) -> Iterator[Finding]:
         copy = Note(difference.copy, twin.files.documents[difference.copy].text)
         ours = store.ages.last_written(note)[0]
         theirs = twin.ages.last_written(copy)[0]
-        message = f"The repo's copy is from {ours}, and the profile's from {theirs}."
+        message = f"differs between the repo store, dated {ours}, and the profile store, dated {theirs}."
         finding = memory_finding(note, message, compared=[note.text, copy.text])
         if difference.new_lines:
             fix = added_lines(difference, store.files.documents[note.file], twin.files.documents[copy.file])
             message += f" Only the profile's says {code_span(difference.new_lines[0], 120)}."
-            yield finding._replace(message=message, fix=fix if theirs >= ours else None)
+            yield finding._replace(says=message, fix=fix if theirs >= ours else None)
         else:
             step = "The profile's copy, which is the one that loads, is behind: bring it up to date."
             yield finding._replace(step=step, fix=profile_update(store.additions, note, copy.file))
@@ -9200,7 +9496,7 @@ def differs(store: Store) -> Iterator[Finding]:
     "drift",
     WARNING,
     DRIFT_RESOLVE,
-    "Move the notes that are worth keeping, then delete that store.",
+    "Move any notes worth keeping out of the store of {subject}, then delete that store.",
     needs=a_folder_of_its_own,
 )
 def stranded(store: Store) -> Outcome:
@@ -9210,12 +9506,18 @@ def stranded(store: Store) -> Outcome:
     """
     place = store.place
     if place.stranded_from:
-        yield Finding(INDEX, 0, place.stranded_from, f"Its project, {code_span(place.stranded_from)}, is gone.")
+        yield Finding(
+            INDEX,
+            0,
+            place.stranded_from,
+            f"belongs to a project whose folder, {code_span(place.stranded_from)}, is gone.",
+        )
     worktrees = worktree_stores(place.root) if store.project.has_git else []
-    others = dict.fromkeys(worktrees, "A worktree of this project has a store of its own")
-    others[place.abandoned] = "`autoMemoryDirectory` has left notes behind in the default store"
+    others = dict.fromkeys(worktrees, "A worktree of this project left notes in")
+    others[place.abandoned] = "Setting `autoMemoryDirectory` left notes behind in"
     for folder in all_but(others, ("", place.folder, place.profile)):
-        yield Finding(INDEX, 0, folder, f"{others[folder]}, {code_span(folder, 400)}.")
+        says = f"lacks notes that Claude Code no longer loads. {others[folder]} {code_span(folder, 400)}."
+        yield Finding(INDEX, 0, folder, says)
     yield from place.gaps
 
 
@@ -9306,7 +9608,7 @@ def run_rule(store: Store, declared: Rule) -> Outcome:
     times: Counter[str] = Counter()
     for found in declared.function(store):
         if isinstance(found, Unchecked):
-            yield found
+            yield found._replace(is_partial=True)
             continue
         finding = with_id(found, declared.name)
         times[finding.id] += 1
@@ -9320,12 +9622,13 @@ def with_patches_checked(result: Result) -> Result:
     findings = {finding.id: finding for finding in result.findings}
     for same in grouped(filter(attrgetter("fix"), result.findings), attrgetter("rule")).values():
         for finding, reason in result.store.editor.refused(same):
-            findings[finding.id] = finding._replace(fix=None, message=f"{finding.message} No patch: {reason}.")
+            findings[finding.id] = finding._replace(fix=None, step=f"{finding.step} There is no patch: {reason}.")
     return result._replace(findings=list(findings.values()))
 
 
 def finding_summary(finding: Finding) -> str:
-    return f"{finding.rule} `{finding.id}` in {code_span(with_line(finding.file, finding.line))}: {finding.message}"
+    """Return a finding's message with its rule and its id, on one line."""
+    return f"{message_of(finding)} ({finding.rule} `{finding.id}`)"
 
 
 def idle_dismissals(dismissals: Dismissals, dismissed: list[Finding]) -> Iterator[str]:
@@ -9379,17 +9682,9 @@ def analyse(store: Store, rules: Sequence[Rule]) -> Result:
     if result.is_whole:
         result.remarks.extend(idle_dismissals(store.dismissals, result.dismissed))
     if result.is_whole and store.place.is_main:
-        result.remarks.extend(unloaded_stores(store.project))
+        known = [each.folder for each in with_companions([store.place])]
+        result.remarks.extend(unread_stores(store.project, known, store.settings.program))
     return result
-
-
-NESTED_STORE = pattern(r"(?m)^(.+)/(\.claude/(?:memory|agent-memory(?:-local)?/[^/\n]+))/.*\.md$")
-
-
-def unloaded_stores(project: Repo) -> Iterator[str]:
-    """A remark on each store below a sub-folder, where a session that starts at the root does not look."""
-    for folder, store in dict.fromkeys(NESTED_STORE.findall("\n".join(below(project.prefix, project.files)))):
-        yield f"A session at the project's root does not load {code_span(f'{folder}/{store}')}, and it was not checked."
 
 
 FEW_NAMED = 10
@@ -9418,8 +9713,8 @@ def losses_since(counts: dict[str, int], earlier: dict[str, int]) -> Iterator[st
 def newly_waiting(claims: Claims, last: SavedReport) -> str:
     known = " ".join(REPORT_WAITING.findall(last.text)).split()
     files = [claims.waiting[wait] for wait in all_but(claims.waiting, known)]
-    names = code_spans(files[:FEW_NAMED])
-    return names and f"{plural(len(files), 'note')}, new or checked long ago, to review with `--review`: {names}"
+    names = first_few(files, FEW_NAMED)
+    return names and f"Notes that are new, or were checked long ago, are waiting for `--review`: {names}."
 
 
 def with_news(results: list[Result], last: SavedReport, is_quiet: bool) -> list[Result]:
@@ -9715,7 +10010,7 @@ def findings_to_patch(findings: list[Finding], names: str) -> list[Finding]:
         if removals and name in RULES:
             raise Refusal(f"a patch for {name} removes a note, so it must be chosen by id: {', '.join(removals[:10])}")
         if named and not fixes_of(named) and (name not in RULES or "," not in names):
-            raise Refusal(f"{named[0].id} has no patch. It is {finding_summary(named[0])} {named[0].step}")
+            raise Refusal(f"{named[0].id} has no patch. {sentence_of(named[0])} {step_of(named[0])}")
         chosen += filter(attrgetter("fix"), named)
     return distinct(chosen, attrgetter("id"))
 
@@ -9798,11 +10093,10 @@ def dismissal_lines(result: Result, names: str, reason: str) -> list[str]:
 # ======================================================================================================================
 
 PROPOSED = "## PROPOSED (needs human approval)"
-# Characters: of the worklist, and of what an action says it did or found.
-PAGE_LENGTH = 12_000
-BRIEF_LENGTH = 5_000
-SHARED_CAUSE = 3  # From this many notes with one cause, they are one item.
-FEW = 3  # Lines of a short list.
+PAGE_LENGTH = 18_000  # The most characters in a printed report,
+BRIEF_LENGTH = 5_000  # and in one that only says what --apply-safe or --since did.
+SHOWN_INFO = 5  # The most info findings of one rule that a plain report lists.
+FEW = 3  # The most lines in a short list.
 # What misleads the agent, or keeps memory from it, comes before what only clutters. Other rules follow.
 HARM = (
     "secret", "hidden-text", "merge-marker", "partial-view", "unreadable", "over-budget", "missing-target", "conflict",
@@ -9815,29 +10109,31 @@ HARM = (
 class ReportSize(NamedTuple):
     """How much a report shows."""
 
-    items: int  # Of a worklist.
-    few: int  # Of the findings of a rule that is only info, and of any other short list.
-    width: int  # Of each line, in characters.
+    items: int  # The most errors and warnings of one rule, and the most lines of any long list.
+    info: int  # The most info findings of one rule.
+    width: int  # The most characters of one sentence.
+    lists_minor: bool = False  # Minor findings are listed like other info, and not only counted.
 
     def clip(self, text: str) -> str:
+        """Cut a text to the width, but never inside a code span."""
         if len(text) <= self.width:
             return text
         text = text[: self.width]
         return (text.rpartition("`")[0] if text.count("`") % 2 else text).rstrip(" ,") + " ..."
 
     def bullets(self, items: Sequence[T], most: int, indent: str = "", render: Callable[[T], str] = str) -> list[str]:
+        """Return a list item for each of the first `most` items, and one that counts the rest."""
         shown = [self.clip(render(item)) for item in items[:most]]
         if len(items) > most:
             shown.append(f"... and {len(items) - most:,} more")
         return [f"{indent}- {line}" for line in shown]
 
 
-EVERYTHING = ReportSize(sys.maxsize, sys.maxsize, sys.maxsize)
+EVERYTHING = ReportSize(sys.maxsize, sys.maxsize, sys.maxsize, lists_minor=True)
 REPORT_SIZES_TO_TRY = [
-    *(ReportSize(items, FEW, 600) for items in (200, 100, 60, 40, 30, 24, 20)),
-    *(ReportSize(items, 1, 400) for items in (20, 16, 13, 10, 7, 4)),
-    ReportSize(2, 1, 120),
-    ReportSize(1, 0, 40),
+    *(ReportSize(items, SHOWN_INFO, 900) for items in (100, 50, 30, 20, 14, 10, 7, 5)),
+    *(ReportSize(items, items, 700) for items in (4, 3, 2, 1)),
+    ReportSize(1, 0, 120),
 ]
 
 
@@ -9851,10 +10147,20 @@ def mask_of(results: list[Result]) -> Mask:
     return Mask(secrets)
 
 
-def tally(findings: Iterable[Finding], always: bool = False) -> str:
-    counts = Counter(finding.severity for finding in findings)
-    said = (plural(counts[severity], severity) for severity in SEVERITIES if always or counts[severity])
-    return ", ".join(said).replace("infos", "info")
+def in_a_row(phrases: Sequence[str]) -> str:
+    """Join phrases as in a sentence: "a, b and c"."""
+    return " and ".join(nonempty([", ".join(phrases[:-1]), *phrases[-1:]]))
+
+
+def tally(findings: Iterable[Finding]) -> str:
+    """Count findings by level, as in "1 error and 3 things to verify". Minor findings are not counted."""
+    counts = Counter(finding.severity for finding in findings if not finding.is_minor)
+    phrases = {
+        plural(counts[ERROR], "error"): counts[ERROR],
+        plural(counts[WARNING], "warning"): counts[WARNING],
+        f"{plural(counts[INFO], 'thing')} to verify": counts[INFO],
+    }
+    return in_a_row(those_that_hold(phrases))
 
 
 def new_findings(result: Result) -> list[Finding]:
@@ -9868,225 +10174,226 @@ def loud_news(result: Result) -> list[Finding]:
     return new_findings(result._replace(findings=result.of_level(ERROR, WARNING)))
 
 
-# --- The worklist -----------------------------------------------------------------------------------------------------
+# --- Commands to paste ------------------------------------------------------------------------------------------------
 
 
-def what_is_due(*stores: Store) -> str:
-    if due := sum(len(store.claims.files["due"]) for store in stores):
-        return f"Run `--review`, for {plural(due, 'note')} due to be checked against the code."
-    return "Nothing needs a decision."
+def own_command(settings: Settings, *arguments: str) -> str:
+    """Return the command that runs this tool on the same store again, with some more arguments."""
+    return " ".join(nonempty([settings.program, settings.scope, *map(shell_word, arguments)]))
 
 
-class WorkItem(NamedTuple):
-    """One decision: the findings with one cause, or else all that is wrong with one note."""
+def apply_command(draft: Draft, spell: Callable[[str], str], patch_file: str = "") -> str:
+    """Return the shell command that applies a draft's patch, from a file or else from standard input.
 
-    findings: list[Finding]
-    has_one_cause: bool
+    `spell` turns a full path into a word of the shell. The command restores the modes that `git apply` would reset.
+    """
+    place = draft.files.place
+    git = f"git -C {spell(draft.files.disk.patch_folder)}".removesuffix(" -C .")
+    command = f"{git} -c core.autocrlf=false apply --whitespace=nowarn {patch_file}".rstrip()
+    modes = [f"chmod {mode:o} {spell(place.at(file))}" for file, mode in sorted(private_modes(draft).items())]
+    return " && ".join([f"(umask 077 && {command})" if modes else command, *modes])
+
+
+def patch_pipeline(draft: Draft, settings: Settings, *arguments: str) -> str:
+    """Return one line that prints the patch which these arguments ask for, and applies it."""
+    return f"{own_command(settings, *arguments, '--quiet')} | {apply_command(draft, short_path)}"
+
+
+# --- Findings and decisions -------------------------------------------------------------------------------------------
+
+NOTHING_FOUND = {
+    "index": "No fault was found in the index or in the form of the notes.",
+    "backlinks": "No broken link was found.",
+    "paths": "No missing path, removed name or failing claim was found.",
+    "duplicates": "No repeated or contradictory note was found.",
+    "dates": "No outdated date was found.",
+    "drift": "No difference was found between the repo store and the profile store.",
+}
+MINOR_KINDS = {
+    "aged": "Notes that nobody has touched for a long time",
+    "oversized": "Notes so long that Claude Code recalls only their start",
+    "name-mismatch": "Notes whose `name:` differs from their filename",
+    "topic-cluster": "Pairs of notes that are loosely alike",
+}
+LEVEL_MARKS = {ERROR: "**error** ", WARNING: "**warning** ", INFO: ""}
 
 
 def harm_rank(finding: Finding) -> tuple[int, int]:
+    """Return what sorts findings by their level, and then by how much harm their rule stands for."""
     return SEVERITIES.index(finding.severity), (*HARM, finding.rule).index(finding.rule)
 
 
-def worklist(result: Result) -> list[WorkItem]:
-    """The errors and warnings, the most harmful first. Within a rule the order is the rule's own."""
-
-    def topic(finding: Finding) -> str:
-        return finding.subject if finding.file == result.store.files.index_file else finding.file
-
-    loud = sorted(result.of_level(ERROR, WARNING), key=harm_rank)
-    causes = grouped(loud, attrgetter("group"))
-    causes.pop("", None)
-    common = {group for group, same in causes.items() if len(set(map(topic, same))) >= SHARED_CAUSE}
-    items = grouped(loud, lambda finding: (finding.group, "") if finding.group in common else ("", topic(finding)))
-    return [WorkItem(findings, bool(group)) for (group, _), findings in items.items()]
+def fenced(lines: Iterable[str], indent: str = "", language: str = "diff") -> list[str]:
+    return [indent + line for line in (f"```{language}", *lines, "```")]
 
 
-def proposal_tag(finding: Finding) -> str:
-    return f"**[{finding.proposal}]** " if finding.proposal else ""
+def decision_key(finding: Finding) -> tuple[object, ...]:
+    """Return what findings must share to be one decision: a rule and a step, and unless they are info, a cause.
+
+    Findings in one file have the same cause if they take an edit by hand. A patch is decided on its own.
+    """
+    cause = finding.group or (finding.id if finding.fix else finding.file)
+    return finding.rule, finding.step, tuple(finding.arguments), finding.fix is None, finding.severity == INFO or cause
 
 
-class FindingWriter:
-    """Renders the findings of one store. It gives each piece of advice once."""
+class FindingList:
+    """The findings of one store as a report of some size lists them, and the decisions that they ask for."""
 
     def __init__(self, result: Result, size: ReportSize) -> None:
+        self.result = result
         self.size = size
+        self.settings = result.store.settings
         self.new = {finding.id for finding in new_findings(result)} if result.last is not None else set()
-        self.advised: set[str] = set()
+        ranked = sorted(result.findings, key=harm_rank)
+        self.listed = [finding for finding in ranked if size.lists_minor or not finding.is_minor]
+        self.counted = Counter(map(attrgetter("rule"), ranked)) - Counter(map(attrgetter("rule"), self.listed))
+        self.by_group = grouped(self.listed, attrgetter("group"))
+        self.by_decision = grouped(self.listed, decision_key)
+        self.kinds = grouped(self.listed, attrgetter("rule", "severity"))
+        self.shown = {kind: same[: size.info if INFO in kind else size.items] for kind, same in self.kinds.items()}
 
-    def advice(self, finding: Finding, handle: str, indent: str = "    ") -> str:
-        """What to do, on a line of its own."""
-        words = []
-        if finding.step not in self.advised:
-            self.advised.add(finding.step)
-            words.append(f"Next: {self.size.clip(finding.step)}")
-        if finding.fix:
-            words.append(f"Patch: `--patch {handle}`")
-        return f"\n{indent}{' '.join(words)}".rstrip()
+    def entry(self, finding: Finding) -> list[str]:
+        """Return the lines that show one finding: what is wrong, and below it the notes' own words."""
+        mark = f"{finding.rule}, new" if finding.id in self.new else finding.rule
+        head = f"- {LEVEL_MARKS[finding.severity]}{self.size.clip(sentence_of(finding))} ({mark})"
+        if finding.changes:
+            return [head, *fenced(shown_changes(finding.changes), "    ")]
+        return [head, *(f"  > {quote}" for quote in finding.quotes)]
 
-    def line(self, finding: Finding) -> str:
-        marks = those_that_hold({f"line {finding.line}": finding.line, "new": finding.id in self.new})
-        kind = [finding.rule, finding.severity, *marks]
-        head = f"{proposal_tag(finding)}`{finding.id}` ({', '.join(kind)})"
-        if not finding.changes:
-            return f"{head} {self.size.clip(finding.message)}{self.advice(finding, finding.id)}"
-        claim = code_span(finding.claim, 300) if finding.line else "The note rests on code that has changed."
-        changes = fenced(shown_changes(finding.changes)[: FEW * SHOWN_LINES * max(1, self.size.few)], "    ")
-        return "\n".join([f"{head} {self.size.clip(claim)}", *changes]) + self.advice(finding, finding.id)
+    def section(self, detector: str) -> list[str]:
+        """Return a detector's heading, what it found, and what it could not check."""
+        lines: list[str] = []
+        for (name, level), shown in self.shown.items():
+            if RULES[name].detector == detector:
+                lines += chain.from_iterable(map(self.entry, shown))
+                if rest := self.kinds[name, level][len(shown) :]:
+                    lines.append(f"- Not listed here: {tally(rest) or len(rest)} of the same kind. ({name})")
+        for name, number in self.counted.items():
+            if RULES[name].detector == detector:
+                lines.append(f"- {MINOR_KINDS[name]}: {number:,}. They need no action. ({name})")
+        gaps = [gap for gap, name in self.result.skipped.items() if name == detector]
+        lines += self.size.bullets([f"{gap.label}: {gap.reason}" for gap in gaps], max(FEW, self.size.info))
+        clean = NOTHING_FOUND[detector] if self.result.is_whole else "Nothing was found in what was asked about."
+        return [f"## {detector.capitalize()}", *(lines or [clean])]
 
-    def brief(self, finding: Finding) -> str:
-        place = code_span(with_line(finding.file, finding.line))
-        return f"`{finding.id}` {place}: {finding.message}{self.advice(finding, finding.id)}"
+    def command(self, findings: list[Finding], names: str) -> str:
+        """Return a sentence with the command that settles some findings, or "" if it takes an edit."""
+        if arguments := findings[0].arguments:
+            return f"Run {command_span(own_command(self.settings, *arguments))}"
+        with suppress(Refusal):  # Patches that are sound alone may not fit together.
+            if fixes := fixes_of(findings):
+                pipeline = patch_pipeline(self.result.store.editor.draft(fixes), self.settings, "--patch", names)
+                return f"To apply the drafted fix, run {command_span(pipeline)}"
+        return ""
 
-    def item(self, item: WorkItem) -> list[str]:
-        first = item.findings[0]
-        most = FEW * max(1, self.size.few)
-        if not item.has_one_cause:
-            head = f"- {self.size.clip(code_span(first.file))}"
-            return [head, *EVERYTHING.bullets(item.findings, most, "  ", self.line)]
-        said = f"({first.rule}, {tally(item.findings)}) {self.size.clip(first.cause)}"
-        patchable = max(item.findings, key=lambda finding: finding.fix is not None)
-        head = f"- {proposal_tag(first)}`{first.group}` {said}{self.advice(patchable, first.group, '  ')}"
-        describe = self.brief if self.size is EVERYTHING else self.name
-        return [head, *self.size.bullets(item.findings, most, "  ", describe)]
-
-    def name(self, finding: Finding) -> str:
-        named = f"`{finding.id}` {code_span(with_line(finding.file, finding.line))}"
-        return named if finding.subject == finding.file else f"{named} {code_span(finding.subject)}"
-
-    def counted(self, findings: list[Finding], most: int) -> list[str]:
-        """The info of one rule, with its best few."""
+    def decision(self, findings: list[Finding]) -> str:
+        """Return the line for one decision: its tag, its ids, and what to do."""
         first = findings[0]
-        self.advised.add(first.step)
-        head = f"{first.rule}, {tally(findings)}. {self.size.clip(first.step)}"
-        return [f"- {proposal_tag(first)}{head}", *self.size.bullets(findings, most, "  ", self.brief)]
+        names = ",".join(finding.id for finding in findings)
+        same_cause = self.by_group[first.group]
+        if first.group and same_cause[1:] and same_cause == self.by_decision[decision_key(first)]:
+            findings = same_cause
+            names = first.group
+        words = [f"**[{first.proposal or 'FIX'}]** `{names}`", self.size.clip(step_of(first))]
+        if others := [with_line(each.key or each.file, each.line) for each in findings[1:]]:
+            words.append(f"Do the same for {first_few(others, self.size.items)}.")
+        return " ".join(nonempty([*words, self.command(findings, names)]))
 
-
-def info_lines(result: Result, size: ReportSize) -> list[str]:
-    """Each info finding, for a run that asks for them."""
-    by_rule = grouped(sorted(result.of_level(INFO), key=harm_rank), attrgetter("rule"))
-    return [line for same in by_rule.values() for line in FindingWriter(result, size).counted(same, size.items)]
-
-
-def proposal_lines(result: Result, size: ReportSize, lists_info: bool) -> list[str]:
-    items = worklist(result)
-    page = FindingWriter(result, size)
-    lines = []
-    if items:
-        lines = ["", "Decide each by an edit, its patch, or `--dismiss ID --reason TEXT`.", ""]
-        lines += (line for item in items[: size.items] for line in page.item(item))
-    if rest := len(items[size.items :]):
-        lines += ["", f"{plural(rest, 'more item')} follow when these are decided, or with `--full`."]
-    if lists_info and (optional := info_lines(result, size)):
-        lines += ["", "Worth a look:", "", *optional]
-    return lines[1:] or [what_is_due(result.store)]
+    def proposals(self) -> list[str]:
+        """Return the lines of the PROPOSED section."""
+        shown = list(chain.from_iterable(self.shown.values()))
+        decisions = map(self.decision, grouped(shown, decision_key).values())
+        lines = [f"{number}. {decision}" for number, decision in enumerate(decisions, 1)] or [
+            "Nothing needs a decision."
+        ]
+        if shown:
+            dismiss = own_command(self.settings, "--dismiss", shown[-1].id, "--reason", "It is right as it is.")
+            lines += ["", f"To dismiss a finding that is wrong, give its id, as in {command_span(dismiss)}"]
+        if len(shown) < len(self.result.findings):
+            lines += ["", f"To list every finding, run {command_span(own_command(self.settings, '--full'))}"]
+        return lines
 
 
 # --- The report -------------------------------------------------------------------------------------------------------
 
-
 CHECK_KINDS_IN_WORDS = {
-    "evidence": "with evidence",
-    "nothing_to_check": "with nothing to check",
-    "unverified": "unverified",
-    "due": "due",
+    "evidence": "checked and watched",
+    "nothing_to_check": "checked with nothing to watch",
+    "unverified": "with a claim that could not be verified",
+    "due": "due for review against the code",
 }
 
 
 def unverified_claims(claims: Claims) -> list[tuple[str, Claim]]:
-    """Each with the file of its note."""
+    """Return each claim that the code could not settle, with the file of its note."""
     return [(note.file, status.claim) for note, status in claims.claim_statuses() if status.claim.unverified]
 
 
 def unverified_line(unverified: tuple[str, Claim]) -> str:
     file, claim = unverified
-    said = code_span(claim.text or "the whole note")
-    return f"{code_span(with_line(file, claim.line))} {said}, as {code_span(claim.unverified)}"
+    said = f" says {code_span(claim.text)}, which" if claim.text else ""
+    return f"{code_span(with_line(file, claim.line))}{said} could not be verified: {code_span(claim.unverified)}"
 
 
-def command_for(place: StorePlace) -> str:
-    return code_span(f"memory-dream {shell_word(place.path)}", 500)
+def summary_sentence(result: Result) -> str:
+    """Return the report's first sentence: how many notes the store has, and how many findings."""
+    store = result.store
+    size = plural(len(store.memories.counted), "note" if store.format.has_review else "memory")
+    size = f"{size} ({store.files.main.summary})".removesuffix(" ()")
+    found = tally(result.findings) or "nothing to fix or verify"
+    scope = "" if result.is_whole else " in what was asked about"
+    return f"{code_span(shown_path(store.place.path), 500)} has {size}: **{found}{scope}.**"
 
 
-def by_rule(findings: Iterable[Finding]) -> str:
-    """How many findings each rule has, the most harmful first."""
-    counts = Counter(map(attrgetter("rule"), sorted(findings, key=harm_rank)))
-    return ", ".join(f"{name} {number:,}" for name, number in counts.items())
+def review_sentences(claims: Claims, memories: Memories) -> str:
+    """Say how far the notes have been checked against the code, and how to go on. The counts add up to all notes."""
+    counts = {words: len(memories.notes.keys() & claims.files[kind]) for kind, words in CHECK_KINDS_IN_WORDS.items()}
+    counts["retired"] = len(memories.notes) - sum(counts.values())
+    said = "No note has been checked against the code yet."
+    if claims.checks:
+        parts = [f"{plural(counts[words], 'note')} {words}" for words in those_that_hold(counts)]
+        said = f"The store has {in_a_row(parts) or 'no note to check'}."
+        if memories.files.index_file in claims.files["due"]:
+            said += " What the index itself says is due for review too."
+    if claims.files["due"]:
+        review = command_span(own_command(claims.settings, "--review"))
+        said += f' To review, say "memory dream" in Claude Code, or run {review}'
+    return said
 
 
-def headlines(result: Result) -> list[str]:
-    """What matters most: errors, claims that the code has broken, and notes that nobody has held against the code."""
-    statuses = result.store.claims.statuses.values()
-    errors = result.of_level(ERROR)
-    broken = list(filter(attrgetter("changes"), result.findings))
-    unchecked = sum(not note_status.check for note_status in statuses)
-    items = len(worklist(result))
-    start = 'To start the review, say "memory dream" in Claude Code, or run `--review`.'
-    lines = {
-        f"**{tally(errors)} to mend:** {by_rule(errors)}.": errors,
-        f"**The code has changed under {plural(len(broken), 'claim')},** which may now be false.": broken,
-        f"**Never checked against the code: {unchecked:,} of {plural(len(statuses), 'note')}.** {start}": unchecked,
-        f"{plural(items, 'item')} to decide, under PROPOSED.": items,
-    }
-    return those_that_hold(lines) or [what_is_due(result.store)]
+def index_sentence(files: Files) -> str:
+    if files.load:
+        return f"The index is {files.load.fullness:.0%} full, with {files.load.size}."
+    return f"The store has no readable `{INDEX}`." if files.index_file == INDEX else ""
 
 
-def from_home(path: str) -> str:
-    return code_span(re.sub(rf"\A{re.escape(resolved_path('~'))}(?=/)", "~", path), 500)
-
-
-def health_card(result: Result, size: ReportSize) -> list[str]:
-    """A row that has nothing to say is left out."""
+def store_facts(result: Result) -> list[str]:
+    """Return the sentences about a store that stand under the report's summary."""
     store = result.store
     place = store.place
-    card = {
-        "Store": f"{from_home(place.path)}, {place.why}",
-        "Profile": store.has_twin and from_home(place.profile),
-        "Memories": f"{len(store.memories.counted):,} ({store.files.main.summary})".removesuffix(" ()"),
-        "Checks": ", ".join(
-            f"{len(store.claims.files[kind]):,} {words}" for kind, words in CHECK_KINDS_IN_WORDS.items()
-        ),
-        "Index": index_in_words(store.files),
-        "Findings": tally(result.findings, always=True),
-        "Info": result.of_level(INFO) and f"{by_rule(result.of_level(INFO))}; `--select RULE` lists them",
+    freshness = store.ages.freshness(store.memories.counted)
+    dismissed = plural(len(result.dismissed), "finding")
+    recall = f"Claude Code scans only the newest {RECALLED_NOTES} notes, and reaches the rest through the index alone."
+    facts = {
+        f"This is {place.why}.": place.is_main,
+        f"It was compared with the profile store, {code_span(shown_path(place.profile), 500)}.": store.has_twin,
+        index_sentence(store.files): True,
+        f"Freshness is {freshness}%. It falls as notes go unedited and unchecked.": freshness is not None,
+        recall: len(store.memories.notes) > RECALLED_NOTES,
+        f"`{IGNORE_FILE}` hides {dismissed}.": result.dismissed,
     }
-    if store.memories.counted:
-        card["Memories"] = f"{card['Memories']}; freshness {store.ages.freshness(store.memories.counted)}%"
-    if not store.format.has_review:
-        card["Checks"] = "none are kept for this format"
-    if len(store.memories.notes) > RECALLED_NOTES:
-        card["Recall"] = f"It scans only the newest {RECALLED_NOTES} notes: the rest are reached by the index alone."
-    if result.dismissed:
-        card["Findings"] = f"{card['Findings']}; {len(result.dismissed):,} dismissed"
-    if not result.is_whole:
-        card["Findings"] = f"{card['Findings']}, of what was selected"
-    elif result.last is not None:
+    lines = nonempty(those_that_hold(facts))
+    if result.is_whole and result.last is not None:
         resolved = result.last.keys() - set(map(attrgetter("id"), result.findings + result.dismissed))
-        news = f"{len(new_findings(result)):,} new, {len(resolved):,} resolved. {result.loss}"
-        card["Since the last report"] = news.strip()
-    lines = [f"- **{title}:** {card[title]}" for title in those_that_hold(card)]
-    if place.companions:
-        lines.append("- **Other stores,** of which only errors and broken claims are here:")
-        lines += size.bullets(place.companions, size.items, "  ", command_for)
-    if result.remarks:
-        lines += ["- **Remarks:**", *size.bullets(result.remarks, FEW, "  ")]
-    return lines
+        news = f"{len(new_findings(result)):,} new, {len(resolved):,} resolved"
+        lines.append(f"Findings since the last report: {news}. {result.loss}".strip())
+    for other in place.companions:
+        only = f"Only errors and failing claims are shown for {other.why}."
+        lines.append(f"{only} For the rest, run {command_span(store.settings.program, short_path(other.path))}")
+    return lines + result.remarks
 
 
-def index_in_words(files: Files) -> str:
-    if files.load:
-        return f"{files.load.fullness:.0%} full: {files.load.size}"
-    if files.index_file == INDEX:
-        return "unreadable" if files.index.problem else f"there is no `{INDEX}`"
-    return ""
-
-
-def detector_lines(result: Result, detector: str, size: ReportSize) -> list[str]:
-    """One line that counts a detector's errors and warnings, and under it what could not be checked."""
-    own = [finding for finding in result.of_level(ERROR, WARNING) if RULES[finding.rule].detector == detector]
-    gaps = [f"Not checked: {gap.reason}" for gap, name in result.skipped.items() if name == detector]
-    head, *rest = nonempty([by_rule(own), *gaps]) or ["no error or warning"]
-    return [f"## {detector.capitalize()}: {size.clip(head)}", *size.bullets(rest, max(FEW, size.few))]
+NOT_DONE = {"index": "Not added to the index", "copy": "Not copied"}
 
 
 def action_in_words(action: Action) -> str:
@@ -10098,8 +10405,8 @@ def action_in_words(action: Action) -> str:
 def action_lines(actions: list[Action], size: ReportSize) -> list[str]:
     added = [action_in_words(action) for action in actions if action.status != "held"]
     held = grouped(with_status("held", actions), attrgetter("kind", "reason"))
-    reasons = [f"Held back ({kind}), as {why}: {code_spans(files_of(same))}" for (kind, why), same in held.items()]
-    return (size.bullets(added, size.items) or ["- Nothing to add."]) + size.bullets(reasons, size.items)
+    reasons = [f"{NOT_DONE[kind]}, because {why}: {code_spans(files_of(same))}" for (kind, why), same in held.items()]
+    return (size.bullets(added, size.items) or ["- There is nothing to add."]) + size.bullets(reasons, size.items)
 
 
 def comparison_lines(now: Memories, since: Comparison, size: ReportSize) -> list[str]:
@@ -10122,35 +10429,33 @@ def comparison_lines(now: Memories, since: Comparison, size: ReportSize) -> list
 
 
 def store_report(result: Result, size: ReportSize, view: str) -> list[str]:
-    """The view is "worklist", "selected" or "everything"; or, without the findings, "actions" or "since"."""
-    parts = [headlines(result)] if result.is_whole else []
-    parts.append(health_card(result, size))
-    proposals = [f"{plural(len(worklist(result)), 'item')} to decide; a plain run lists them."]
+    """Return the lines of one store's report. The views "actions" and "since" leave out the findings."""
+    store = result.store
+    summary = [summary_sentence(result)]
+    if store.format.has_review:
+        summary.append(review_sentences(store.claims, store.memories))
+    parts = [summary, EVERYTHING.bullets(store_facts(result), max(size.items, 3 * FEW))]
+    proposals = [f"To list the findings, run {command_span(own_command(store.settings))}"]
     if view not in ("actions", "since"):
-        detectors = grouped(result.rules, attrgetter("detector"))
-        parts.append([line for name in detectors for line in detector_lines(result, name, size)])
-        if unverified := unverified_claims(result.store.claims):
-            parts += [["## Unverified claims"], size.bullets(unverified, size.items, render=unverified_line)]
-        proposals = proposal_lines(result, size, lists_info=view != "worklist")
+        findings = FindingList(result, size._replace(info=size.items, lists_minor=True) if view == "selected" else size)
+        parts += map(findings.section, grouped(result.rules, attrgetter("detector")))
+        if unverified := unverified_claims(store.claims):
+            parts.append(["## Unverified claims", *size.bullets(unverified, size.items, render=unverified_line)])
+        proposals = findings.proposals()
     if result.since:
-        parts.append([f"## Since {code_span(result.since.label)}"])
-        parts.append(comparison_lines(result.store.memories, result.since, size))
+        parts.append(
+            [f"## Since {code_span(result.since.label)}", *comparison_lines(store.memories, result.since, size)]
+        )
     if view in ("actions", "everything"):
-        applied = with_status("applied", result.actions)
-        parts += [[f"## What `--apply-safe` {'did' if applied else 'would do'}"], action_lines(result.actions, size)]
-    return ["\n\n".join(map("\n".join, [*parts, [PROPOSED], proposals]))]
+        title = "did" if with_status("applied", result.actions) else "would do"
+        parts.append([f"## What `--apply-safe` {title}", *action_lines(result.actions, size)])
+    return ["\n\n".join(map("\n".join, nonempty([*parts, [PROPOSED, *proposals]])))]
 
 
 def store_name(place: StorePlace) -> str:
     """A store's project and kind, or else its path."""
     root = place.root or place.stranded_from
     return f"{root} ({place.kind})" if root and place.kind != "subagent" else place.path
-
-
-def shell_word(text: str) -> str:
-    import shlex
-
-    return f'"{text}"' if os.name == "nt" else shlex.quote(text)
 
 
 def summary_row(result: Result) -> str:
@@ -10168,31 +10473,32 @@ def summary_row(result: Result) -> str:
 
 
 def overview(results: list[Result], size: ReportSize, view: str) -> list[str]:
-    """One table of the stores, then the first items of those that need attention, the worst first."""
+    """Return a table of several stores, and then the worst findings of each store that needs attention."""
     off = results[0].store.place.off
-    results = sorted(results, key=lambda result: [-sum(f.severity == s for f in result.findings) for s in SEVERITIES])
+    results = sorted(results, key=lambda result: [-len(result.of_level(level)) for level in SEVERITIES])
     lines = [
         "| Store | Memories | Errors | Warnings | Info | Index | Freshness "
-        "| Evidence | Nothing to check | Unverified | Due |",
+        "| Watched | Nothing to watch | Unverified | Due |",
         "|---" + "|--:" * 10 + "|",
         *map(summary_row, results[: size.items * 5]),
         "",
-        f"{plural(len(results), 'store')}; `--full` shows all. A run on one also says what could not be checked.",
+        f"This covers {plural(len(results), 'store')}. A store's own report also says what could not be checked.",
         *nonempty([off]),
         "",
         PROPOSED,
     ]
     for result in results[: size.items]:
-        items = sorted(result.findings, key=harm_rank)
-        if view == "machine":
-            items = [item.findings[0] for item in worklist(result)]
-        if items:
-            place = result.store.place
-            lines += ["", f"### {code_span(store_name(place), 500)}", ""]
-            lines += [f"{plural(len(items), 'item')}: {command_for(place)} lists them. {result.loss}".strip(), ""]
-            lines += size.bullets(items, size.few, render=finding_summary)
+        findings = sorted(result.of_level(ERROR, WARNING) if view == "machine" else result.findings, key=harm_rank)
+        if findings:
+            store = result.store
+            found = f"This store has {tally(findings) or 'only minor findings'}. {result.loss}".strip()
+            lines += ["", f"### {code_span(store_name(store.place), 500)}", ""]
+            command = command_span(store.settings.program, shell_word(store.place.path))
+            lines += [f"{found} For its report, run {command}", ""]
+            lines += size.bullets(findings, size.info, render=finding_summary)
     if lines[-1] == PROPOSED:
-        lines += ["", what_is_due(*(result.store for result in results))]
+        due = sum(len(result.store.claims.files["due"]) for result in results)
+        lines += ["", f"Nothing needs a decision. Notes that are due for review against the code: {due:,}."]
     return lines
 
 
@@ -10227,8 +10533,9 @@ DIFF_COLOURS = {"-": "\x1b[31m", "+": "\x1b[32m"}
 LEVEL_COLOURS = {ERROR: "\x1b[1;31m", WARNING: "\x1b[33m"}
 BOLD = "\x1b[1m"
 FAINT = "\x1b[2m"
-LEVEL = pattern(r"(?:\b[1-9][\d,]*\s+|(?<=,\s))(error|warning)s?\b")
+LEVEL = pattern(r"(?<=\A- )(?:error|warning)\b")
 MARKUP = pattern(r"(`[^`]*`)|\*\*|\A#+ ")
+MARGIN = pattern(r"[ +>-]*(?:\d+\. )?")
 WIDE = pattern("[\u1100-\u115f\u2e80-\ua4cf\uac00-\ud7a3\uf900-\ufaff\uff00-\uff60\u2705\u274c\U0001f300-\U0001faff]")
 
 
@@ -10236,7 +10543,7 @@ def wrapped(line: str, width: int) -> list[str]:
     """Further lines stand under the first one's text. A wide character is padded meanwhile, as it takes two columns."""
     from textwrap import wrap
 
-    margin = len(line) - len(line.lstrip(" -+"))
+    margin = cast("Match", MARGIN.match(line)).end()
     padded = WIDE.sub(lambda match: HIDDEN + match[0], line)
     parts = wrap(padded, width - 1, subsequent_indent=" " * min(margin, width // 2), break_on_hyphens=False)
     return [part.replace(HIDDEN, "") for part in parts] or [""]
@@ -10248,8 +10555,11 @@ def as_list(table: Match) -> str:
     return "".join(f"- {row[0]}: {', '.join(map(' '.join, zip(header[1:], row[1:]))).lower()}\n" for row in rows)
 
 
-def for_terminal(report: str, width: int) -> str:
-    """The same report without its markup, wrapped to a width, with colour for headings, levels and changed lines."""
+def for_terminal(report: str, width: int, program: str) -> str:
+    """Return a Markdown report as a terminal should show it: without markup, wrapped, and in colour.
+
+    A command that ends a line gets a line of its own, which is never wrapped, so that it can be pasted.
+    """
     lines: list[str] = []
     is_code = False
     for line in re.sub(r"(?m)(?:^\|.*\n)+", as_list, report).split("\n"):
@@ -10258,11 +10568,13 @@ def for_terminal(report: str, width: int) -> str:
         elif is_code:
             colour = DIFF_COLOURS.get(line.lstrip()[:1], FAINT)
             lines += (f"{colour}{part}{RESET}" for part in wrapped(line, width))
-        elif re.match(r"\*\*|#(?!.*Not checked)", line):
+        elif line.startswith("#"):
             lines += (f"{BOLD}{part}{RESET}" for part in wrapped(MARKUP.sub(r"\1", line), width))
         else:
-            text = "\n".join(wrapped(MARKUP.sub(r"\1", line), width))
-            lines.append(LEVEL.sub(lambda match: LEVEL_COLOURS[match[1]] + match[0] + RESET, text))
+            words, *command = re.split(f" `({re.escape(program)}(?: [^`]*)?)`\\Z", line)
+            text = "\n".join(wrapped(MARKUP.sub(r"\1", words), width))
+            lines.append(LEVEL.sub(lambda level: LEVEL_COLOURS[level[0]] + level[0] + RESET, text))
+            lines += (f"     {each}" for each in command[:1])
     return "\n".join(lines)
 
 
@@ -10270,10 +10582,6 @@ def for_terminal(report: str, width: int) -> str:
 
 
 LEAST_ROOM = 1200  # Characters beside the notes of any page, so that a few short ones have their leads too.
-
-
-def fenced(lines: Iterable[str], indent: str = "", language: str = "diff") -> list[str]:
-    return [indent + line for line in (f"```{language}", *lines, "```")]
 
 
 def mark_of(status: ClaimStatus) -> str:
@@ -10327,7 +10635,7 @@ def render_review(result: Result, page: list[Memory], left: int) -> str:
 # The most characters and notices in one answer.
 HOOK_LENGTH = 1400
 HOOK_NOTICES = 4
-HOOK_SIZE = ReportSize(HOOK_NOTICES, 0, 280)
+HOOK_SIZE = ReportSize(HOOK_NOTICES, 0, 500)
 QUOTED_SIDE = 3  # Lines of the old code, and of the new.
 QUOTED_WIDTH = 130
 CLAIM_KEY = "claim "  # What the key of a broken claim starts with. It is the same in a store and in its twin.
@@ -10360,7 +10668,7 @@ def finding_notice(place: StorePlace, finding: Finding) -> Notice:
     """What a hook says of a finding. It only states facts, since a model can take orders for an injection."""
     version = checksum(finding.severity, *finding.compared)
     if not finding.changes:
-        text = HOOK_SIZE.clip(f"{finding_summary(finding)} {finding.step}")
+        text = HOOK_SIZE.clip(f"{finding_summary(finding)} {step_of(finding)}")
         return Notice(f"{place.folder} {finding.id}", version, text)
     folder = finding.folder or place.folder
     path = os.path.join(folder, finding.file)
@@ -10409,10 +10717,10 @@ def finding_json(finding: Finding) -> JsonObject:
         "line": finding.line or None,
         "subject": finding.subject,
         "related": list(finding.related),
-        "message": finding.message,
+        "message": message_of(finding),
         "proposal": finding.proposal,
         "patch": finding.fix is not None,
-        "step": finding.step,
+        "step": step_of(finding),
         "group": finding.group or None,
     }
     if finding.changes:
@@ -10493,7 +10801,7 @@ def render_concise(results: list[Result], in_full: bool) -> str:
         lines += (f"{index}:1: {name} {alerts[name]}\n" for name in those_that_hold(alerts))
         for finding in result.findings:
             place = f"{printable(os.path.join(folder, finding.file))}:{max(1, finding.line)}"
-            lines.append(f"{place}: {finding.rule} {finding.message} - {finding.severity} {finding.id}\n")
+            lines.append(f"{place}: {finding.rule} {message_of(finding)} - {finding.severity} {finding.id}\n")
         if result.since:
             lines += [f"{printable(x.file)}:{x.line}: lost-fact {code_span(x.fact)}\n" for x in result.since.lost]
     return mask_of(results)(re.sub(r"(?m)^(?=\s*::)", "./", "".join(lines)))  # Or a CI runner would obey that name.
@@ -10520,7 +10828,7 @@ def annotation(result: Result, finding: Finding) -> str:
 
     path, line = annotated_line(result.store.disk, finding)
     source = f"{from_top(os.path.normpath(result.store.place.at(finding.file)))}:{max(1, finding.line)}"
-    message = "\n".join([f"{source}: {finding.rule} {finding.message}", finding.step])
+    message = "\n".join([f"{source}: {finding.rule} {message_of(finding)}", step_of(finding)])
     file = escape(from_top(path), ":,")
     properties = f"file={file},line={max(1, line)},title=memory-dream {finding.rule} {finding.id}"
     return f"::{finding.severity.replace(INFO, 'notice')} {properties}::{escape(message)}\n"
@@ -10553,7 +10861,8 @@ def render_manual(name: str) -> str:
         raise Refusal(f"there is no rule called {name}; --explain alone lists them")
     declared = RULES[name]
     paragraphs = [f"{name} ({declared.detector} detector, {declared.severity})", *declared.manual]
-    return "\n\n".join(fill(text, 100) for text in [*paragraphs, f"What to do: {declared.step}"]) + "\n"
+    example = Finding("NOTE", 0, "NAME", "", ["OTHER"], step=declared.step)
+    return "\n\n".join(fill(text, 100) for text in [*paragraphs, f"What to do: {step_of(example)}"]) + "\n"
 
 
 # ======================================================================================================================
@@ -10699,6 +11008,11 @@ def holds_a_last_copy(repo: Repo, snapshot: str, newer: list[str]) -> bool:
     return False
 
 
+def saved_patch(place: StorePlace, snapshot: str) -> str:
+    """Return where the patch is kept for which a snapshot was taken. The two are deleted together."""
+    return os.path.join(state_folder(place), "patches", f"{os.path.basename(snapshot)}.patch")
+
+
 def take_snapshot(memories: Memories, kind: str) -> str:
     """Copy the store to a plain folder, which gets its name only when it is complete. Call it under the lock."""
     import shutil
@@ -10724,6 +11038,8 @@ def take_snapshot(memories: Memories, kind: str) -> str:
     for nth, path in enumerate(older[: 1 - KEPT_SNAPSHOTS], 1):
         if not holds_a_last_copy(memories.disk.repo, path, [folder, *older[nth:]]):
             shutil.rmtree(path, ignore_errors=True)
+            with suppress(OSError):
+                os.unlink(saved_patch(place, path))
     return folder
 
 
@@ -11415,8 +11731,8 @@ def build_parser() -> argparse.ArgumentParser:
 OUTPUT_OPTIONS = ("format", "select", "full", "quiet", "report_file", "fail_on", "since", "changed", "apply_safe")
 HEEDED = {
     "undo": (),
-    "patch": ("select", "report_file"),
-    "retire": ("report_file",),
+    "patch": ("select", "report_file", "quiet"),
+    "retire": ("report_file", "quiet"),
     "dismiss": ("select",),
     "review": ("format", "select"),
     "checked": (),
@@ -11712,31 +12028,28 @@ def give_up_after(seconds: float) -> None:
 # --- Commands ---------------------------------------------------------------------------------------------------------
 
 
-def apply_command(draft: Draft, patch_file: str) -> str:
-    """The shell command that applies a patch from a file, or else from standard input."""
-    folder = shell_word(draft.files.disk.patch_folder)
-    command = f"git -C {folder} -c core.autocrlf=false apply --whitespace=nowarn {patch_file}".rstrip()
-    modes = sorted(private_modes(draft).items())
-    restore = "".join(f" && chmod {mode:o} {shell_word(draft.files.place.at(file))}" for file, mode in modes)
-    return f"(umask 077 && {command}){restore}" if restore else command
+def offer_patch(draft: Draft, options: Options, *arguments: str) -> None:
+    """Print a draft's patch, and on stderr the one command that applies it. `arguments` are those that asked for it.
 
-
-def offer_patch(draft: Draft, options: Options) -> None:
+    The patch is also saved, beside a snapshot unless --report-file says where, so the command applies what was shown.
+    """
     files = draft.files
     patch = draft_diff(draft)
     if not patch:
         return warn("There is nothing to patch.")
-    patch_file = ""
+    command = patch_pipeline(draft, files.disk.settings, *arguments)
     copy = "Run --snapshot first."
     if not options.dry_run:
         with locked(state_folder(files.place)):  # `git apply` is not safe against a crash.
-            copy = f"A copy of the store is in {take_snapshot(draft.memories, 'automatic')}"
-        if path := options.report_file and resolved_path(options.report_file):
-            if os.path.isdir(path) or inside(path, files.place.folder):
-                raise Refusal(f"{path} is a folder, or in the store; give --report-file a file outside the project")
-            patch_file = shell_word(save_report(path, patch, mode=0o600))
+            snapshot = take_snapshot(draft.memories, "automatic")
+        copy = f"A copy of the store is in {snapshot}"
+        path = resolved_path(options.report_file or saved_patch(files.place, snapshot))
+        if os.path.isdir(path) or inside(path, files.place.folder):
+            raise Refusal(f"{path} is a folder, or in the store; give --report-file a file outside the project")
+        command = apply_command(draft, shell_word, shell_word(save_report(path, patch, mode=0o600)))
     emit(patch)
-    warn(apply_command(draft, patch_file))
+    if not options.quiet:
+        warn(command)
     if not all(files.disk.repo.has_committed(file, files.documents[file].data()) for file in draft.homes):
         warn(f"This deletes a note that git does not have, so the last snapshot that holds it is kept. {copy}")
 
@@ -11750,12 +12063,13 @@ def findings_named(store: Store, names: str, options: Options) -> Result:
 def print_patch(store: Store, options: Options) -> None:
     findings = findings_named(store, options.patch, options).findings
     draft, left_out = chosen_patches(store.editor, findings, options.patch)
-    offer_patch(draft, options)
+    offer_patch(draft, options, "--patch", options.patch)
     warn(*left_out)
 
 
 def print_retirement(store: Store, options: Options) -> None:
-    offer_patch(retirement(store.editor, options.retire, options.into), options)
+    into = ["--into", options.into] if options.into else []
+    offer_patch(retirement(store.editor, options.retire, options.into), options, "--retire", options.retire, *into)
 
 
 def dismiss(store: Store, options: Options) -> None:
@@ -11852,7 +12166,7 @@ def chosen_view(options: Options) -> str:
         "selected": options.select,
         "machine": options.all,
     }
-    return first_that(views.get, views, "worklist")
+    return first_that(views.get, views, "plain")
 
 
 def printed_results(results: list[Result], options: Options) -> str:
@@ -11867,7 +12181,7 @@ def printed_results(results: list[Result], options: Options) -> str:
     if options.format == "concise" or options.quiet:
         return render_concise(results, in_full=options.format != "concise")
     text = render_markdown(results, chosen_view(options))
-    return for_terminal(text, terminal_width()) if is_terminal(sys.stdout) else text
+    return for_terminal(text, terminal_width(), results[0].store.settings.program) if is_terminal(sys.stdout) else text
 
 
 def save_results(results: list[Result], place: StorePlace, path: str, run: str) -> str:
@@ -11908,11 +12222,11 @@ def kind_of_run(places: list[StorePlace], options: Options) -> str:
 
 def tell_gaps(results: list[Result], last: SavedReport, options: Options) -> None:
     """Say on stderr what was not checked, in the formats that have no place for it. Cron hears of each gap once."""
-    gaps = [gap.reason for result in results for gap in result.skipped if not gap.is_moot]
+    gaps = [gap for result in results for gap in result.skipped if not gap.is_moot]
     if options.quiet:
-        gaps = [] if is_overview(results) else [gap for gap in gaps if gap not in last.text + WITHOUT_GIT]
+        gaps = [] if is_overview(results) else [gap for gap in gaps if gap.reason not in last.text + WITHOUT_GIT]
     if options.quiet or options.format in ("concise", "github"):
-        warn(*(mask_of(results)(f"memory-dream: not checked: {gap}") for gap in dict.fromkeys(gaps)))
+        warn(*(mask_of(results)(f"memory-dream: {gap.label.lower()}: {gap.reason}") for gap in dict.fromkeys(gaps)))
 
 
 def report(places: list[StorePlace], settings: Settings, options: Options) -> int:
@@ -11994,12 +12308,30 @@ def only_store(places: list[StorePlace]) -> StorePlace:
     return places[0]._replace(in_overview=False)
 
 
+def scope_of(options: Options) -> str:
+    """Return the PATH and the options that decide what a run finds, as words for the shell."""
+    defaults = {
+        "root": None,
+        "profile_dir": None,
+        "limit": 0,
+        "today": date.today(),
+        "stale_days": STALE_DAYS,
+        "age_threshold": AGED_DAYS,
+    }
+    words = nonempty([options.path, options.no_git and "--no-git"])
+    for name, default in defaults.items():
+        if (value := getattr(options, name)) != default:
+            words += [option_name(name), str(value)]
+    return " ".join(map(shell_word, words))
+
+
 def run(options: Options, owns_process: bool) -> int:
     mode = chosen_mode(options)
     for name in ("select", "patch", "retire", "dismiss"):  # Given twice, it is as if a comma stood between the values.
         if values := getattr(options, name):
             setattr(options, name, ",".join(values))
-    finder = Finder(options.root or "", options.profile_dir or "", not options.no_git)
+    program = own_program()
+    finder = Finder(options.root or "", options.profile_dir or "", not options.no_git, program)
     settings = Settings(
         options.today,
         options.stale_days,
@@ -12008,6 +12340,8 @@ def run(options: Options, owns_process: bool) -> int:
         options.limit,
         options.changed,
         owns_process,
+        program=program,
+        scope=scope_of(options),
     )
     if options.explain is not None:
         emit(render_manual(options.explain))
