@@ -2982,6 +2982,8 @@ GIT_SET = {
 }
 GIT_CONFIG = ("-c", "core.fsmonitor=false", "-c", "log.showSignature=false", "-c", "i18n.logOutputEncoding=UTF-8")
 GIT_DIFF = ("--no-textconv", "--no-ext-diff", "--ignore-submodules", "-r")
+RAW_DIFF = (*GIT_DIFF, "-z", "--raw", "--no-renames", "--no-abbrev", "--no-color")
+SHA256_DIGITS = 64
 
 
 RETIRED_FOLDER = pattern(
@@ -3036,7 +3038,7 @@ def is_behind_symlink(top: str, path: str) -> bool:
 
 
 class Commit(NamedTuple):
-    id: str  # Shortened. It is empty for what is only staged.
+    id: str  # Shortened. It is empty for what is not committed yet.
     time: float
     day: str
     diff: str  # As git prints it.
@@ -3067,12 +3069,6 @@ class GitReply(NamedTuple):
         return self.data.decode("utf-8", "surrogateescape")
 
 
-def blob_id(data: bytes) -> str:
-    from hashlib import sha1
-
-    return sha1(b"blob %d\0%b" % (len(data), data), usedforsecurity=False).hexdigest()
-
-
 NOT_FOR_GIT = pattern(rf"\A(?:\.\.)?/|{CONTROL_CHARACTER}")
 LISTED = pattern(r"(\S) (?:[0-7]{6} (\w+) \d\t)?([^\0]*[^\0/])/?\0")
 
@@ -3090,9 +3086,11 @@ class Git:
 
     is_present = True
 
-    def __init__(self, top: str, deadline: float = math.inf) -> None:
+    def __init__(self, top: str, deadline: float = math.inf, is_tracked_only: bool = False) -> None:
         self.top = top
         self.deadline = deadline
+        self.is_tracked_only = is_tracked_only  # Untracked files are left out, because no commit would hold them.
+        self.loose: dict[str, bytes] = {}  # Contents that git may not have, by the blob ids that `remember` gave them.
 
     def run(self, *arguments: str, stdin: str = "") -> GitReply:
         """Names from a store go in on stdin or after `--`, never as options."""
@@ -3131,13 +3129,19 @@ class Git:
 
     @cached_property
     def listing(self) -> GitReply:
-        return self.run("ls-files", "-z", "-t", "--stage", "--others", "--exclude-standard")
+        untracked = () if self.is_tracked_only else ("--others", "--exclude-standard")
+        return self.run("ls-files", "-z", "-t", "--stage", *untracked)
 
     @cached_property
     def files(self) -> dict[str, ListedFile]:
-        """Each path that git sees, with its accents composed."""
+        """Each file by its path from the top, with its accents composed. If git lists none, the folder is walked."""
         rows = LISTED.findall(self.listing.text())
-        return {nfc(name): ListedFile(name, blob, is_sparse=tag == "S") for tag, blob, name in rows}
+        listed = {nfc(name): ListedFile(name, blob, is_sparse=tag == "S") for tag, blob, name in rows}
+        if self.listing.error or (self.top and not self.is_present):
+            return {
+                nfc(file): ListedFile(file) for file, _ in islice(walk(self.top, GENERATED.__contains__), MAX_FILES)
+            }
+        return listed
 
     @cached_property
     def notes_ever(self) -> set[str] | None:
@@ -3185,8 +3189,27 @@ class Git:
     def small_blobs(self, blobs: Iterable[str], limit: int) -> dict[str, bytes]:
         return self.blobs(blob for blob, size in self.sizes(blobs).items() if size <= limit)
 
-    def has_stored(self, data: bytes) -> bool:
-        return bool(self.sizes([blob_id(data)]))
+    def blob_id(self, data: bytes) -> str:
+        """Return the id that git would give these bytes. A repo uses either SHA-1 or SHA-256."""
+        import hashlib
+
+        algorithm = "sha256" if len("".join(self.head[1:])) == SHA256_DIGITS else "sha1"
+        return hashlib.new(algorithm, b"blob %d\0%b" % (len(data), data), usedforsecurity=False).hexdigest()
+
+    def remember(self, data: bytes) -> str:
+        """Keep some bytes so that they can be read like a blob of the repo, and return their id."""
+        blob = self.blob_id(data)
+        self.loose[blob] = data
+        return blob
+
+    def differences_from(self, commit: str) -> GitReply:
+        """Return the raw diff between a commit and the files on the disk. It may list files that were only touched.
+
+        Git would run a configured filter to compare a file that has only just been saved, so each is switched off.
+        """
+        drivers = self.run("config", "--name-only", "--get-regexp", r"^filter\.").text().split("\n")
+        options = [word for key in nonempty(drivers) for word in ("-c", f"{key}=")]
+        return self.run(*options, "diff-index", *RAW_DIFF, commit, "--")
 
     def commit_named(self, revision: str, remedy: str) -> str:
         answer = self.run("cat-file", "--batch-check", stdin=revision.replace("\n", " ") + "^{commit}").text().split()
@@ -3222,7 +3245,6 @@ RENAME_HOPS = 4  # A path is followed through this many renames, at no more than
 RENAME_SHARE = 0.5  # As in git: a new file that has this much of a removed one's text is that file, renamed.
 FOLDER_SAMPLE = 12  # A folder went where most of this many of its files went.
 
-RAW_DIFF = (*GIT_DIFF, "-z", "--raw", "--no-renames", "--no-abbrev", "--no-color")
 # A merge has a mode, a blob and a letter for each parent, and lists only the files that differ from them all.
 RAW_DELETION = pattern(r" 000000 ([0-9a-f]+) [^\0]+ D+\0([^\0]+)")
 RAW_ADDITION = pattern(r" (\w+) A+\0([^\0]+)")
@@ -3235,15 +3257,67 @@ WITHOUT_GIT = "Without git, deleted and renamed files and names are not recognis
 NO_COMMIT = "The repo has no commit yet, so there is no history."
 
 
+RAW_CHANGE = pattern(r":(\d+) \d+ (\w+) \w+ [A-Z]\0([^\0]+)")
+NO_FILE_MODE = "000000"
+MOST_RENAME_TARGETS = 2000  # The most new files that are read to find out where deleted ones went.
+
+
+class Work(NamedTuple):
+    """What was done to a repo's files since some earlier state, committed or not. Its paths start at the top."""
+
+    before: dict[str, str]  # The blob that each edited or removed file had.
+    added: Collection[str]
+    label: str = ""  # What a message calls it. The work since the last commit has no name.
+
+
+def content_on_disk(git: Git, path: str, limit: int = MAX_FILE_BYTES) -> bytes:
+    """Return the bytes of a file that git lists. One that is gone, unlisted or unreadable has none."""
+    with suppress(OSError, KeyError):
+        return read_file(f"{git.top}/{git.files[path].name}", limit)[0]
+    return b""
+
+
+def is_gone(git: Git, path: str) -> bool:
+    return path not in git.files or not os.path.lexists(os.path.join(git.top, git.files[path].name))
+
+
+def work_since(git: Git, commit: str) -> Work:
+    """Return what was done since a commit. Where there is no commit yet, every file is new."""
+    before = {}
+    added = {path for path, listed in git.files.items() if not (listed.blob and commit)}
+    for mode, blob, path in RAW_CHANGE.findall(nfc(git.differences_from(commit).text()) if commit else ""):
+        data = content_on_disk(git, path)
+        if mode == NO_FILE_MODE:
+            added.add(path)
+        elif is_gone(git, path) or blob not in (git.blob_id(data), git.blob_id(data.replace(b"\r\n", b"\n"))):
+            before[path] = blob
+    known = git.sizes(before.values())  # A file that the clone lacks was never checked out, so nobody deleted it.
+    return Work({path: blob for path, blob in before.items() if blob in known}, added - before.keys())
+
+
+def as_commit(git: Git, work: Work) -> Commit:
+    """Return some work in the form of the newest commit, so that the history can tell of it like any other."""
+    gone = set(filter(partial(is_gone, git), work.before))
+    rows = []
+    for path, blob in work.before.items():
+        change = f"{NO_FILE_MODE} {blob} 0 D" if path in gone else f"100644 {blob} 0 M"
+        rows.append(f":100644 {change}\0{path}\0")
+    suffixes = tuple({posixpath.splitext(path)[1] for path in gone})
+    for path in islice((path for path in sorted(work.added) if path.endswith(suffixes)), MOST_RENAME_TARGETS):
+        if data := content_on_disk(git, path, MAX_SOURCE_BYTES):
+            rows.append(f":{NO_FILE_MODE} 100644 0 {git.remember(data)} A\0{path}\0")
+    return Commit(work.label, math.inf, "", "".join(rows))
+
+
 def read_commits(git: Git) -> tuple[list[Commit], str]:
-    """The staged changes and then each commit, newest first; and why they are not the whole history."""
+    """Return the uncommitted work and then each commit, newest first; and why they are not the whole history."""
     if reason := first_reason({WITHOUT_GIT: not git.is_present, NO_COMMIT: len(git.head) == 1}):
         return [], reason
     form = ("--format=%x00%x01%H %ct %cd", "--date=short")
     log = git.run("log", f"--max-count={MAX_COMMITS}", "--root", "-c", *RAW_DIFF, *form, "HEAD", "--")
     if log.error:
         return [], f"The history could not be read: {log.error}."
-    commits = [Commit("", math.inf, "", nfc(git.run("diff-index", "--cached", *RAW_DIFF, "HEAD", "--").text()))]
+    commits = [as_commit(git, work_since(git, "HEAD"))]
     for entry in log.text().split("\0\x01")[1:]:
         header, _, diff = entry.partition("\0")
         commit, seconds, day = header.split(" ")
@@ -3263,11 +3337,14 @@ class Version(NamedTuple):
 class History:
     """One walk through the commits. Renames are costly to find, so they are sought only for the paths asked about."""
 
-    def __init__(self, git: Git) -> None:
+    def __init__(self, git: Git, work: Work | None = None) -> None:
         self.git = git
+        self.work = work  # If it is given, the history is this work alone, on top of all that came before.
 
     @cached_property
     def log(self) -> tuple[list[Commit], str]:
+        if self.work:
+            return [as_commit(self.git, self.work), Commit("", 0, "", "", 1)], ""
         return read_commits(self.git)
 
     @property
@@ -3305,15 +3382,17 @@ class History:
     def read(self, blobs: Iterable[str]) -> tuple[dict[str, bytes], str]:
         """The contents of the blobs that are not large, in order up to the bound; and why any other is left out."""
         asked = dict.fromkeys(blobs)
-        sizes = self.git.sizes(asked)
+        loose = {blob: self.git.loose[blob] for blob in asked.keys() & self.git.loose}
+        sizes = self.git.sizes(all_but(asked, loose))
         small = {blob: size for blob, size in sizes.items() if size <= MAX_SOURCE_BYTES}
         fitting = bisect_right(list(accumulate(small.values())), MAX_OLD_BYTES)
         gaps = {
             f"Names may be missed, because only {MAX_OLD_BYTES >> 20} MiB of older code was read.": fitting
             < len(small),
-            "This clone lacks some older files, so a rename or a removed name may be missed.": len(sizes) < len(asked),
+            "This clone lacks some older files, so a rename or a removed name may be missed.": len(sizes) + len(loose)
+            < len(asked),
         }
-        return self.git.blobs(islice(small, fitting)), first_reason(gaps)
+        return self.git.blobs(islice(small, fitting)) | loose, first_reason(gaps)
 
     def rename_candidates(self, file: str, added: dict[str, str]) -> dict[str, str]:
         """Those that could be a removed file, of the paths and blobs that were added with its removal."""
@@ -3405,7 +3484,10 @@ def shared_text(one: str, other: str, lines: dict[str, set[bytes]]) -> float:
 # --- A repo -----------------------------------------------------------------------------------------------------------
 
 LOCATION = pattern(r"(?:::|#|:(?=L?\d)|(?<=\.[a-z])[:]|(?<=\.[a-z]{2})[:]|(?<=\.[a-z]{3}):).*")  # As in `a.py:12`.
-OWN_OUTPUT = pattern(r'diff --git |# Memory dream, |\{\s*"version": \d+,\s*"stores"')
+# How this tool's patches, reports and JSON start, and how a copy of it starts in any release and under any name.
+OWN_FILE = pattern(
+    rb'diff --git |# Memory dream, |\{\s*"version": \d+,\s*"stores"|(?:#.*\n)*"""Check an AI agent.s memory store'
+)
 RELATIVE_PATH = pattern(r"[\w.](?:[\w.+%/\u0300-\u036f -]|(?<=/)[\[(][\w-]+[\])](?=[/.])){1,250}")
 NOT_A_FILE = pattern(
     r"\.\.\.|//|YYYY|NNN|XXX|xxx|path/to|^[\w.-]+\.(?:com|org|net|io|dev|ai)/|^(?:origin|upstream|refs)/[^.]*$"
@@ -3424,17 +3506,14 @@ class Repo:
         self.path_meant = lru_cache(maxsize=4096)(self.path_of_token)
         self.prefix = prefix_of(root, self.top)
 
-    @cached_property
+    @property
     def files(self) -> dict[str, ListedFile]:
-        """Each path from the top, with its accents composed."""
-        if self.git.files:
-            return self.git.files
-        return {nfc(file): ListedFile(file) for file, _ in islice(walk(self.top, GENERATED.__contains__), MAX_FILES)}
+        return self.git.files
 
     @cached_property
     def sparse(self) -> set[str]:
         """The paths that a sparse checkout leaves out."""
-        return {path for path, listed in self.git.files.items() if listed.is_sparse}
+        return {path for path, listed in self.files.items() if listed.is_sparse} if self.has_git else set()
 
     @cached_property
     def by_name(self) -> dict[str, list[str]]:
@@ -3450,7 +3529,9 @@ class Repo:
         return tuple(path.strip() + "/" for path in re.findall(r"(?m)^[ \t]*path ?=(.+)", text))
 
     def on_disk(self, path: str) -> bool:
-        """A folder that was left behind with no file in it does not count."""
+        """Whether a path from the top exists. A folder with no file in it does not count."""
+        if self.git.is_tracked_only and path.rstrip("/") not in ending_in(path.rstrip("/"), self.by_name):
+            return False
         full = os.path.join(self.top, path)
         try:
             is_folder = stat.S_ISDIR(os.lstat(full).st_mode)
@@ -3483,7 +3564,7 @@ class Repo:
 
     def has_committed(self, file: str, data: bytes) -> bool:
         """Whether the history has a version of a file with these bytes."""
-        return blob_id(data) in map(attrgetter("blob"), self.events.get(nfc(file), ()))
+        return self.git.blob_id(data) in map(attrgetter("blob"), self.events.get(nfc(file), ()))
 
     def fates(self, paths: Iterable[str]) -> dict[str, Removal]:
         """What git saw happen to absent files and folders. Ask for many at once: that takes no more processes."""
@@ -3492,14 +3573,9 @@ class Repo:
             return {}
         found = self.history.fates(asked.values(), self.on_disk)
         fates = {}
-        # A file that the clone lacks was never checked out, so nobody deleted it.
-        blobs = {full: self.files[full].blob for full in self.files.keys() & asked.values()}
-        staged = self.git.sizes(blobs.values())
         for path, full in asked.items():
             if change := found.get(full):
                 fates[path] = change._replace(new_path=change.new_path and path_between(self.prefix, change.new_path))
-            elif blobs.get(full) in staged:
-                fates[path] = UNCOMMITTED_DELETION
         return fates
 
     def versions(self, files: Iterable[str], most: int) -> dict[str, list[Document]]:
@@ -3515,8 +3591,8 @@ class Repo:
             if file.endswith(suffix) and not f"{file}/".startswith(own):
                 with suppress(OSError):
                     data = read_file(os.path.join(self.top, file), MAX_TEXT_BYTES)[0]
-                    if holding.encode() in data and not OWN_OUTPUT.match(text := decode(data).text):
-                        yield file, text
+                    if holding.encode() in data and not OWN_FILE.match(data):
+                        yield file, decode(data).text
 
     def path_of_token(self, token: str) -> str:
         """The path from the project's root that a token means; empty if it is no relative path, or is generated."""
@@ -3534,7 +3610,6 @@ class NoProject(Repo):
 
     def __init__(self) -> None:
         super().__init__("", History(NoGit("")))
-        self.files = {}
         self.submodules = ()
 
     def path_of_token(self, token: str) -> str:
@@ -3694,13 +3769,17 @@ def is_own_name(data: bytes, name: Name) -> bool:
     return name.kind != "symbol" or is_setting or is_defined(name.text, data.decode("latin-1"))
 
 
+def unless_own(data: bytes) -> bytes:
+    """Return a file's bytes, or none if it is a copy of this tool or its output. Neither is the project's code."""
+    return b"" if OWN_FILE.match(data) else data
+
+
 def present_code(project: Repo, paths: Iterable[str]) -> Iterator[Source]:
-    """Those of the files on the disk that could hold a name."""
+    """Yield each of some paths that could hold a name, with today's content. A file that is gone has none."""
     for path in paths:
         if path.rpartition(".")[2].lower() not in INERT_SUFFIXES or COMMAND_FILE.search(path):
-            with suppress(OSError):
-                limit = MAX_PRESENT_BYTES if kind_of_code(path) else MAX_SOURCE_BYTES
-                yield Source(path, read_file(f"{project.top}/{path}", limit)[0])
+            data = content_on_disk(project.git, path, MAX_PRESENT_BYTES if kind_of_code(path) else MAX_SOURCE_BYTES)
+            yield Source(path, unless_own(data))
 
 
 def code_in_submodules(project: Repo) -> Iterator[Source]:
@@ -3843,7 +3922,7 @@ class Codebase:
     def is_private(self, path: str) -> bool:
         if path in self.listed:
             return not self.listed[path].blob and bool(CREDENTIAL_FILE.search(path))
-        return bool(self.project.git.files or CREDENTIAL_FILE.search(path))
+        return bool(self.project.has_git or CREDENTIAL_FILE.search(path))
 
     @cached_property
     def paths(self) -> list[str]:
@@ -3945,7 +4024,7 @@ class Codebase:
         The size is checked here too because a cited file is read whole, and citing it must not change a search.
         """
         is_large = len(document.data()) > MAX_TEXT_BYTES
-        return not is_large and self.resolved(path) == path and not OWN_OUTPUT.match(document.text)
+        return not is_large and self.resolved(path) == path and not OWN_FILE.match(document.data())
 
     def read_for_search(self, path: str) -> Document:
         is_late = time.monotonic() > self.deadline
@@ -3973,78 +4052,47 @@ def read_ledger(folder: str) -> Documents:
 # --- The work since a revision ----------------------------------------------------------------------------------------
 
 
-def files_at_merge_base(git: Git, revision: str) -> dict[str, str]:
-    """The blob of each file where HEAD's history and a revision's last met. Before the first commit there is none."""
-    if len(git.head) == 1:
-        return {}
-    remedy = "fetch the whole history, as with `fetch-depth: 0`"
-    base = git.run("merge-base", git.commit_named(revision, f"correct it, or {remedy}"), "HEAD").text().strip()
-    if not base:
-        raise Refusal(f"{revision} and HEAD have no commit in common here; {remedy}")
-    return git.files_at(base, "")
+def work_on_branch(git: Git, revision: str) -> Work:
+    """Return what was done since HEAD's history and a revision's last met."""
+    if not git.is_present:
+        raise Refusal("--changed needs a project that is in git; give --root, or leave it out")
+    base = ""
+    if git.head[1:]:
+        remedy = "fetch the whole history, as with `fetch-depth: 0`"
+        base = git.run("merge-base", git.commit_named(revision, f"correct it, or {remedy}"), "HEAD").text().strip()
+        if not base:
+            raise Refusal(f"{revision} and HEAD have no commit in common here; {remedy}")
+    return work_since(git, base)._replace(label=f"the work since {code_span(revision)}")
 
 
-def is_as_committed(top: str, file: ListedFile) -> bool:
-    """Whether a file still has its blob's bytes. `git diff` would tell, but it may run a configured filter."""
-    path = os.path.join(top, file.name)
-    try:
-        data = read_file(path)[0]
-    except OSError:
-        return os.path.isfile(path)
-    return file.blob in (blob_id(data), blob_id(data.replace(b"\r\n", b"\n")))
+def contents_before(git: Git, work: Work) -> dict[str, bytes]:
+    """Return what each file held before some work edited or removed it."""
+    contents = git.small_blobs(work.before.values(), MAX_FILE_BYTES)
+    return {path: contents.get(blob, b"") for path, blob in work.before.items()}
 
 
-class Work:
-    """What was done in a repo since the merge base with a revision, committed or not. Its paths start at the top."""
-
-    def __init__(self, project: Repo, revision: str) -> None:
-        if not project.has_git:
-            raise Refusal("--changed needs a project that is in git; give --root, or leave it out")
-        self.project = project
-        self.label = Commit(f"the work since {code_span(revision)}", math.inf, "", "")
-        self.base = {
-            nfc(path): ListedFile(path, blob) for path, blob in files_at_merge_base(project.git, revision).items()
-        }
-        self.edited = {path: old.blob for path, old in self.base.items() if not is_as_committed(project.top, old)}
-        contents = project.git.small_blobs(self.edited.values(), MAX_FILE_BYTES)
-        self.before = {path: contents.get(blob, b"") for path, blob in self.edited.items()}  # Of those files.
-        self.added = project.files.keys() - self.base.keys()
-
-    def has_touched(self, path: str) -> bool:
-        file = nfc(path_within(path, self.project.top))
-        return file in self.before or file in self.added
-
-    @cached_property
-    def by_name(self) -> dict[str, list[str]]:
-        """The files and folders that had a file which was edited or removed."""
-        return paths_by_name(self.before)
-
-    def former_files(self) -> list[FormerFile]:
-        return [FormerFile(path, self.edited[path], self.label, math.inf) for path in filter(kind_defined, self.edited)]
-
-    def had_name(self, text: str) -> bool:
-        names = {Name(kind, text.lstrip("/")) for kind in ("symbol", *RUNNERS)}
-        return names_missing_from(names, starmap(Source, self.before.items())) != names
-
-    def documents_before(self, folder: str, documents: Documents) -> Documents:
-        """A store's files as they were."""
-        prefix = prefix_of(folder, self.project.top)
-        kept = {file: document for file, document in documents.items() if nfc(prefix + file) not in self.added}
-        for file, data in below(prefix, self.before).items():
-            if is_note_path(file):
-                kept[file] = decode(data)
-        return dict(sorted(kept.items()))
+def documents_before(project: Repo, work: Work, folder: str, documents: Documents) -> Documents:
+    """Return a store's files as they were before some work."""
+    prefix = prefix_of(folder, project.top)
+    kept = {file: document for file, document in documents.items() if nfc(prefix + file) not in work.added}
+    for file, data in contents_before(project.git, work._replace(before=below(prefix, work.before))).items():
+        if is_note_path(file):
+            kept[file] = decode(data)
+    return dict(sorted(kept.items()))
 
 
 class FormerCodebase(Codebase):
     """The code as it was before some work."""
 
-    def __init__(self, work: Work, store: str) -> None:
-        super().__init__(work.project, store, math.inf)
-        prefix = work.project.prefix
-        self.listed = below(prefix, work.base)
+    def __init__(self, project: Repo, work: Work, store: str) -> None:
+        super().__init__(project, store, math.inf)
+        prefix = project.prefix
+        kept = {path: project.files[path] for path in all_but(project.files, work.added)}
+        self.listed = below(prefix, kept | {path: ListedFile(path, blob) for path, blob in work.before.items()})
         self.texts = dict.fromkeys(below(prefix, dict.fromkeys(work.added)), Document(problem="is new"))
-        self.texts.update((path, decode(data)) for path, data in below(prefix, work.before).items())
+        self.texts.update(
+            (path, decode(data)) for path, data in below(prefix, contents_before(project.git, work)).items()
+        )
 
     def has(self, path: str) -> bool:
         return path in self.listed
@@ -4316,12 +4364,21 @@ class ProjectFinder:
     def profile_of(self, root: str) -> str:
         return self.profile or chosen_store(self.settings(root)) or default_store(self.main_folder(root))
 
+    def root_of_profile(self, project: str) -> str:
+        """Return the folder that a project's profile store belongs to.
+
+        Claude Code gives all the packages of a repo one store, unless a package's settings choose another.
+        """
+        top = self.top_of(project) or project
+        is_shared_with_top = self.profile_of(project) == self.profile_of(top) and not self.profile
+        return top if is_shared_with_top else project
+
     def project_using(self, store: str, root: str = "") -> str:
         """A project, by default the current one, if this is its profile store; else empty."""
         with suppress(Refusal):
             project = root or self.project()[0]
             if self.profile_of(project) == store:
-                return project
+                return self.root_of_profile(project)
         return ""
 
 
@@ -4336,7 +4393,9 @@ class Finder(ProjectFinder):
         if os.path.isdir(store):
             return StorePlace(resolved_path(store), f"the repo store of {whose}", "repo", root, profile)
         if has_notes(profile):
-            return StorePlace(profile, f"the profile store of {whose}, which has no repo store", "profile", root)
+            return StorePlace(
+                profile, f"the profile store of {whose}, which has no repo store", "profile", self.root_of_profile(root)
+            )
         if os.path.isfile(learnings := os.path.join(project, *LEARNINGS)):
             why = f"the typed entries of {whose}"
             return StorePlace(resolved_path(os.path.dirname(learnings)), why, root=root, file=LEARNINGS[-1])
@@ -4354,7 +4413,7 @@ class Finder(ProjectFinder):
                 return others
             raise
         if has_notes(main.profile):
-            others.insert(0, StorePlace(main.profile, "the profile store", "profile", main.root))
+            others.insert(0, StorePlace(main.profile, "the profile store", "profile", self.root_of_profile(main.root)))
         companions = distinct([main, *others], attrgetter("folder"))[1:]
         return [main._replace(is_main=True, companions=companions)]
 
@@ -4457,6 +4516,23 @@ class Finder(ProjectFinder):
         project = resolved_path(folder) if stands_alone else self.project_around(resolved_path(folder))
         return self.in_project(project, "the path")
 
+    def in_commit(self, path: str | None) -> list[StorePlace]:
+        """Return the stores that --changed judges. With no PATH, those are all that git tracks in the project.
+
+        A profile store is in no commit, so it is compared with nothing, and is judged only if there is no other.
+        """
+        places = []
+        if path is None:
+            root = self.project()[0]
+            usual = [repo_store(root), *(os.path.join(root, ".claude", name) for name in SUBAGENT_FOLDERS)]
+            others = other_tracked_stores(Repo(root, History(self.git_at(root))), usual)
+            places = [self.at_store(folder, "a store that git tracks") for folder in others]
+        if not places or os.path.isdir(repo_store(root)):
+            places[:0] = self.at_path(path)
+        subagents = [place for place in places[0].companions if place.kind == "subagent"]
+        places[0] = places[0]._replace(companions=subagents)
+        return [place._replace(profile="", in_overview=len(places) > 1) for place in places]
+
     def find_all(self) -> list[StorePlace]:
         places = []
         project, source = self.project()
@@ -4493,11 +4569,16 @@ def stores_among(paths: Iterable[str]) -> list[str]:
     return sorted(set(TRACKED_STORE.findall("\n".join(filter(is_markdown, paths)))))
 
 
-def other_tracked_stores(project: Repo, known: Iterable[str]) -> list[str]:
-    """Return the full path of each store that git has in a project, apart from known stores and test data."""
-    folders = stores_among(filterfalse(TEST_FILE.search, below(project.prefix, project.git.files)))
-    found = [resolved_path(os.path.join(project.root, folder)) for folder in folders]
-    return [store for store in found if not any(map(partial(inside, store), known))]
+def other_tracked_stores(project: Repo, known: Sequence[str]) -> list[str]:
+    """Return the full path of each store that git tracks in a project, apart from known stores and test data."""
+    files = below(project.prefix, project.files) if project.has_git else {}
+    tracked = [path for path, listed in files.items() if listed.blob]
+    stores = list(known)
+    for folder in filterfalse(lambda folder: TEST_FILE.search(f"{folder}/"), stores_among(tracked)):
+        store = resolved_path(os.path.join(project.root, folder))
+        if not any(map(partial(inside, store), stores)):
+            stores.append(store)
+    return stores[len(known) :]
 
 
 def unread_stores(project: Repo, known: Sequence[str], program: str) -> Iterator[str]:
@@ -4546,7 +4627,7 @@ def state_home(*names: str) -> str:
 
 
 def state_folder(place: StorePlace) -> str:
-    """Where a store's reports, snapshots, lock, log and undo record are kept. All overviews share one folder."""
+    """Where a store's reports, snapshots, log and undo record are kept. All overviews share one folder."""
     if place.in_overview:
         return state_home("all")
     path = os.path.normcase(place.path)
@@ -4568,9 +4649,11 @@ def snapshots(place: StorePlace, kind: str) -> list[str]:
     return fnmatch.filter(folders, f"*{os.sep}{'[0-9]' * SERIAL_DIGITS}-????-??-??-??????")
 
 
-def is_in_a_snapshot(place: StorePlace, file: str) -> bool:
-    """A snapshot is taken with every patch, so it knows of notes that were retired before git saw them."""
-    return any(has_any(folder, file) for folder in snapshots(place, "automatic"))
+def copies_in_snapshots(place: StorePlace, file: str) -> Iterator[Document]:
+    """Yield the copies that snapshots hold of a note. They know of versions that git never saw."""
+    for folder in snapshots(place, "automatic") + snapshots(place, "manual"):
+        if has_any(folder, file):
+            yield read_document(os.path.join(folder, file))
 
 
 REPORT_IDS = pattern(r"(?m)^<!-- memory-dream ids \d+ (\w+):([ \w:]*)-->$")
@@ -4617,28 +4700,47 @@ def last_report(folder: str, name: Pattern, run: str) -> SavedReport:
 MAY_READ_NOTES = (".md", ".mdc", ".txt", "rules", "settings.json", ".local.json", ".sh", ".ps1", "Makefile", "makefile")
 
 
+class Repos:
+    """The repos that one run looks at. Several stores may be about one repo, and then it is read only once."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.histories: dict[str, History] = {}  # By the top of each repo.
+        self.at = cache(self.open)
+
+    def open(self, folder: str) -> Repo:
+        """Return the repo that holds a folder, seen from that folder. A folder outside git stands for itself."""
+        settings = self.settings
+        if not (top := git_top(folder) if settings.use_git else ""):
+            return Repo(folder, History(NoGit(folder)))
+        git = Git(top, settings.deadline, is_tracked_only=settings.changed is not None)
+        return Repo(folder, self.histories.setdefault(top, History(git)))
+
+    def with_only(self, git: Git, work: Work) -> Repos:
+        """Return these repos as they would be if some work were the whole history of one of them."""
+        repos = Repos(self.settings)
+        repos.histories[git.top] = History(git, work)
+        return repos
+
+
 class Disk:
     """What lies in and around a store's folder, apart from its notes. Each fact is read once, on first use."""
 
-    def __init__(self, place: StorePlace, settings: Settings) -> None:
+    def __init__(self, place: StorePlace, repos: Repos) -> None:
         self.place = place
-        self.settings = settings
-        self.history_at = cache(lambda top: History(Git(top, settings.deadline)))  # Two repos may be one.
-
-    def repo_at(self, folder: str) -> Repo:
-        top = git_top(folder) if self.settings.use_git else ""
-        return Repo(folder, self.history_at(top) if top else History(NoGit(folder)))
+        self.repos = repos
+        self.settings = repos.settings
 
     @cached_property
     def repo(self) -> Repo:
         """The repo that holds the store, seen from the store."""
         folder = self.place.folder
-        return Repo(folder, History(NoGit(folder))) if self.place.file == "-" else self.repo_at(folder)
+        return Repo(folder, History(NoGit(folder))) if self.place.file == "-" else self.repos.at(folder)
 
     @cached_property
     def project(self) -> Repo:
         """The repo that the store is about, seen from the project's root."""
-        return self.repo_at(self.place.root) if self.place.root else NoProject()
+        return self.repos.at(self.place.root) if self.place.root else NoProject()
 
     @cached_property
     def code(self) -> Codebase:
@@ -4647,7 +4749,14 @@ class Disk:
     @cached_property
     def work(self) -> Work | None:
         """What --changed asks about."""
-        return None if self.settings.changed is None else Work(self.project, self.settings.changed)
+        return None if self.settings.changed is None else work_on_branch(self.project.git, self.settings.changed)
+
+    def as_committed(self, documents: Documents) -> Documents:
+        """Return a store's files, but under --changed without those in the project's repo that git does not track."""
+        prefix = prefix_of(self.place.folder, self.project.top)
+        if not self.project.git.is_tracked_only or not inside(self.place.folder, self.project.top):
+            return documents
+        return {file: document for file, document in documents.items() if nfc(prefix + file) in self.project.files}
 
     @cached_property
     def instructions(self) -> Instructions:
@@ -4708,10 +4817,11 @@ class Disk:
 
     @cached_property
     def folder_and_twin(self) -> list[str]:
-        """The store's folder, and that of its twin if it has one. The ledger of either holds in both."""
+        """The store's folder, and its twin's if the paths in both start at one root. Then they share their checks."""
         place = self.place
         twin = resolved_path(repo_store(place.root)) if place.root and place.kind == "profile" else place.profile
-        return list(dict.fromkeys(nonempty([place.folder, twin])))
+        is_package = place.kind == "repo" and self.project.prefix
+        return list(dict.fromkeys(nonempty([place.folder, "" if is_package else twin])))
 
     @cached_property
     def notes_elsewhere(self) -> dict[str, str]:
@@ -4834,8 +4944,8 @@ def projects_with_one_slug(own: str, profile: str) -> list[str]:
 
 def sibling_stores(place: StorePlace, repo: Repo) -> list[str]:
     """The repo's other stores, if the project is only a part of it: then the profile store is the whole repo's."""
-    stores = re.findall(rf"(?m)^(.*\.claude/memory)/{INDEX}$", "\n".join(repo.git.files))
-    return sorted(set(stores) - {repo.prefix.rstrip("/")}) if place.root != repo.top else []
+    stores = re.findall(rf"(?m)^(.*\.claude/memory)/{INDEX}$", "\n".join(repo.files))
+    return sorted(set(stores) - {repo.prefix.rstrip("/")}) if repo.has_git and place.root != repo.top else []
 
 
 def project_path(place: StorePlace, origin: str, target: str) -> str:
@@ -6682,7 +6792,7 @@ def former_path(mention: Mention, project: Repo) -> str:
     if exact in matches:
         matches = [exact]
     if not 0 < len(matches) < MANY_NAMESAKES:
-        return next(iter(ending_in(mention.path, project.by_name)), "")  # Git tracks it, and the disk lacks it.
+        return ""
     for match in matches:
         if is_behind_symlink(project.top, match) or SUBMODULES_CHANGED in history.last_removal(match).diff:
             return LIVES_ON
@@ -6798,14 +6908,13 @@ def find_past_dates(memories: Memories) -> list[DateMention]:
 
 
 class Difference(NamedTuple):
-    """A note that says something else in the profile store."""
+    """A note that says one thing in the repo store and another in the profile store."""
 
     file: str
-    copy: str  # Its name there.
+    copy: str  # Its name in the profile store.
     repo_lines: list[str]  # What only the repo's copy says.
-    old_lines: list[str]  # What only the profile's says,
-    new_lines: list[str]  # and those of these that the repo's never said.
-    is_behind: bool
+    profile_lines: list[str]  # What only the profile's copy says.
+    is_behind: bool  # The profile's copy is an earlier version of the repo's.
 
 
 def said_lines(document: Document) -> list[str]:
@@ -6827,7 +6936,11 @@ class Drift:
 
     @cached_property
     def differences(self) -> list[Difference]:
-        """Where git has no earlier versions to go by, the profile's copy is behind if the repo's was saved later."""
+        """The notes whose two copies differ.
+
+        The profile's copy is behind only if git or a snapshot shows that the repo's note once had that very text.
+        File times prove nothing, and a line that the profile's copy lacks may have been deleted for being false.
+        """
         copies = {}
         for copy, file in self.counterparts.items():
             theirs = self.theirs.documents[copy]
@@ -6839,10 +6952,10 @@ class Drift:
             ours = self.ours.documents[file]
             theirs = self.theirs.documents[copies[file]]
             repo_lines = all_but(said_lines(ours), said_lines(theirs))
-            old_lines = all_but(said_lines(theirs), said_lines(ours))
-            new_lines = all_but(old_lines, chain.from_iterable(map(said_lines, versions)))
-            is_behind = not new_lines or (bool(repo_lines) and ours.mtime > theirs.mtime)
-            found.append(Difference(file, copies[file], repo_lines, old_lines, new_lines, is_behind))
+            profile_lines = all_but(said_lines(theirs), said_lines(ours))
+            earlier = chain(versions, copies_in_snapshots(self.ours.place, file))
+            is_behind = comparable_content(theirs) in map(comparable_content, earlier)
+            found.append(Difference(file, copies[file], repo_lines, profile_lines, is_behind))
         return found
 
 
@@ -6854,9 +6967,21 @@ def with_id(finding: Finding, rule: str) -> Finding:
     return finding._replace(rule=rule, id=checksum(rule, *(finding.identity or (finding.file, finding.subject))))
 
 
+SECRET_HASH_DIGITS = 3  # Twelve bits: too few to guess a secret by, yet only one other secret in 4,096 has the same.
+
+
 def seal_of(finding: Finding) -> list[str]:
-    """A finding's level with those below it, and a hash of each text that it compared."""
+    """Return a finding's level, the levels below it, and a hash of each text that it compared."""
     return [*SEVERITIES[SEVERITIES.index(finding.severity) :], *map(fingerprint, finding.compared)]
+
+
+def seal_to_keep(finding: Finding, mask: Mask) -> str:
+    """Return a finding's seal as it may be stored. Only the start of a hash is kept if its text holds a secret."""
+    seal = seal_of(finding)
+    for nth, text in enumerate(finding.compared, len(seal) - len(finding.compared)):
+        if finding.rule == "secret" or any(map(text.__contains__, mask.secrets)):
+            seal[nth] = seal[nth][:SECRET_HASH_DIGITS]
+    return ",".join(seal)
 
 
 class Dismissal(NamedTuple):
@@ -6866,7 +6991,9 @@ class Dismissal(NamedTuple):
     seen: str  # What --dismiss saw: see `seal_of`. A line without it never lapses.
 
     def holds_for(self, finding: Finding) -> bool:
-        return not self.seen or set(self.seen.split(",")).issuperset(seal_of(finding))
+        """Whether a finding is still as it was when it was dismissed."""
+        seen = tuple(self.seen.split(","))
+        return all(part.startswith(seen) for part in seal_of(finding))
 
     def covers(self, names: Iterable[str]) -> bool:
         """Whether its glob matches any of some names. A rule without one dismisses all."""
@@ -6940,6 +7067,7 @@ class Draft:
         self.fixes: dict[type, list[Any]] = defaultdict(list, grouped(fixes, type))
         # Each note that is removed, with the file that takes its text, if any does.
         self.homes: dict[str, str] = {fix.file: fix.into for fix in self.fixes[Retire]}
+        self.is_update = False  # It gives the profile store newer texts, where other drafts only mend old ones.
         self.changed: dict[str, Document | None] = {}  # None for a removed file.
         self.declared: dict[str, list[Edit]] = defaultdict(list)  # The old text that the fixes mean to change.
 
@@ -7460,6 +7588,15 @@ def private_modes(draft: Draft) -> dict[str, int]:
     return modes
 
 
+def times_to_keep(draft: Draft) -> dict[str, float]:
+    """Return the file time of each note that a patch edits without bringing it up to date.
+
+    Claude Code warns the model about an old note by its file time, which `git apply` would reset.
+    """
+    edited = draft.changed.keys() & draft.memories.notes.keys() - draft.homes.keys()
+    return {} if draft.is_update else {file: draft.files.documents[file].mtime for file in sorted(edited)}
+
+
 # --- The editor -------------------------------------------------------------------------------------------------------
 
 SEVERAL_WORDS = pattern("[_-]")
@@ -7537,6 +7674,7 @@ class Editor:
         if len(by_kind) > 1:
             raise Refusal("a patch changes one store, and this is for the other; ask again when the first is applied")
         draft = draft_of(self.twin, self.ages, list(chain.from_iterable(each.fixes for each in by_kind[InProfile])))
+        draft.is_update = True
         check_files(draft, self.mask)
         return draft
 
@@ -7700,7 +7838,7 @@ class Additions:
         unwanted = self.why_unwanted(note)
         same = self.files.by_text.get(identity_text(note), "")
         former = self.disk.notes_elsewhere.get(nfc(posixpath.basename(file)).casefold(), "")
-        was_here = is_in_a_snapshot(self.files.place, file)
+        was_here = any(copies_in_snapshots(self.files.place, file))
         has_secret = self.mask.hides(f"{file} {document.text}") or any(find_secrets(document.text))
         is_taken = taken or self.disk.has(file)
         name = code_span(taken or file)
@@ -7716,7 +7854,7 @@ class Additions:
         }
         if reason := first_reason(reasons):
             return reason
-        if self.disk.repo.git.has_stored(document.data()):
+        if self.disk.repo.git.sizes([self.disk.repo.git.blob_id(document.data())]):
             return "the repo has had the same text under another name"
         return self.why_nothing_is_copied or self.dismissals.reason_for(file, "profile-only")
 
@@ -7860,7 +7998,7 @@ class Store:
     def twin(self) -> Store:
         """The profile store. Where there is none to compare with, it has no files, and `profile` says why."""
         place = StorePlace(self.place.profile, "", "profile")
-        return Store(Disk(place, self.settings._replace(use_git=False)), self.profile[0])
+        return Store(Disk(place, Repos(self.settings._replace(use_git=False))), self.profile[0])
 
     @property
     def has_twin(self) -> bool:
@@ -7872,7 +8010,7 @@ class Store:
 
     @cached_property
     def companions(self) -> list[Store]:
-        return [open_one_of_several(place, self.settings) for place in self.place.companions]
+        return [open_one_of_several(place, self.disk.repos) for place in self.place.companions]
 
     @cached_property
     def mask(self) -> Mask:
@@ -7889,17 +8027,18 @@ class Store:
         return Additions(self.memories, self.twin.links, self.drift, self.dismissals, self.mask)
 
 
-def open_store(place: StorePlace, settings: Settings, peers: Sequence[Files] = ()) -> Store:
-    return Store(Disk(place, settings), read_documents(place), peers)
+def open_store(place: StorePlace, repos: Repos, peers: Sequence[Files] = ()) -> Store:
+    disk = Disk(place, repos)
+    return Store(disk, disk.as_committed(read_documents(place)), peers)
 
 
-def open_one_of_several(place: StorePlace, settings: Settings, peers: Sequence[Files] = ()) -> Store:
+def open_one_of_several(place: StorePlace, repos: Repos, peers: Sequence[Files] = ()) -> Store:
     """A store that cannot be read becomes a finding, and does not stop the others."""
     try:
-        return open_store(place, settings, peers)
+        return open_store(place, repos, peers)
     except (Refusal, OSError) as error:
         index = Document(problem=f"is in a store that cannot be read: {code_span(str(error))}")
-        return Store(Disk(place, settings), {INDEX: index})
+        return Store(Disk(place, repos), {INDEX: index})
 
 
 # ======================================================================================================================
@@ -8822,9 +8961,8 @@ def suspects_among(disk: Disk, citers: list[Citer]) -> tuple[list[tuple[Mention,
     """The names that went from the files that changed, for memories of one kind; and why any may be missed."""
     history = disk.project.history
     olds, unsampled = files_to_search(history, citers)
-    if disk.work:  # What it removed may not be staged yet, or may lie between the versions that are read.
-        olds[:0] = disk.work.former_files()
     contents, unread = history.read(old.blob for old in olds)
+    contents = dict(zip(contents, map(unless_own, contents.values())))
     names = set(chain.from_iterable(each.names for each in citers)) - disk.instructions.users_commands
     holders = former_holders(disk.project, olds, contents, names)
     suspects = chain.from_iterable(suspect_names(each, holders) for each in citers)
@@ -9449,18 +9587,6 @@ def repo_only(store: Store) -> Iterator[Finding]:
             )
 
 
-def added_lines(difference: Difference, ours: Document, theirs: Document) -> Fix | None:
-    """Take over what the profile's copy adds at its end, if it changes nothing else and the repo never had that."""
-    old, *our_fields = comparable_content(ours)
-    new, *their_fields = comparable_content(theirs)
-    added = new.removeprefix(old)
-    is_addition = new.startswith(f"{old}\n") and our_fields == their_fields
-    if not is_addition or difference.new_lines != difference.old_lines or any(find_hidden_text(added)):
-        return None
-    end = len(ours.text.rstrip())
-    return Replace(difference.file, [Edit(end, end, added)])
-
-
 @rule(
     "drift",
     WARNING,
@@ -9471,25 +9597,23 @@ def added_lines(difference: Difference, ours: Document, theirs: Document) -> Fix
 def differs(store: Store) -> Iterator[Finding]:
     """A note has one name and two contents.
 
-    Line ends and the keys that Claude Code adds by itself do not count. If the profile's copy holds nothing that the
-    repo's never had, by git, the patch brings it up to date: it is the copy that loads. If it only adds lines at its
-    end, and is not the older, the patch adds those to the repo's.
+    Line ends and the keys that Claude Code adds by itself do not count. The profile's copy is behind if git or a
+    snapshot shows that the repo's note once had exactly its text. Then the patch updates it, since it is the copy that
+    loads. In any other case either copy may hold a correction, so both are shown and there is no patch.
     """
     twin = store.twin
     for difference in store.drift.differences:
         note = store.files.pages[difference.file]
         copy = Note(difference.copy, twin.files.documents[difference.copy].text)
-        ours = store.ages.last_written(note)[0]
-        theirs = twin.ages.last_written(copy)[0]
-        message = f"differs between the repo store, dated {ours}, and the profile store, dated {theirs}."
-        finding = memory_finding(note, message, compared=[note.text, copy.text])
-        if difference.new_lines:
-            fix = added_lines(difference, store.files.documents[note.file], twin.files.documents[copy.file])
-            message += f" Only the profile's says {code_span(difference.new_lines[0], 120)}."
-            yield finding._replace(says=message, fix=fix if theirs >= ours else None)
+        sides = {"repo": difference.repo_lines, "profile": difference.profile_lines}
+        said = [f"Only the {side}'s copy says {first_few(sides[side], 2)}." for side in those_that_hold(sides)]
+        found = partial(memory_finding, note, compared=[note.text, copy.text])
+        if difference.is_behind:
+            says = "was updated in the repo store, but Claude Code loads an earlier version from the profile store."
+            step = "Copy the repo's version of {place} into the profile store."
+            yield found(" ".join([says, *said]), step=step, fix=profile_update(store.additions, note, copy.file))
         else:
-            step = "The profile's copy, which is the one that loads, is behind: bring it up to date."
-            yield finding._replace(step=step, fix=profile_update(store.additions, note, copy.file))
+            yield found(" ".join(["differs between the repo store and the profile store.", *said]))
 
 
 @rule(
@@ -9834,7 +9958,7 @@ def last_snapshot(disk: Disk) -> Past:
     if not (taken := snapshots(disk.place, "manual")):
         raise Refusal(f"there is no snapshot of {disk.place.path}; {SINCE_REMEDY}")
     copy = disk.place._replace(folder=taken[-1])
-    others = Disk(copy, disk.settings).attachment_texts()
+    others = Disk(copy, disk.repos).attachment_texts()
     return Past(f"snapshot {os.path.basename(taken[-1])}", read_documents(copy), others.values())
 
 
@@ -9881,34 +10005,43 @@ def compare_with_past(after: Memories, since: str) -> Comparison:
 # --- What some work caused --------------------------------------------------------------------------------------------
 
 
-def is_broken_by(work: Work, former_code: Codebase, finding: Finding) -> bool:
-    """Whether some work changed or removed the code that a finding of the paths detector is about."""
-    if finding.rule == "stale-symbol":
-        return work.had_name(finding.subject)
-    if finding.rule == "stale-path":
-        return bool(ending_in(work.project.path_meant(finding.subject.replace("../", "")), work.by_name))
-    return any(
-        change_signature(compare(now.then, finding.claim, former_code)) != change_signature(now)
-        for now in finding.changes
-    )
+LOSS_RULES = ("stale-path", "stale-symbol")
+
+
+def losses_in(work: Work, disk: Disk, documents: Documents) -> list[Finding]:
+    """Return the findings for the names and paths that some notes use, and that some work took out of the code.
+
+    Both --changed and the hooks ask this. The rules are the usual ones, run as if the work were the whole history.
+    """
+    place = disk.place._replace(companions=())
+    store = Store(Disk(place, disk.repos.with_only(disk.project.git, work)), documents)
+    return analyse(store, [RULES[name] for name in LOSS_RULES]).findings
 
 
 def caused_by(work: Work, result: Result) -> Result:
-    """Keep the findings in files that some work touched, on code that it changed, or that the store lacked before."""
+    """Keep the findings that some work caused: those in files that it touched, on code that it changed, or new."""
     store = result.store
     place = store.place
-    before = Store(store.disk, work.documents_before(place.folder, store.files.documents))
+    project = store.project
+    before = Store(store.disk, documents_before(project, work, place.folder, store.files.documents))
     earlier = analyse(before, [declared for declared in result.rules if declared.detector != "paths"]).findings
     known = set(map(attrgetter("id"), earlier))
-    former_code = FormerCodebase(work, place.folder)
+    touched = {*work.before, *work.added}
+    former_code = FormerCodebase(project, work, place.folder)
 
     def is_caused(finding: Finding) -> bool:
-        if work.has_touched(os.path.normpath(place.at(finding.file))):
+        if nfc(path_within(os.path.normpath(place.at(finding.file)), project.top)) in touched:
             return True
-        is_about_code = RULES[finding.rule].detector == "paths"
-        return is_broken_by(work, former_code, finding) if is_about_code else finding.id not in known
+        if RULES[finding.rule].detector != "paths":
+            return finding.id not in known
+        return any(
+            change_signature(compare(now.then, finding.claim, former_code)) != change_signature(now)
+            for now in finding.changes
+        )
 
-    return result._replace(findings=list(filter(is_caused, result.findings)), remarks=[])
+    losses = [each for each in losses_in(work, store.disk, store.files.documents) if RULES[each.rule] in result.rules]
+    findings = distinct([*filter(is_caused, result.findings), *losses], attrgetter("id"))
+    return result._replace(findings=findings, remarks=[])
 
 
 # --- The review -------------------------------------------------------------------------------------------------------
@@ -10009,7 +10142,7 @@ def findings_to_patch(findings: list[Finding], names: str) -> list[Finding]:
         removals = [finding.id for finding in named if isinstance(finding.fix, Retire)]
         if removals and name in RULES:
             raise Refusal(f"a patch for {name} removes a note, so it must be chosen by id: {', '.join(removals[:10])}")
-        if named and not fixes_of(named) and (name not in RULES or "," not in names):
+        if name not in RULES and not fixes_of(named):
             raise Refusal(f"{named[0].id} has no patch. {sentence_of(named[0])} {step_of(named[0])}")
         chosen += filter(attrgetter("fix"), named)
     return distinct(chosen, attrgetter("id"))
@@ -10083,7 +10216,7 @@ def dismissal_lines(result: Result, names: str, reason: str) -> list[str]:
         comment = f"{' '.join(reason.split())} ({finding.rule} in {finding.file})"
         if members := members_of(finding):
             words += [finding.rule, *sorted(members)]
-        line = f"{' '.join(words)} seen:{','.join(seal_of(finding))}  # {comment}"
+        line = f"{' '.join(words)} seen:{seal_to_keep(finding, result.store.mask)}  # {comment}"
         lines.append(result.store.mask(printable(line)))
     return lines
 
@@ -10185,13 +10318,17 @@ def own_command(settings: Settings, *arguments: str) -> str:
 def apply_command(draft: Draft, spell: Callable[[str], str], patch_file: str = "") -> str:
     """Return the shell command that applies a draft's patch, from a file or else from standard input.
 
-    `spell` turns a full path into a word of the shell. The command restores the modes that `git apply` would reset.
+    `spell` turns a full path into a word of the shell. The command restores the file modes and times that
+    `git apply` would reset.
     """
     place = draft.files.place
     git = f"git -C {spell(draft.files.disk.patch_folder)}".removesuffix(" -C .")
     command = f"{git} -c core.autocrlf=false apply --whitespace=nowarn {patch_file}".rstrip()
     modes = [f"chmod {mode:o} {spell(place.at(file))}" for file, mode in sorted(private_modes(draft).items())]
-    return " && ".join([f"(umask 077 && {command})" if modes else command, *modes])
+    steps = [f"(umask 077 && {command})" if modes else command, *modes]
+    for file, mtime in times_to_keep(draft).items():
+        steps.append(f"touch -t {time.strftime('%Y%m%d%H%M.%S', time.localtime(mtime))} {spell(place.at(file))}")
+    return " && ".join(steps)
 
 
 def patch_pipeline(draft: Draft, settings: Settings, *arguments: str) -> str:
@@ -10882,11 +11019,14 @@ def make_private(folder: str) -> str:
 
 @contextmanager
 def locked(folder: str) -> Iterator[None]:
-    """Hold the lock of a state folder. It belongs to the operating system, so a killed run cannot leave it held."""
-    with open(os.path.join(make_private(folder), "lock"), "ab") as stream:
-        if sys.platform == "win32":
-            import msvcrt
+    """Hold the lock on a folder. The operating system keeps it, so a killed run cannot leave it held.
 
+    Nothing is written, so a store can be locked from a sandbox. Windows locks only files, and gets one in the state.
+    """
+    if sys.platform == "win32":
+        import msvcrt
+
+        with open(os.path.join(make_private(state_home("locks")), checksum(os.path.normcase(folder))), "ab") as stream:
             while True:
                 try:
                     msvcrt.locking(stream.fileno(), msvcrt.LK_LOCK, 1)
@@ -10894,11 +11034,15 @@ def locked(folder: str) -> Iterator[None]:
                 except OSError as error:  # It gives up after ten seconds.
                     if error.errno != errno.EDEADLOCK:
                         raise
-        else:
-            import fcntl
+            yield
+    else:
+        import fcntl
 
-            fcntl.flock(stream, fcntl.LOCK_EX)
-        yield
+        with ExitStack() as stack:
+            descriptor = os.open(folder, os.O_RDONLY)
+            stack.callback(os.close, descriptor)
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+            yield
 
 
 def write_new(path: str, data: bytes, mode: int = 0o666) -> None:
@@ -11025,7 +11169,7 @@ def take_snapshot(memories: Memories, kind: str) -> str:
         visible = filterfalse(lambda file: is_dot_name(posixpath.basename(file)), store_files(place.folder))
         files.update(file for file in visible if not os.path.islink(place.at(file)))
     older = snapshots(place, kind)
-    unfinished = os.path.join(state_folder(place), "snapshots", kind, "unfinished")
+    unfinished = os.path.join(make_private(state_folder(place)), "snapshots", kind, "unfinished")
     shutil.rmtree(unfinished, ignore_errors=True)
     os.makedirs(unfinished)
     for file in sorted(files):
@@ -11150,7 +11294,7 @@ def promote_undo_record(place: StorePlace) -> None:
 
 def add_safely(place: StorePlace, settings: Settings) -> Iterator[Action]:
     """Plan and add until nothing is left, which takes more than one round only if another program interferes."""
-    store = open_store(place, settings)
+    store = open_store(place, Repos(settings))
     killed = read_undo_record(undo_path(place, pending=True))
     sweep(store.files, [*killed.get("copies", ()), *store.drift.counterparts])
     # A run that got only half way is finished, and undone, with this one.
@@ -11171,14 +11315,14 @@ def add_safely(place: StorePlace, settings: Settings) -> Iterator[Action]:
             planned -= 1
         if not planned:
             return promote_undo_record(place)
-        store = open_store(place, settings)
+        store = open_store(place, Repos(settings))
     raise Refusal(f"another program keeps changing {place.folder}; run --apply-safe again later")
 
 
 def apply_safe(place: StorePlace, settings: Settings) -> list[Action]:
     """Make the additive fixes, and return those that were made."""
     applied: list[Action] = []
-    with locked(state_folder(place)):
+    with locked(place.folder):
         try:
             applied.extend(add_safely(place, settings))
         except OSError as error:
@@ -11391,7 +11535,7 @@ class Conversation:
             return [], 0
         with ExitStack() as stack:
             with suppress(OSError):
-                stack.enter_context(locked(self.folder) if self.path else nullcontext())
+                stack.enter_context(locked(make_private(self.folder)) if self.path else nullcontext())
             before = self.read()
             told = self.without_mended(before) | self.stamp
             counted = "counted " if is_survey else ""
@@ -11896,7 +12040,7 @@ def lag_notices(drift: Drift) -> Iterator[Notice]:
     for difference in filter(attrgetter("is_behind"), drift.differences):
         path = drift.theirs.place.at(difference.copy)
         lines = shown_quotes("+", [Quote(path, 0, line) for line in difference.repo_lines])
-        lines += shown_quotes("-", [Quote(path, 0, line) for line in difference.old_lines])
+        lines += shown_quotes("-", [Quote(path, 0, line) for line in difference.profile_lines])
         said = f"{code_span(path, 400)}, which loads, is behind the repo's copy (+) in {repo_folder}:"
         yield Notice(path, checksum(*lines), with_quotes(said, lines))
 
@@ -11923,7 +12067,7 @@ class Hook:
 
     @cached_property
     def disk(self) -> Disk:
-        return Disk(self.place, self.settings)
+        return Disk(self.place, Repos(self.settings))
 
     @cached_property
     def store(self) -> Store:
@@ -11988,12 +12132,12 @@ class Hook:
         tool = self.event["tool_name"]
         if not is_markdown(self.file) or not (place := self.finder.at_note(self.file)):
             return self.after_edit() if tool in EDITING_TOOLS else ""
-        store = open_store(place, self.settings)
+        store = open_store(place, Repos(self.settings))
         notices = list(note_notices(store, tool))
         original = store.disk.folder_and_twin[-1]  # That of its twin, if it has one.
         if tool == "Read" and place.kind == "profile" and has_any(original, place.note):
             repo_place = place._replace(folder=original, kind="repo", profile=place.folder)
-            store = open_store(repo_place, self.settings)  # Its mask hides the secrets of both.
+            store = open_store(repo_place, Repos(self.settings))  # Its mask hides the secrets of both.
             notices[:0] = lag_notices(store.drift)
         return self.tell(code_span(place.note), notices, store)
 
@@ -12036,11 +12180,11 @@ def offer_patch(draft: Draft, options: Options, *arguments: str) -> None:
     files = draft.files
     patch = draft_diff(draft)
     if not patch:
-        return warn("There is nothing to patch.")
+        return warn("There is nothing to patch: none of those findings has a drafted fix.")
     command = patch_pipeline(draft, files.disk.settings, *arguments)
     copy = "Run --snapshot first."
     if not options.dry_run:
-        with locked(state_folder(files.place)):  # `git apply` is not safe against a crash.
+        with locked(files.place.folder):  # `git apply` is not safe against a crash.
             snapshot = take_snapshot(draft.memories, "automatic")
         copy = f"A copy of the store is in {snapshot}"
         path = resolved_path(options.report_file or saved_patch(files.place, snapshot))
@@ -12075,7 +12219,7 @@ def print_retirement(store: Store, options: Options) -> None:
 def dismiss(store: Store, options: Options) -> None:
     lines = dismissal_lines(findings_named(store, options.dismiss, options), options.dismiss, options.reason)
     if lines and not options.dry_run:
-        with locked(state_folder(store.place)):
+        with locked(store.place.folder):
             append_dismissals(store.place, lines)
     emit(f"{'Would dismiss' if options.dry_run else 'Dismissed'} {plural(len(lines), 'finding')} in {IGNORE_FILE}.\n")
 
@@ -12109,7 +12253,7 @@ def check_recordable(ledger: Ledger, mask: Mask, checks: dict[str, Check | None]
 
 def record_checks(store: Store, options: Options) -> None:
     refuse_other_formats(store.files)
-    with nullcontext() if options.dry_run else locked(state_folder(store.place)):  # The ledger is first read in here.
+    with nullcontext() if options.dry_run else locked(store.place.folder):  # The ledger is first read in here.
         requests = [parse_request(store.memories, argument, is_unverified=False) for argument in options.checked]
         requests += [parse_request(store.memories, argument, is_unverified=True) for argument in options.unverified]
         checks, said = new_checks(store.claims, requests)
@@ -12129,19 +12273,19 @@ def analysed_for_report(store: Store, rules: list[Rule]) -> Result:
 def analyse_overview(places: list[StorePlace], settings: Settings, rules: list[Rule]) -> list[Result]:
     results: list[Result] = []
     for place in places:
-        store = open_one_of_several(place, settings, [result.store.files for result in results])
+        store = open_one_of_several(place, Repos(settings), [result.store.files for result in results])
         results.append(analysed_for_report(store, rules))
     return results
 
 
 def analyse_one(place: StorePlace, settings: Settings, rules: list[Rule], options: Options) -> Result:
-    store = open_store(place, settings)
+    store = open_store(place, Repos(settings))
     applied = []
     # First, so that a bad revision stops the run before any write.
     since = compare_with_past(store.memories, options.since) if options.since is not None else None
     writes = options.apply_safe and not options.dry_run and store.format.has_index
     if writes and (applied := apply_safe(place, settings)):
-        store = open_store(place, settings)
+        store = open_store(place, Repos(settings))
         since = since and compare_with_past(store.memories, options.since)
     result = analysed_for_report(store, rules)
     return result._replace(actions=applied + result.actions, since=since)
@@ -12234,6 +12378,8 @@ def report(places: list[StorePlace], settings: Settings, options: Options) -> in
     place = places[0]
     path, earlier = report_target(place, options)  # First, so that a bad --report-file stops the run before any write.
     rules = selected_rules(options.select)
+    if options.changed is not None:  # Drift is about this machine's profile store, which no commit holds.
+        rules = [declared for declared in rules if declared.detector != "drift"]
     settings = settings._replace(progress=Progress().show)
     if place.in_overview:
         results = analyse_overview(places, settings, rules)
@@ -12266,7 +12412,7 @@ def print_snapshot(store: Store, options: Options) -> None:
     if options.dry_run:
         line = f"Would copy the store into {state_folder(store.place)}"
     else:
-        with locked(state_folder(store.place)):
+        with locked(store.place.folder):
             line = take_snapshot(store.memories, "manual")
         for file, document in store.files.documents.items():
             if document.problem and not os.path.exists(os.path.join(line, file)):
@@ -12278,7 +12424,7 @@ def print_snapshot(store: Store, options: Options) -> None:
 
 
 def print_undo(store: Store, options: Options) -> None:
-    with nullcontext() if options.dry_run else locked(state_folder(store.place)):
+    with nullcontext() if options.dry_run else locked(store.place.folder):
         say(*undo(store.memories, write=not options.dry_run))
 
 
@@ -12306,6 +12452,11 @@ def only_store(places: list[StorePlace]) -> StorePlace:
     if len(places) > 1:
         raise Refusal(f"this works on one store at a time; give the path of one, such as {places[0].path}")
     return places[0]._replace(in_overview=False)
+
+
+def base_of_change(revision: str | None) -> str | None:
+    """Return the revision that --changed compares with. Under `pre-commit run --from-ref`, HEAD stands for that ref."""
+    return os.environ.get("PRE_COMMIT_FROM_REF", revision) if revision == "HEAD" else revision
 
 
 def scope_of(options: Options) -> str:
@@ -12338,7 +12489,7 @@ def run(options: Options, owns_process: bool) -> int:
         options.age_threshold,
         not options.no_git,
         options.limit,
-        options.changed,
+        base_of_change(options.changed),
         owns_process,
         program=program,
         scope=scope_of(options),
@@ -12353,20 +12504,21 @@ def run(options: Options, owns_process: bool) -> int:
         answer_hook(finder, settings, options.path, options.select)
         return 0
     try:
-        places = finder.find_all() if options.all else finder.at_path(options.path)
+        find = finder.at_path if options.changed is None else finder.in_commit
+        places = finder.find_all() if options.all else find(options.path)
     except NoStore:
         if options.missing_ok:
             return 0
         raise
     places[0] = finder.with_settings(places[0])
     if options.nudge:
-        for notice in error_notices(open_store(as_one(places), settings), options.select):
+        for notice in error_notices(open_store(as_one(places), Repos(settings)), options.select):
             say(f"memory-dream: {notice.text}")
         return 0
     if mode in STORE_ACTIONS or options.apply_safe or options.since is not None:
         places[0] = only_store(places)
     if mode in STORE_ACTIONS:
-        STORE_ACTIONS[mode](open_store(places[0], settings), options)
+        STORE_ACTIONS[mode](open_store(places[0], Repos(settings)), options)
         if not options.apply_safe:
             return 0
     return report(places, settings, options)
