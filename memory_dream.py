@@ -48,6 +48,7 @@ import errno
 import fnmatch
 import gc
 import io
+import marshal
 import math
 import os
 import posixpath
@@ -359,8 +360,9 @@ class Finding(NamedTuple):
     identity: Sequence[str] = ()  # What the id is made from, where the file and the subject will not do.
     cause: str = ""  # What it shares with others that one decision can settle. The group's id hashes these words.
     compared: Sequence[str] = ()  # The texts that it is a judgement of. A dismissal lapses when one of them changes.
-    claim: str = ""  # Of a broken claim: its words,
-    changes: Sequence[Any] = ()  # and each `Verdict` on it that found a change.
+    claim: str = ""  # The words of a failing claim,
+    handle: str = ""  # the name by which --checked knows it wherever it moves,
+    failures: Sequence[Any] = ()  # and the `Verdict` on each of its assertions that fails.
     folder: str = ""  # Of its store, if that is a companion of the one that the run is on. Then `file` is a full path.
     rule: str = ""
     id: str = ""
@@ -441,8 +443,8 @@ class Settings(NamedTuple):
     changed: str | None = None  # The revision of --changed.
     owns_process: bool = False  # The run is all that this process does, and not a call from another program.
     progress: Callable[[str], object] = str  # It is told each step of a long run.
-    program: str = "memory-dream"  # The words that run this tool in the user's shell.
-    scope: str = ""  # The PATH and the options that a printed command must repeat to reach the same findings.
+    path: str = ""  # The PATH, as a word of the shell,
+    scope: str = ""  # and the options that a printed command must repeat to reach the same findings.
     deadline: float = math.inf  # By `time.monotonic`. From then on, git is not waited for and no file is searched.
 
 
@@ -1726,6 +1728,219 @@ def find_facts(text: str) -> list[tuple[int, str]]:
     return sorted(fact for fact in facts if re.search(r"\w", fact[1]))
 
 
+# --- Text in code -----------------------------------------------------------------------------------------------------
+
+# This is the one matcher for assertions. Code and the text that is sought are both turned into tokens with a space
+# around each, so that layout cannot matter and a plain string search does the rest.
+
+QUOTED_TEXT = r""""[^"\\\n]*(?:\\.[^"\\\n]*)*"?|'[^'\\\n]*(?:\\.[^'\\\n]*)*'?"""
+LONG_QUOTED_TEXT = r"""(?s:"{3}.*?(?:"{3}|\Z)|'{3}.*?(?:'{3}|\Z))"""
+BLOCK_COMMENT = r"/(?<![\w*/.].)\*(?s:.*?)(?:\*/|\Z)"
+MARKUP_COMMENT = r"<!--(?s:.*?)(?:-->|\Z)"
+SLASH_COMMENTS = rf"({QUOTED_TEXT}|`[^`]*`?)|/(?<![:\\].)/.*|{BLOCK_COMMENT}"
+HASH_COMMENT = r"#(?<!\S.).*"
+# Each pattern finds the comments of some languages. Its group is quoted text, in which no comment can start.
+COMMENT_FORMS = {
+    rf"({LONG_QUOTED_TEXT}|{QUOTED_TEXT})|#.*": "py pyi",
+    rf"({QUOTED_TEXT})|{HASH_COMMENT}": """rb sh bash zsh pl r yml yaml toml nix ex exs ps1 ini cfg conf mk cmake env envrc
+        properties service gd makefile dockerfile gitignore dockerignore""",
+    SLASH_COMMENTS: """js jsx mjs cjs ts tsx mts cts go rs c h cc cpp hpp cs java kt kts swift m scala dart php proto
+        gradle groovy scss less jsonc prisma""",
+    f"{SLASH_COMMENTS}|{HASH_COMMENT}": "tf hcl",
+    f"{SLASH_COMMENTS}|{MARKUP_COMMENT}": "vue svelte astro",
+    f"({QUOTED_TEXT})|{BLOCK_COMMENT}": "css",
+    f"({QUOTED_TEXT})|--.*|{BLOCK_COMMENT}": "sql lua hs",
+    f"(?!)()|{MARKUP_COMMENT}": "html xml csproj props xaml",
+}
+# A token is a word or a sign. A trailing comma, and a backslash that continues a line or escapes a quote, are none.
+CODE_TOKEN = pattern(r"""[0-9a-z_\u00c0-\u07ff]+|[^\s,\\]|,(?!\s*(?:[)\]}>]|\Z))|\\(?![\n"]|\Z)""")
+ANY_QUOTE = pattern("['`‘’“”]")
+LONE_PARAMETER = pattern(r"\((\w+)\)(?=\s*=>)")
+BRACKET = pattern(r"(?<=\s)(\()[ \t]*\n|[()]")  # With its group, a bracket that a formatter adds to wrap a long line.
+EITHER = pattern(r"(?<!\\)\|\|")
+ELLIPSIS = pattern(r"(?<!\\)\.\.\.")
+ESCAPE = pattern(r"\\(?=\|\||\.\.\.)")
+NEEDS_ESCAPE = pattern(r"\|\||\.\.\.")
+LONGEST_GAP = 300  # In `A ... B`, the most characters between the two, not counting spaces.
+
+
+class Probe(NamedTuple):
+    """A text to look for in code, which may hold `||` and `...`."""
+
+    text: str
+    is_whole: bool  # It must start and end where words do.
+
+
+def language_of(path: str) -> str:
+    """Return a file's suffix, or its name if it has none."""
+    return posixpath.basename(path).rpartition(".")[2].lower()
+
+
+@cache
+def comment_form(language: str) -> Pattern:
+    return re.compile(first_that(lambda form: language in COMMENT_FORMS[form].split(), COMMENT_FORMS, "(?!)"))
+
+
+def without_comments(code: str, language: str) -> str:
+    """Return code without its comments. Every line keeps its number."""
+    return comment_form(language).sub(lambda found: found[1] or "\n" * found[0].count("\n"), code)
+
+
+def folded(code: str) -> str:
+    """Return code in lower case and with one kind of quotes. Every line keeps its number."""
+    text = ANY_QUOTE.sub('"', code.lower())
+    return LONE_PARAMETER.sub(r"\1", text) if "=>" in text else text
+
+
+def tokenised(code: str) -> str:
+    """Return the tokens of some code, with one space around each."""
+    return between_spaces(CODE_TOKEN.findall(folded(code)))
+
+
+def unwrapped(code: str) -> str:
+    """Return code without the pairs of brackets that only let a long expression span several lines."""
+    is_wrapping = [False]  # For each bracket that is open.
+
+    def kept(bracket: Match) -> str:
+        if bracket[0] == ")":
+            return "" if is_wrapping[1:2] and is_wrapping.pop() else ")"
+        is_wrapping.append(bool(bracket[1]))
+        return "" if bracket[1] else "("
+
+    return BRACKET.sub(kept, code)
+
+
+@lru_cache(maxsize=MAX_FILES)
+def alternatives_of(text: str) -> list[list[str]]:
+    """Split a probe's text at each `||`, and each alternative at each `...`. Every part comes back tokenised."""
+    alternatives = []
+    for alternative in EITHER.split(text):
+        parts = (tokenised(ESCAPE.sub("", part)) for part in ELLIPSIS.split(alternative))
+        alternatives.append(list(filter(str.strip, parts)))
+    return nonempty(alternatives)
+
+
+def as_plain_text(code: str) -> str:
+    """Return some code as the text of a probe: on one line, and with its own `||` and `...` made plain."""
+    return NEEDS_ESCAPE.sub(r"\\\g<0>", " ".join(code.replace("\\\n", "\n").split()))
+
+
+def starts_of(part: str, tokens: str) -> list[int]:
+    """Return the offset of each place where some tokenised code has a part. The places do not overlap."""
+    starts = []
+    start = tokens.find(part)
+    while start >= 0:
+        starts.append(start)
+        start = tokens.find(part, start + len(part.rstrip()))
+    return starts
+
+
+def is_followed(end: int, later_starts: list[int], tokens: str) -> bool:
+    """Whether one of some sorted offsets comes soon enough after the end of a part."""
+    nth = bisect_left(later_starts, end)
+    if nth == len(later_starts):
+        return False
+    gap = tokens[end : min(later_starts[nth], end + 3 * LONGEST_GAP)]
+    return len(gap.replace(" ", "")) <= LONGEST_GAP
+
+
+def places_in(tokens: str, probe: Probe) -> list[int]:
+    """Return the offset of each place where some tokenised code has a probe's text."""
+    places = set()
+    for parts in alternatives_of(probe.text):
+        last, *earlier = reversed(parts if probe.is_whole else list(map(str.strip, parts)))
+        starts = starts_of(last, tokens)
+        for part in earlier:
+            length = len(part.rstrip())
+            starts = [start for start in starts_of(part, tokens) if is_followed(start + length, starts, tokens)]
+        places.update(starts)
+    return sorted(places)
+
+
+@lru_cache(maxsize=MAX_FILES)
+def holds_comment(text: str, language: str) -> bool:
+    return without_comments(text, language) != text
+
+
+class Searchable:
+    """The text of one file, made ready for the matcher. Each form of it is worked out once, on first use."""
+
+    def __init__(self, path: str, text: str) -> None:
+        self.language = language_of(path)
+        self.text = text
+        self.tokens = cache(tokenised)
+
+    @cached_property
+    def code(self) -> str:
+        return without_comments(self.text, self.language)
+
+    @cached_property
+    def on_one_line(self) -> str:
+        return unwrapped(self.code)
+
+    def searched_for(self, text: str) -> str:
+        """Return what is searched for a text: the file without its comments, unless the text holds a comment."""
+        return self.text if holds_comment(text, self.language) else self.code
+
+    def count(self, probe: Probe) -> int:
+        """Return the number of places that have a probe's text.
+
+        A text that must be there is also found among the brackets and semicolons that a formatter adds or drops.
+        """
+        places = places_in(self.tokens(self.searched_for(probe.text)), probe)
+        if places or not probe.is_whole:
+            return len(places)
+        tokens = self.tokens(self.on_one_line if "(\n" in self.code else self.code)
+        if ";" not in probe.text or ";\n" not in self.code:
+            return len(places_in(tokens.replace("; ", ""), Probe(probe.text.replace(";", " "), True)))
+        return len(places_in(tokens, probe))
+
+    def lines_at(self, offsets: Iterable[int], text: str) -> list[int]:
+        """Return the line of the file for each offset into the tokens that are searched for a text."""
+        searched = self.searched_for(text)
+        tokens = self.tokens(searched)
+        code = folded(searched)
+        starts = [token.start() for token in CODE_TOKEN.finditer(code)]
+        positions = (min(tokens.count(" ", 0, offset + 1), len(starts)) - 1 for offset in offsets)
+        return [code.count("\n", 0, starts[position]) + 1 for position in positions]
+
+
+def ascii_words(data: bytes) -> set[bytes]:
+    return set(data.translate(NAME_BYTES).split())
+
+
+class Sieve:
+    """Picks the few of many probes that a file may hold, so that a search costs little more than reading the files.
+
+    Each alternative of a probe is filed under its rarest word. If the probe can match inside a word, that word is only
+    a piece, and it is held against each distinct word of the code once.
+    """
+
+    def __init__(self, probes: Iterable[Probe]) -> None:
+        sought = [(probe, parts) for probe in probes for parts in alternatives_of(probe.text)]
+        words = [ascii_words("".join(parts).encode(errors="replace")) or {b""} for _, parts in sought]
+        uses = Counter(chain.from_iterable(words))
+        self.by_word: dict[bytes, list[tuple[Probe, set[bytes]]]] = defaultdict(list)
+        self.by_piece: dict[bytes, list[tuple[Probe, set[bytes]]]] = defaultdict(list)
+        for (probe, _), own in zip(sought, words):
+            rarest = min(own, key=lambda word: (uses[word], -len(word)))
+            (self.by_word if probe.is_whole else self.by_piece)[rarest].append((probe, own))
+        self.known_words: set[bytes] = set()
+
+    def probes_for(self, text: str) -> set[Probe]:
+        """Return the probes of which a text has every word."""
+        data = text.lower().encode(errors="replace")
+        words = ascii_words(data) | {b""}
+        new = words - self.known_words
+        self.known_words |= new
+        for piece in filter(b" ".join(new).__contains__, self.by_piece):
+            for word in new:
+                if piece in word:
+                    self.by_word[word] += self.by_piece[piece]
+        entries = {id(entry): entry for word in words & self.by_word.keys() for entry in self.by_word[word]}
+        return {probe for probe, own in entries.values() if all(map(data.__contains__, own))}
+
+
 # ======================================================================================================================
 # 4. Formats
 # ======================================================================================================================
@@ -1745,6 +1960,7 @@ class Memory:
     retired = ""  # Why it is history rather than advice, such as "archived".
     is_note = False  # It has a file to itself, so a patch can remove it.
     is_advice = False  # It says how to work, and only talks about work in progress.
+    states_facts = True  # It says something of its own, as an index may not.
     pinned = False  # It is never merged away or pruned.
     shelf_life = math.inf  # Days after which its age is a warning,
     doubt = ""  # and what that warning adds.
@@ -1758,7 +1974,7 @@ class Memory:
         self.key = key
         self.line = line  # 0 if it has no lines to look up.
         self.identity = key  # What ids know it by.
-        self.whole: Memory = self  # What a check of it is kept for.
+        self.own_text = self.text  # What a review of it has to read.
 
     @property
     def body(self) -> str:
@@ -1805,7 +2021,6 @@ class IndexFact(IndexText):
         markdown = index.markdown
         super().__init__(Markdown(markdown.text_of(block)), index.file, index.key, markdown.line_at(block.start))
         self.identity = " ".join(self.text.split())
-        self.whole = index
 
 
 class MainFile(NamedTuple):
@@ -2166,7 +2381,7 @@ def path_mentions(memory: Memory) -> Iterator[Mention]:
             yield Mention(memory, "word", text[start : match.end()], start, match.end())
 
 
-def name_mentions(memory: Memory, telling: Pattern = COMPOUND) -> Iterator[Mention]:
+def name_mentions(memory: Memory) -> Iterator[Mention]:
     """The identifiers, npm scripts and slash commands in code spans."""
     for start, span in memory.markdown.spans():
         end = start + len(span) + 2
@@ -2177,7 +2392,7 @@ def name_mentions(memory: Memory, telling: Pattern = COMPOUND) -> Iterator[Menti
             for kind, runner in RUNNERS.items():
                 yield from (Mention(memory, kind, name, start, end) for name in runner.findall(span))
         for name in names:
-            if telling.search(name) or (reference and span.startswith(f"{name}(")):
+            if COMPOUND.search(name) or (reference and span.startswith(f"{name}(")):
                 yield Mention(memory, "symbol", name, start, end)
 
 
@@ -3217,6 +3432,14 @@ class Git:
             raise Refusal(f"git knows no revision {revision} in {self.top}; {remedy}")
         return answer[0]
 
+    def side_branch(self) -> str:
+        """Return the name of the current branch, or "" if that is the default branch or there is none."""
+        form = "--format=%(HEAD)%(refname:short) %(symref:lstrip=3)"
+        refs = self.run("for-each-ref", form, "refs/heads", "refs/remotes/origin/HEAD").text()
+        defaults = re.findall(r"(?m)^ \S+ (\S+)$", refs) or re.findall(r"(?m)^.(main|master) $", refs)
+        current = "".join(re.findall(r"(?m)^\*(\S+)", refs))
+        return current if defaults and current not in defaults else ""
+
     def files_at(self, commit: str, prefix: str) -> dict[str, str]:
         """The blob of each file that a folder held."""
         tree = self.run("ls-tree", "-r", "-z", commit, "--", f":(literal){prefix}" if prefix else ".").text()
@@ -3281,6 +3504,7 @@ def is_gone(git: Git, path: str) -> bool:
     return path not in git.files or not os.path.lexists(os.path.join(git.top, git.files[path].name))
 
 
+@lru_cache(maxsize=2)  # A hook asks twice, mostly about the same commit.
 def work_since(git: Git, commit: str) -> Work:
     """Return what was done since a commit. Where there is no commit yet, every file is new."""
     before = {}
@@ -3776,7 +4000,7 @@ def unless_own(data: bytes) -> bytes:
 
 def present_code(project: Repo, paths: Iterable[str]) -> Iterator[Source]:
     """Yield each of some paths that could hold a name, with today's content. A file that is gone has none."""
-    for path in paths:
+    for path in takewhile(lambda _: time.monotonic() < project.git.deadline, paths):
         if path.rpartition(".")[2].lower() not in INERT_SUFFIXES or COMMAND_FILE.search(path):
             data = content_on_disk(project.git, path, MAX_PRESENT_BYTES if kind_of_code(path) else MAX_SOURCE_BYTES)
             yield Source(path, unless_own(data))
@@ -3840,26 +4064,42 @@ def former_holders(
     return holders
 
 
-# --- The code that evidence rests on ----------------------------------------------------------------------------------
+# --- The files that assertions are about ------------------------------------------------------------------------------
 
 # Untracked files of these kinds hold credentials.
 CREDENTIAL_FILE = pattern(
     r"(?i)(?:^|/)(?:\.|id_)[^/]*$|secret|credential|(?:^|/)\.(?:ssh|aws|kube|docker|gnupg)/"
     r"|\.(?:local|env|pem|key|p12|pfx|tfvars|tfstate)(?:\.[^/]*)?$"
 )
-# Memory is not the project's code, and neither is this tool. A ledger cannot spell a name that has a line break.
-NOT_CODE = pattern(
-    r"(?:^|/)\.(?:claude/(?:memory/|agent-memory|skills/memory-dream/)|dreamclaims/|dreamchecks$)"
-    r"|(?:^|/)memory_dream\.py$|[\n\r]"
-)
-GLOB_PART = pattern(r"\*\*/?|[*?]|\[[^\]/]+\]|.")
-GLOB_MEANINGS = {"**/": "(?:.*/)?", "**": ".*", "*": "[^/\n]*", "?": "[^/\n]"}
+ENCRYPTED = pattern(r"([^\0]+)\0filter\0[^\0]*(?:crypt|sops|secret|vault)[^\0]*\0")  # In what `git check-attr` prints.
+INNER_REPO = pattern(
+    r"(?:\A|\0)(?:\S 160000 \w+ \d\t|\? (?=[^\0]+/\0))([^\0]*[^\0/])"
+)  # In what `git ls-files` prints.
 STARS = pattern(r"\*{6,}")
+KEPT_FILES = 10_000  # The most files whose text stays in memory.
+FEW_FILES = 50  # A search of no more files than this is still made when time is nearly up,
+GRACE_SECONDS = 0.3  # for so much longer.
 
 
-class Search(NamedTuple):
-    scope: str  # A file, a folder or a glob.
-    needle: str  # In the case that `str.casefold` gives.
+class Stamp(NamedTuple):
+    """What the disk says about a file. It changes whenever the file does."""
+
+    mtime: int
+    ctime: int
+    size: int
+    mode: int
+
+
+def stamps_of(folder: str, names: Mapping[str, str]) -> dict[str, tuple[int, int, int, int]]:
+    """Return the fields of a `Stamp` for each file that exists. `names` gives each file's spelling on the disk."""
+    stamps = {}
+    for path, name in names.items():
+        try:
+            status = os.lstat(f"{folder}/{name}")
+        except OSError:
+            continue
+        stamps[path] = (status.st_mtime_ns, status.st_ctime_ns, status.st_size, status.st_mode)
+    return stamps
 
 
 def without_secrets(text: str) -> str:
@@ -3867,171 +4107,136 @@ def without_secrets(text: str) -> str:
     return STARS.sub("*" * 6, mask_secrets(text)).encode("utf-8", "replace").decode()
 
 
-def glob_part(match: Match) -> str:
-    """Brackets stand for themselves too, as in `app/[id]/*.tsx`."""
-    part = match[0]
-    if len(part) > 2 and part.startswith("["):
-        return f"(?:{re.escape(part)}|{fnmatch.translate(part)[:-2]})"
-    return GLOB_MEANINGS.get(part, re.escape(part))
+class Tree:
+    """The files of a repo and of the repos inside it, by their paths from its top, and what was found in them.
 
-
-def glob_pattern(glob: str) -> Pattern:
-    """What finds, on lines of paths, each file or folder that a glob means. One without a `/` applies at any depth."""
-    anywhere = "" if "/" in glob else "(?:.*/)?"
-    return re.compile(rf"(?m)^({anywhere}{GLOB_PART.sub(glob_part, glob)})(/.*)?$")
-
-
-def with_submodules(repo: Repo) -> dict[str, ListedFile]:
-    """A repo's files, and those of each submodule that is checked out."""
-    files = dict(repo.files)
-    for folder in repo.submodules:
-        path = os.path.join(repo.top, folder)
-        if files.pop(folder.rstrip("/"), None) and os.path.exists(f"{path}.git"):
-            inner = with_submodules(Repo(path, History(Git(path, repo.git.deadline))))
-            files.update((folder + file, listed._replace(name=folder + listed.name)) for file, listed in inner.items())
-    return files
-
-
-class Codebase:
-    """A project's files as evidence may see them, by their paths from its root. Each is read once.
-
-    What git ignores, and an untracked file of a kind that holds credentials, is private: it is never quoted.
+    A private file is never read. That is one which git ignores or encrypts, or an untracked one of a kind that holds
+    credentials. What searches found is kept with each file's stamp, so a hook can carry it over to its next run.
     """
 
-    def __init__(self, project: Repo, store: str, deadline: float) -> None:
-        self.project = project
-        self.root = project.root
-        self.store = store
-        self.deadline = deadline
-        self.texts: dict[str, Document] = {}  # Of the files that are cited, or that a search has found.
-        self.found: dict[Search, list[str]] = defaultdict(list)
-        self.made: set[Search] = set()
-        self.unread: list[str] = []  # The files that a search could not read, or had no time for.
-        self.lines = cache(self.read_lines)
-        self.under = cache(lambda scope: self.covered(scope, self.paths))
+    def __init__(self, git: Git, settings: Settings) -> None:
+        self.git = git
+        self.top = git.top
+        self.settings = settings
+        self.document = lru_cache(maxsize=KEPT_FILES)(self.read)
+        self.generation = 1  # It goes up whenever more probes become known.
+        self.probes: dict[Probe, int] = {}  # Each known probe, with the generation that brought it.
+        self.asked: set[Probe] = set()  # The probes that this run has asked about.
+        self.searched: dict[str, int] = {}  # For each file, the generation of probes that it was searched for.
+        self.counts: dict[Probe, dict[str, int]] = defaultdict(dict)  # How many places each file has for a probe.
+        self.sieve: Sieve | None = None
+
+    def findings_so_far(self) -> tuple[object, ...]:
+        """Return what the searches have found, in plain values that `resume` takes. Unused probes are left out."""
+        probes = {tuple(probe): (self.probes[probe], self.counts[probe]) for probe in self.asked}
+        return self.generation, probes, {path: (*self.stamps[path], nth) for path, nth in self.searched.items()}
+
+    def resume(self, generation: int, probes: dict[Any, Any], searched: dict[str, Any]) -> None:
+        """Take over what an earlier run found in the files that have not changed since."""
+        self.generation = generation
+        self.searched = {path: fields[-1] for path, fields in searched.items() if fields[:-1] == self.stamps.get(path)}
+        changed = searched.keys() - self.searched.keys()
+        for key, (nth, counts) in probes.items():
+            self.probes[Probe(*key)] = nth
+            self.counts[Probe(*key)] = {path: counts[path] for path in counts.keys() - changed}
 
     @cached_property
-    def listed(self) -> dict[str, ListedFile]:
-        return {} if self.problem else below(self.project.prefix, with_submodules(self.project))
+    def inner_trees(self) -> dict[str, Tree]:
+        """The submodules and other repos inside this one, by their folders. Each has its own rules on what to ignore."""
+        git = self.git
+        if git.is_present:
+            folders = INNER_REPO.findall(git.listing.text())
+        else:
+            folders = list(chain.from_iterable(paths_by_name(set(map(posixpath.dirname, git.files))).values()))
+        found: dict[str, Tree] = {}
+        for folder in sorted(nonempty(folders)):
+            if self.settings.use_git and not folder.startswith(tuple(found)) and has_any(self.top, f"{folder}/.git"):
+                inner = Git(os.path.join(self.top, folder), git.deadline, git.is_tracked_only)
+                found[f"{nfc(folder)}/"] = Tree(inner, self.settings)
+        return found
 
     @cached_property
-    def problem(self) -> str:
-        """Why the files cannot be listed."""
-        return self.project.git.listing.error if self.root else "no project is known for this store"
-
-    def is_private(self, path: str) -> bool:
-        if path in self.listed:
-            return not self.listed[path].blob and bool(CREDENTIAL_FILE.search(path))
-        return bool(self.project.has_git or CREDENTIAL_FILE.search(path))
-
-    @cached_property
-    def paths(self) -> list[str]:
-        """What searches and listings cover, in order. Where the store is the whole project, that lacks its notes."""
-        own = prefix_of(self.store, self.root)
-
-        def is_code(path: str) -> bool:
-            is_memory = path.startswith(own) if own else is_note_path(path)
-            return not (is_memory or NOT_CODE.search(path) or self.is_private(path))
-
-        return sorted(filter(is_code, self.listed))
-
-    def is_glob(self, path: str) -> bool:
-        return not set(path).isdisjoint("*?[") and not os.path.lexists(self.on_disk(path))
-
-    def is_folder(self, path: str) -> bool:
-        return os.path.isdir(self.on_disk(path))
-
-    def covered(self, scope: str, paths: list[str]) -> list[tuple[str, str]]:
-        """Those of some sorted paths that a path or a glob covers, each split after what that names: `src`, `/a.py`."""
-        scope = scope.rstrip("/")
-        if self.is_glob(scope):
-            return glob_pattern(scope).findall("\n".join(paths))
-        if scope == ".":
-            return list(zip(repeat(""), paths))
-        near = starting_with(paths, scope)
-        return [(scope, path[len(scope) :]) for path in near if f"{path}/".startswith(f"{scope}/")]
-
-    def stamp(self) -> str:
-        """A hash that changes when any file does."""
-        marks = []
-        for path in self.listed:
-            with suppress(OSError):
-                status = os.lstat(self.on_disk(path))
-                marks.append(f"{path} {status.st_mtime_ns} {status.st_ctime_ns} {status.st_size}")
-        return checksum(self.root, *marks)
-
-    def files_under(self, scope: str) -> list[str]:
-        return list(map("".join, self.under(scope)))
-
-    def is_empty(self, scope: str) -> bool:
-        return not any(map(self.has, self.files_under(scope)))
-
-    def on_disk(self, path: str) -> str:
-        """Outside macOS, a name with accents must be spelled as it was saved."""
-        if not path.isascii() and path in self.listed:
-            return os.path.join(self.project.top, self.listed[path].name)
-        return f"{self.root}/{path}"
-
-    def has(self, path: str) -> bool:
-        return os.path.lexists(self.on_disk(path))
-
-    def resolved(self, path: str) -> str:
-        """A path from the root that passes through no symlink; empty if it leads out of the project."""
-        full = os.path.realpath(os.path.join(self.root, path))
-        return posixpath.normpath(nfc(relative(full, self.root))) if inside(full, self.root) else ""
+    def names(self) -> dict[str, str]:
+        """Each file that git does not ignore, with its spelling on the disk."""
+        inner = tuple(self.inner_trees)
+        names = {path: listed.name for path, listed in self.git.files.items() if not path.startswith(inner)}
+        for folder, tree in self.inner_trees.items():
+            names.update((folder + path, folder + name) for path, name in tree.names.items())
+        return names
 
     @cached_property
-    def not_checked_out(self) -> tuple[str, ...]:
-        """The submodules and the files of a sparse checkout that are not on this disk, each with a final `/`."""
-        project = self.project
-        absent = filterfalse(project.on_disk, [*project.submodules, *sorted(project.sparse)])
-        return tuple(f"{path_between(project.prefix, path)}/" for path in absent)
+    def stamps(self) -> dict[str, tuple[int, int, int, int]]:
+        return stamps_of(self.top, self.names)
+
+    @cached_property
+    def private(self) -> set[str]:
+        """Those of the listed files that are private. If git cannot say which they are, all are."""
+        files = self.git.files
+        attributes = self.git.run("check-attr", "-z", "--stdin", "filter", stdin="\0".join(files))
+        if self.git.listing.error or attributes.error:
+            return set(self.names)
+        untracked = (path for path, listed in files.items() if not listed.blob)
+        private = {*filter(CREDENTIAL_FILE.search, untracked), *ENCRYPTED.findall(attributes.text())}
+        for folder, tree in self.inner_trees.items():
+            private.update(folder + path for path in tree.private)
+        return private
+
+    def content(self, path: str) -> bytes:
+        return read_file(f"{self.top}/{self.names[path]}")[0]
 
     def read(self, path: str) -> Document:
-        if path not in self.texts:
-            self.texts[path] = Document(problem="is outside the project")
-            if own := self.resolved(path):
-                self.texts[path] = read_document(self.on_disk(own))
-        return self.texts[path]
+        """Read a listed file. A symlink, a copy of this tool and its output all read as empty."""
+        if path in self.private or path not in self.stamps:
+            return Document(problem="is private, or is gone")
+        try:
+            document = decode(unless_own(self.content(path)) if stat.S_ISREG(Stamp(*self.stamps[path]).mode) else b"")
+        except OSError as error:
+            return Document(problem=error.strerror or "")
+        return Document(nfc(document.text), problem=document.problem)
 
-    def read_lines(self, path: str) -> list[str]:
-        """A file's lines as they may be quoted."""
-        text = self.read(path).text
-        if not text or self.is_private(self.resolved(path)):
-            return []
-        return without_secrets(nfc(text)).removesuffix("\n").split("\n")
+    def expect(self, probes: Iterable[Probe]) -> None:
+        """Say which probes will be asked about. Each file is searched for all known probes at once."""
+        asked = set(probes)
+        self.asked |= asked
+        if new := asked.difference(self.probes):
+            self.generation += 1
+            self.probes.update(dict.fromkeys(new, self.generation))
+            self.sieve = None
 
-    def search(self, searches: Iterable[Search]) -> None:
-        """Enter in `found` the files that hold each needle. Ask for many at once: that is one pass over the files."""
-        new = set(searches) - self.made
-        self.made |= new
-        wanted: dict[str, list[Search]] = defaultdict(list)
-        for scope, same in grouped(new, attrgetter("scope")).items():
-            for path in self.files_under(scope):
-                wanted[path] += same
-        for path in sorted(wanted):
-            document = self.texts.get(path) or self.read_for_search(path)
-            folded = nfc(document.text).casefold()
-            hits = [search for search in wanted[path] if search.needle in folded]
-            if hits and self.is_searchable(path, document):
-                self.texts[path] = document
-                for search in hits:
-                    self.found[search].append(path)
+    def search(self, files: Collection[str], generation: int) -> list[str]:
+        """Search those of some files that were not yet searched for a generation of probes. Return any that are left.
 
-    def is_searchable(self, path: str, document: Document) -> bool:
-        """A search skips symlinks, this tool's reports and large files.
-
-        The size is checked here too because a cited file is read whole, and citing it must not change a search.
+        The newest files go first, since a hook may run out of time.
         """
-        is_large = len(document.data()) > MAX_TEXT_BYTES
-        return not is_large and self.resolved(path) == path and not OWN_FILE.match(document.data())
+        deadline = self.settings.deadline + (GRACE_SECONDS if len(files) <= FEW_FILES else 0)
+        due = [path for path in files if self.searched.get(path, 0) < generation]
+        left = []
+        for path in sorted(due, key=self.stamps.__getitem__, reverse=True):
+            if time.monotonic() > deadline or self.document(path).problem == DENIED:
+                left.append(path)
+                continue
+            self.sieve = self.sieve or Sieve(self.probes)
+            searchable = Searchable(path, self.document(path).text)
+            for probe in self.sieve.probes_for(searchable.text):
+                if places := searchable.count(probe):
+                    self.counts[probe][path] = places
+            self.searched[path] = self.generation
+        return left
 
-    def read_for_search(self, path: str) -> Document:
-        is_late = time.monotonic() > self.deadline
-        document = Document(problem=DENIED) if is_late else read_document(self.on_disk(path), MAX_TEXT_BYTES)
-        if DENIED in document.problem:
-            self.unread.append(f"{path}/")
-        return document
+
+class FormerTree(Tree):
+    """The files of a repo as they were before some work."""
+
+    def __init__(self, tree: Tree, work: Work) -> None:
+        super().__init__(tree.git, tree.settings)
+        self.before = contents_before(tree.git, work)
+        self.private = tree.private
+        self.names = tree.names
+        self.stamps = {path: tree.stamps[path] for path in all_but(tree.stamps, work.added)}
+        self.stamps.update((path, (0, 0, len(data), stat.S_IFREG)) for path, data in self.before.items())
+
+    def content(self, path: str) -> bytes:
+        return self.before[path] if path in self.before else super().content(path)
 
 
 def has_ledger(folder: str) -> bool:
@@ -4067,8 +4272,52 @@ def work_on_branch(git: Git, revision: str) -> Work:
 
 def contents_before(git: Git, work: Work) -> dict[str, bytes]:
     """Return what each file held before some work edited or removed it."""
-    contents = git.small_blobs(work.before.values(), MAX_FILE_BYTES)
+    contents = git.loose | git.small_blobs(all_but(work.before.values(), git.loose), MAX_FILE_BYTES)
     return {path: contents.get(blob, b"") for path, blob in work.before.items()}
+
+
+MAX_OVERLAY_BYTES = 4 << 20  # The most uncommitted code that a baseline keeps.
+
+
+class Baseline(NamedTuple):
+    """A repo's files at one moment, in enough detail to tell later what has been taken out of them."""
+
+    commit: str
+    stamps: dict[str, tuple[int, int, int, int]]
+    overlay: dict[str, bytes]  # The code files that differed from the commit.
+
+
+def baseline_of(tree: Tree) -> Baseline:
+    """Return the present state of a repo as a baseline. Private files, and code past the bound, are kept as empty."""
+    git = tree.git
+    commit = "".join(git.head[1:])
+    uncommitted = work_since(git, commit)
+    overlay = {}
+    room = MAX_OVERLAY_BYTES
+    for path in filter(kind_defined, [*uncommitted.before, *uncommitted.added]):
+        overlay[path] = b"" if room < 0 or path in tree.private else content_on_disk(git, path, MAX_SOURCE_BYTES)
+        room -= len(overlay[path])
+    return Baseline(commit, {path: tree.stamps[path] for path in tree.stamps.keys() & git.files}, overlay)
+
+
+def work_since_baseline(tree: Tree, baseline: Baseline) -> Work:
+    """Return what was done to a repo since a baseline, whether it was committed or not."""
+    git = tree.git
+    committed = work_since(git, baseline.commit).before
+    before = {}
+    for path, _ in baseline.stamps.items() - tree.stamps.items():
+        is_as_committed = path in committed and path not in baseline.overlay
+        before[path] = committed[path] if is_as_committed else git.remember(baseline.overlay.get(path, b""))
+    return Work(before, git.files.keys() - baseline.stamps.keys(), "this conversation")
+
+
+def words_taken_out(git: Git, work: Work) -> set[bytes]:
+    """Return the words that some work took out of any code file, and the words of the paths that it removed."""
+    code = work._replace(before={path: work.before[path] for path in filter(kind_defined, work.before)})
+    words = ascii_words(" ".join(filter(partial(is_gone, git), work.before)).encode(errors="replace"))
+    for path, data in contents_before(git, code).items():
+        words |= ascii_words(data) - ascii_words(content_on_disk(git, path))
+    return words
 
 
 def documents_before(project: Repo, work: Work, folder: str, documents: Documents) -> Documents:
@@ -4079,23 +4328,6 @@ def documents_before(project: Repo, work: Work, folder: str, documents: Document
         if is_note_path(file):
             kept[file] = decode(data)
     return dict(sorted(kept.items()))
-
-
-class FormerCodebase(Codebase):
-    """The code as it was before some work."""
-
-    def __init__(self, project: Repo, work: Work, store: str) -> None:
-        super().__init__(project, store, math.inf)
-        prefix = project.prefix
-        kept = {path: project.files[path] for path in all_but(project.files, work.added)}
-        self.listed = below(prefix, kept | {path: ListedFile(path, blob) for path, blob in work.before.items()})
-        self.texts = dict.fromkeys(below(prefix, dict.fromkeys(work.added)), Document(problem="is new"))
-        self.texts.update(
-            (path, decode(data)) for path, data in below(prefix, contents_before(project.git, work)).items()
-        )
-
-    def has(self, path: str) -> bool:
-        return path in self.listed
 
 
 # --- Finding the stores -----------------------------------------------------------------------------------------------
@@ -4133,6 +4365,10 @@ def as_typed(program: str) -> str:
 
 def own_program() -> str:
     """Return the words that run this tool again, however it was installed."""
+    if os.environ.get("CLAUDE_PLUGIN_ROOT") and inside(
+        resolved_path(__file__), resolved_path(os.environ["CLAUDE_PLUGIN_ROOT"])
+    ):
+        return "memory-dream"  # In a hook of the plugin, which puts that command on the PATH of Claude's shell.
     if os.path.basename(sys.argv[0]) == "memory-dream":
         return as_typed(sys.argv[0])
     return f"{as_typed(sys.executable)} {short_path(os.path.abspath(__file__))}"
@@ -4277,11 +4513,10 @@ def with_companions(places: list[StorePlace]) -> list[StorePlace]:
 class ProjectFinder:
     """Works out which project is meant, what Claude Code's settings are there, and which profile store it has."""
 
-    def __init__(self, root: str = "", profile: str = "", use_git: bool = True, program: str = "") -> None:
+    def __init__(self, root: str = "", profile: str = "", use_git: bool = True) -> None:
         self.root = root and named_folder(root, "--root")
         self.profile = profile and named_folder(profile, "--profile-dir")
         self.use_git = use_git
-        self.program = program  # The words that run this tool, for the commands that a refusal suggests.
         self.working_folder = "."
         self.visited: list[str] = []  # Folders that an agent is working in, which may be in another worktree.
         self.gaps: list[Unchecked] = []
@@ -4400,7 +4635,7 @@ class Finder(ProjectFinder):
             why = f"the typed entries of {whose}"
             return StorePlace(resolved_path(os.path.dirname(learnings)), why, root=root, file=LEARNINGS[-1])
         remedy = "Give the store's path or --profile-dir, or use --all to see every store."
-        unread = unread_stores(Repo(root, History(self.git_at(root))), [], self.program)
+        unread = unread_stores(Repo(root, History(self.git_at(root))), [])
         raise NoStore(" ".join([f"there is no memory store in {store} or {profile}.", remedy, *unread]))
 
     def in_project(self, project: str, source: str) -> list[StorePlace]:
@@ -4581,17 +4816,17 @@ def other_tracked_stores(project: Repo, known: Sequence[str]) -> list[str]:
     return stores[len(known) :]
 
 
-def unread_stores(project: Repo, known: Sequence[str], program: str) -> Iterator[str]:
+def unread_stores(project: Repo, known: Sequence[str]) -> Iterator[str]:
     """Yield a sentence on each store of a project that was not read, with the command that checks it."""
     for store in other_tracked_stores(project, known):
         name = code_span(relative(store, project.root))
-        command = command_span(program, shell_word(store))
+        command = command_span(own_program(), shell_word(store))
         yield f"The project also has a store in {name}, which was not checked. To check it, run {command}"
     own = slug(main_checkout(project.root))
     for name, store in profile_stores().items():
         if name != own and name.replace("_", "-") == own and has_notes(store):
             why = "its folder is spelled with `_` where Claude Code now uses `-`"
-            command = command_span(program, shell_word(store), "--root", shell_word(project.root))
+            command = command_span(own_program(), shell_word(store), "--root", shell_word(project.root))
             yield f"Claude Code does not load {code_span(store, 400)}, because {why}. To check it, run {command}"
 
 
@@ -4706,6 +4941,7 @@ class Repos:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.histories: dict[str, History] = {}  # By the top of each repo.
+        self.trees: dict[str, Tree] = {}
         self.at = cache(self.open)
 
     def open(self, folder: str) -> Repo:
@@ -4713,8 +4949,11 @@ class Repos:
         settings = self.settings
         if not (top := git_top(folder) if settings.use_git else ""):
             return Repo(folder, History(NoGit(folder)))
-        git = Git(top, settings.deadline, is_tracked_only=settings.changed is not None)
+        git = Git(top, settings.deadline + GRACE_SECONDS, is_tracked_only=settings.changed is not None)
         return Repo(folder, self.histories.setdefault(top, History(git)))
+
+    def tree_of(self, repo: Repo) -> Tree:
+        return self.trees.setdefault(repo.top, Tree(repo.git, self.settings))
 
     def with_only(self, git: Git, work: Work) -> Repos:
         """Return these repos as they would be if some work were the whole history of one of them."""
@@ -4741,10 +4980,6 @@ class Disk:
     def project(self) -> Repo:
         """The repo that the store is about, seen from the project's root."""
         return self.repos.at(self.place.root) if self.place.root else NoProject()
-
-    @cached_property
-    def code(self) -> Codebase:
-        return Codebase(self.project, self.place.folder, self.settings.deadline)
 
     @cached_property
     def work(self) -> Work | None:
@@ -4963,132 +5198,280 @@ def store_relative(place: StorePlace, path: str) -> str:
 # 6. Evidence
 # ======================================================================================================================
 
-# A claim is a line of a note. Its evidence is a question put to the code, and the answer that the code gave. `ask` gets
-# the answer when a check is recorded. In later runs `compare` holds that against today's code, and `show` says what
-# differs. `Claims` compares for all the notes of a store, once.
+# A claim is a line of a note. Its evidence is one or more assertions, which are texts that the code must have or lack
+# for the claim to be true. `verdict_on` tests an assertion against today's code, a `Ledger` reads the assertions that a
+# store keeps, `Claims` says where each note stands, and a `Recording` makes a note's next file in the ledger.
 
-LINES, WHOLE_FILE, SEARCH, LISTING = QUESTION_KINDS = ("lines", "file", "search", "listing")
-HOLDS = "holds"
-CHANGED = "changed"
-UNAVAILABLE = "unavailable"
+HAS = "has"
+LACKS = "lacks"
+COUNT = "count"
+HASH = "hash"  # For a whole file, and for lines of which only a hash was kept. Its text is `[FIRST-LAST ]HASH,...`.
+ASSERTION = pattern(r'(?s)(has|lacks|(?:count) \d{1,9}|hash)\s+(?:"(.+?)"(?!\S)|(\S+))\s*(.*)')
 
 
-class Question(NamedTuple):
-    kind: str
-    path: str  # From the project's root. Of a search or a listing, it may be a folder or a glob.
-    first: int = 0  # The first and the last line, of a question for lines.
-    last: int = 0
-    text: str = ""  # What a search looks for.
+class Assertion(NamedTuple):
+    """Something that the code must have, lack, or have a number of."""
+
+    verb: str
+    where: str  # A file, a folder or a glob, from the project's root.
+    text: str = ""  # Without one, the assertion is about the names that `where` matches.
+    number: int = 0  # The number of places that a `count` expects.
+    elsewhere: int = 0  # How many places outside `where` had the text when the assertion was recorded.
+    origin: Sequence[str] = ()  # The lines of an older ledger that it was converted from. Its finding's id hashes them.
 
     def __str__(self) -> str:
-        """As it is typed after --checked, and kept in the ledger."""
-        if self.kind == LINES:
-            return f"{self.path}:{self.first}-{self.last}".removesuffix(f"-{self.first}")
-        return f"{self.path}:/{self.text}/" if self.kind == SEARCH else self.path
+        """Return the assertion as it is typed, and as the ledger keeps it."""
+        verb = f"{COUNT} {self.number}" if self.verb == COUNT else self.verb
+        where = f'"{self.where}"' if re.search(r'\s|^"', self.where) else self.where
+        return f"{verb} {where} {self.text}".rstrip()
+
+    @property
+    def probe(self) -> Probe:
+        return Probe(self.text, is_whole=self.verb == HAS)
+
+    @property
+    def is_about_text(self) -> bool:
+        return bool(self.text) and self.verb != HASH
+
+    @property
+    def least(self) -> int:
+        """The fewest places with which the assertion holds."""
+        return 1 if self.verb == HAS else self.number
+
+    def allows(self, places: int) -> bool:
+        return places >= 1 if self.verb == HAS else places == self.number
+
+
+def parse_assertion(written: str) -> Assertion:
+    """Read `VERB WHERE TEXT`. Anything else is a ValueError."""
+    if not (match := ASSERTION.fullmatch(written.strip())):
+        raise ValueError(written)
+    verb, _, number = match[1].partition(" ")
+    return Assertion(verb, match[2] or match[3], " ".join(match[4].split()), int(f"0{number}"))
 
 
 class Quote(NamedTuple):
-    """A line of an answer. In a listing, its text is the name of a file and its line is 0."""
+    """A line of code. One that only names a file has the line 0 and no text."""
 
     path: str
-    line: int
-    text: str
-
-
-class Evidence(NamedTuple):
-    question: Question
-    quotes: Sequence[Quote] = ()
-    hashes: Sequence[str] = ()  # In place of quotes: for a whole file, and for all that `.dreamchecks` holds.
-    is_distinctive: bool = False  # No other file had these lines, so they can be followed into one.
-
-
-class Claim(NamedTuple):
-    line: int  # 0 stands for the note as a whole.
-    text: str
-    evidence: Sequence[Evidence] = ()
-    unverified: str = ""  # Why the code cannot settle it.
-    has_left: bool = False  # The note no longer has a line like it.
-
-
-class Check(NamedTuple):
-    """A reader's word that a note, as it then stood, agreed with the code."""
-
-    note: str
-    day: date
-    text_hash: str
-    claims: Sequence[Claim]
-    old_lines: Sequence[str] = ()  # Its lines in `.dreamchecks`, if it is from there.
+    line: int = 0
+    text: str = ""
 
 
 class Verdict(NamedTuple):
-    """What came of asking a question again."""
+    """What came of testing an assertion against the code."""
 
-    state: str
-    then: Evidence
-    now: Evidence | None = None  # Lines are asked for where they are today. None if nothing is left to answer.
-    removed: Sequence[Quote] = ()
-    added: Sequence[Quote] = ()
-    remark: str = ""  # What the quotes cannot say.
+    assertion: Assertion
+    holds: bool
+    places: int = 0  # How many places have its text, or how many names it matches.
+    remark: str = ""  # A sentence on why it does not hold.
+    quotes: Sequence[Quote] = ()  # Today's code.
+    accepted: Assertion | None = None  # What it becomes if today's code is accepted, where that is beyond doubt.
+    gap: str = ""  # Why the outcome cannot be trusted: part of the code could not be seen.
 
     @property
-    def today(self) -> Evidence:
-        """Today's answer, which may be an empty one."""
-        return self.now or Evidence(self.then.question)
+    def fails(self) -> bool:
+        return not self.holds and not self.gap
+
+    @property
+    def signature(self) -> str:
+        """What tells one failure of an assertion from another. Moving or reformatting code does not change it."""
+        nearest = [tokenised(without_comments(quote.text, language_of(quote.path))) for quote in self.quotes]
+        return str([self.holds, self.places, self.assertion.verb == HAS and nearest, self.accepted is not None])
 
 
-# --- Code as tokens ---------------------------------------------------------------------------------------------------
+# --- Where an assertion looks -----------------------------------------------------------------------------------------
 
-STRING = r"""(?:"(?:[^"\\\n]|\\.)*"|'(?:[^'\\\n]|\\.)*')"""
-COMMENT_STARTS = {
+# Memory is not the project's code. A ledger cannot spell a name that has a line break.
+MEMORY_FILE = pattern(
+    r"(?m)^(?:.*/)?(?:\.claude/(?:memory/|agent-memory|skills/memory-dream/)|\.claude-memory/|\.dream(?:claims/|checks$)"
+    r"|memory_dream\.py$).*"
+)
+# Documents, lock files and tests count only where an assertion names them.
+SIDE_FILE = pattern(
+    r"(?i)\.(?:mdx?|rst|adoc|lockb?|sum)$|-lock\.|(?:^|/)(?:docs?|e2e)/|(?:^|[/_.-])(?:tests?|specs?|fixtures)[/_.-]"
+    r"|(?-i:Tests?\.\w+$)|(?:^|/)(?!requirements|constraints|cmakelists)[^/]*\.txt$"
+)
+GLOB_PART = pattern(r"\*\*/?|[*?]|\[[^\]/]+\]|.")
+GLOB_MEANINGS = {"**/": "(?:.*/)?", "**": ".*", "*": "[^/\n]*", "?": "[^/\n]"}
+
+
+def glob_part(match: Match) -> str:
+    """Return the regular expression for one part of a glob. Brackets also stand for themselves, as in `app/[id]/`."""
+    part = match[0]
+    if len(part) > 2 and part.startswith("["):
+        return f"(?:{re.escape(part)}|{fnmatch.translate(part)[:-2]})"
+    return GLOB_MEANINGS.get(part, re.escape(part))
+
+
+def covered(where: str, paths: list[str]) -> list[tuple[str, str]]:
+    """Return those of some sorted paths that a path or a glob covers from the root.
+
+    Each is split after the part that was matched, so `src` gives `("src", "/a.py")`.
+    """
+    where = posixpath.normpath(where)
+    if where == ".":
+        return list(zip(repeat(""), paths))
+    literal = [
+        (where, path[len(where) :]) for path in starting_with(paths, where) if f"{path}/".startswith(f"{where}/")
+    ]
+    if literal or set(where).isdisjoint("*?["):
+        return literal
+    return re.findall(rf"(?m)^({GLOB_PART.sub(glob_part, where)})(/.*)?$", "\n".join(paths))
+
+
+class Codebase:
+    """A project's code as the assertions of one store see it, by paths from the project's root."""
+
+    def __init__(self, project: Repo, tree: Tree, store: str) -> None:
+        self.project = project
+        self.tree = tree
+        self.prefix = project.prefix
+        self.store = store
+        self.matches = cache(self.find_matches)
+        self.files_in = cache(self.find_files)
+        self.left_unread = cache(self.search)
+
+    @cached_property
+    def paths(self) -> list[str]:
+        """The files that are on the disk and are neither private nor memory, in order."""
+        own = prefix_of(self.store, self.project.root or self.store)
+        paths = below(self.prefix, dict.fromkeys(self.tree.stamps.keys() - self.tree.private - set(self.inner_tops)))
+        ordered = sorted(path for path in paths if path.isprintable())
+        memory = starting_with(ordered, own) if own else filter(is_note_path, ordered)
+        return all_but(ordered, chain(memory, MEMORY_FILE.findall("\n".join(ordered))))
+
+    @property
+    def inner_tops(self) -> list[str]:
+        return [folder.rstrip("/") for folder in self.tree.inner_trees]
+
+    @cached_property
+    def by_name(self) -> dict[str, list[str]]:
+        return paths_by_name(self.paths)
+
+    def find_matches(self, where: str) -> list[tuple[str, str]]:
+        """Return the files that `where` covers, split as by `covered`.
+
+        If nothing is there from the root, `where` may be the end of a path, unless it starts with `./`.
+        """
+        if (found := covered(where, self.paths)) or where.startswith("./"):
+            return found
+        heads = ending_in(where.rstrip("/"), self.by_name)
+        if heads or set(where).isdisjoint("*?["):
+            return [match for head in sorted(heads) for match in covered(head, self.paths)]
+        return covered(f"**/{where}", self.paths)
+
+    def find_files(self, where: str) -> frozenset[str]:
+        """Return the files that are searched for an assertion's text, by their paths from the top of the repo.
+
+        Documents, lock files, tests and very large files count only if `where` names their kind or covers nothing
+        else.
+        """
+        files = [self.prefix + head + rest for head, rest in self.matches(where)]
+        if len(files) > 1:
+            files = [path for path in files if Stamp(*self.tree.stamps[path]).size <= MAX_TEXT_BYTES]
+        main_files = () if is_side_file(where.rstrip("*")) else filterfalse(self.is_side_file, files)
+        return frozenset(main_files) or frozenset(files)
+
+    def is_side_file(self, path: str) -> bool:
+        return is_side_file(path[len(self.prefix) :])
+
+    def names_in(self, where: str) -> list[str]:
+        """Return what `where` matches, or what stands directly in it if it ends in `/`. A folder's name ends in `/`."""
+        own_name = re.compile("/?[^/]*/?" if where.endswith("/") or where == "." else "/?")
+        return sorted({head + cast("Match", own_name.match(rest))[0] for head, rest in self.matches(where)})
+
+    def search(self, where: str, generation: int) -> list[str]:
+        return self.tree.search(self.files_in(where), generation)
+
+    def holders(self, where: str, probe: Probe) -> dict[str, int]:
+        """Return each file in `where` that has a probe's text, from the top of the repo, with its number of places."""
+        self.tree.expect([probe])
+        self.left_unread(where, self.tree.probes[probe])
+        counts = self.tree.counts[probe]
+        return {path: counts[path] for path in self.files_in(where).intersection(counts)}
+
+    def places_outside(self, where: str, probe: Probe) -> int:
+        """Return how many places in the rest of the project have a probe's text."""
+        holders = self.holders(".", probe)
+        return sum(map(holders.__getitem__, holders.keys() - self.files_in(where)))
+
+    def document(self, path: str) -> Document:
+        return self.tree.document(self.prefix + path)
+
+    def quotes(self, path: str, numbers: Iterable[int]) -> list[Quote]:
+        """Return lines of a file by their numbers, with any secret masked."""
+        lines = without_secrets(self.document(path).text).removesuffix("\n").split("\n")
+        return [Quote(path, number, lines[number - 1]) for number in numbers if number <= len(lines)]
+
+    def newest_first(self, paths: Iterable[str]) -> list[str]:
+        """Sort files that are given from the top of the repo by their times, and return them from the root."""
+        ordered = sorted(sorted(paths), key=lambda path: -Stamp(*self.tree.stamps.get(path, (0, 0, 0, 0))).mtime)
+        return [path[len(self.prefix) :] for path in ordered]
+
+    def resolved(self, path: str) -> str:
+        """Return a path from the root that passes through no symlink, or "" if it leads out of the project."""
+        root = self.project.root
+        full = os.path.realpath(os.path.join(root, path))
+        return posixpath.normpath(nfc(relative(full, root))) if inside(full, root) else ""
+
+    def is_hidden(self, path: str) -> bool:
+        """Whether a path is on the disk, yet has no file that an assertion may see."""
+        return not covered(path, self.paths) and self.project.on_disk(self.prefix + path)
+
+    @cached_property
+    def not_checked_out(self) -> list[str]:
+        """The submodules, and the files of a sparse checkout, that are not on this disk."""
+        project = self.project
+        absent = filterfalse(project.on_disk, [*project.submodules, *project.sparse])
+        return sorted(path_between(self.prefix, path) for path in absent)
+
+    def why_unseen(self, where: str, probe: Probe | None = None) -> str:
+        """Return why some or all of `where` could not be seen or searched for a probe, or "" if all of it was."""
+        absent = ["".join(match) for match in covered(where, self.not_checked_out)]
+        absent += set(self.not_checked_out).intersection(path_and_parents(where))
+        if problem := self.project.git.listing.error:
+            return problem
+        if absent:
+            return f"{code_span(absent[0])} is not checked out here"
+        if not self.matches(where) and (self.is_hidden(where) or self.project.ignored([where])):
+            return f"{code_span(where)} is private or is memory, and is never searched"
+        unread = self.left_unread(where, self.tree.probes[probe]) if probe else []
+        return f"{code_span(unread[0])} could not be read, or not in time" if unread else ""
+
+
+@lru_cache(maxsize=MAX_FILES)
+def is_side_file(path: str) -> bool:
+    return bool(SIDE_FILE.search(path))
+
+
+# --- Testing an assertion ---------------------------------------------------------------------------------------------
+
+# The start of a text that says what it is about: up to its first `=`, `:` or `(`, or else its first word.
+SUBJECT = pattern(r"\W*\w.*?[=:(](?=\s*\S)|\W*\w+|")
+SHOWN_PLACES = 4
+TELLING_PIECE = pattern(r"\w.*\w.*\w")  # A start or an end of a text is shown only if it has this much to go by.
+
+# The hash of a whole file, as release 1.3.0 made it. Ledgers hold such hashes, so the recipe must not change.
+HASHED_STRING = r"""(?:"(?:[^"\\\n]|\\.)*"|'(?:[^'\\\n]|\\.)*')"""
+HASHED_COMMENTS = {
     "#.*": "py pyi rb sh bash zsh pl r yml yaml toml tf nix ex exs ps1 ini cfg conf mk makefile dockerfile",
     r"//.*|/\*.*\*/[ \t]*$": "js jsx mjs cjs ts tsx mts vue svelte go rs c h cc cpp hpp cs java kt kts swift m scala "
     "dart php proto gradle scss less jsonc",
     "--.*": "sql lua hs",
 }
 NESTING_LANGUAGES = word_set("py pyi yml yaml sass pug nim coffee gd hs fs makefile")
-TOKEN = pattern(
+HASHED_TOKEN = pattern(
     r"""(?<=[=:])\s*\|(?=\s)|\n[ \t]*(?=\S)|\\\n|;|,(?=\s*(?:[)\]}>]|\Z))"""  # Layout, which is no token,
-    rf"""|(?P<token>(?:(?<!\w)|(?<=\b[rbfu])){STRING}|\w+|\S)"""  # and all the rest.
+    rf"""|(?P<token>(?:(?<!\w)|(?<=\b[rbfu])){HASHED_STRING}|\w+|\S)"""  # and all the rest.
 )
-LONE_PARAMETER = pattern(r"\((\w+)\)(?=\s*=>)")
 # A bracket after one of these holds a whole value, and a formatter adds or drops it as the line wraps,
 BEFORE_VALUE = word_set("= > : ? return yield if elif else while in with assert import")
 BINDS_TIGHTER = pattern(r"\s*(?:[-+*/%.\[(&|^?<>]|and\b|or\b)")  # unless one of these follows it.
-BETWEEN_TOKENS = r"[\s(),;|\\]*"
-TELLING_PIECE = pattern(r"\w+|[^\s(),;|\\]")
-FILLER_WORDS = word_set("else pass return break continue try finally end fi done default")
-
-
-def language_of(path: str) -> str:
-    return posixpath.basename(path).rpartition(".")[2].lower()
-
-
-def without_comments(text: str, path: str) -> str:
-    """Take out each comment that follows code on its line. One on a line of its own may be what was cited."""
-    start = first_that(lambda start: language_of(path) in COMMENT_STARTS[start].split(), COMMENT_STARTS, "(?!)")
-    return re.sub(rf"(?m)({STRING}|`[^`\n]*`)|(?<=\S)[ \t]+(?:{start})", r"\1", text)
-
-
-def tokens_of(lines: Iterable[str], path: str) -> tuple[object, ...]:
-    """What some lines of a file say, in a form that no formatter changes. The hash of a whole file is made from it."""
-    text = LONE_PARAMETER.sub(r"\1", without_comments("\n".join(["", *lines]), path))
-    tokens = [""]
-    brackets: list[bool] = []  # Those that are open, and whether each was left out.
-    indents = {}  # By the position of a token that starts a statement.
-    for match in TOKEN.finditer(text):
-        token = match["token"]
-        if match[0].startswith("\n") and not brackets:
-            indents[len(tokens)] = len(match[0])
-        if token and is_meaningful(match, tokens[-1], brackets):
-            tokens.append(re.sub(r"""\\?['"]""", '"', token))
-    if language_of(path) not in NESTING_LANGUAGES:
-        return tuple(tokens)
-    levels = sorted(set(indents.values()))
-    return (*tokens, *zip(indents, map(levels.index, indents.values())))
 
 
 def is_meaningful(match: Match, previous: str, brackets: list[bool]) -> bool:
-    """Whether a token counts. It also keeps the list of open brackets."""
+    """Whether a token counts towards the hash of a file. `brackets` is kept up to date with those that are open."""
     token = match["token"]
     if token in ("(", "[", "{"):
         brackets.append(token == "(" and previous in BEFORE_VALUE)
@@ -5099,471 +5482,477 @@ def is_meaningful(match: Match, previous: str, brackets: list[bool]) -> bool:
     return not was_left_out or bool(BINDS_TIGHTER.match(match.string, match.end()))
 
 
-def places_of(cited: Sequence[str], lines: Sequence[str], path: str) -> list[tuple[int, int]]:
-    """The first and last line of each place where a file has the tokens of some cited lines, and no others beside them.
-
-    A line that ends in a comma is an item, and is also found where a formatter has joined it to the other items.
-    """
-    own = without_comments("\n".join(cited), path).rstrip()
-    body = BETWEEN_TOKENS.join(map(re.escape, TELLING_PIECE.findall(re.sub("""['"]""", '"', own))))
-    body = body.replace('"', """['"]""")
-    forms = [rf"^([ \t(),;|]*{body}[ \t(),;|\\]*(?:\n\s*\)[ \t),;]*)*)$"]
-    if own.endswith(","):
-        forms.append(rf"[(\[{{](?:.{{0,{CONTEXT}}},)?[ \t]*({body}\)*)[ \t]*[,)\]}}]")
-    text = without_comments("\n".join(lines), path)
-    wanted = tokens_of(cited, path)
-    places = {}
-    for form in forms:
-        for match in re.finditer(f"(?m)(?={form})", text):
-            if tokens_of([match[1]], path) == wanted:
-                first = text.count("\n", 0, match.start(1)) + 1
-                places[first] = first + match[1].rstrip(" \t\n),;").count("\n")
-    return list(places.items())
+def file_hash(path: str, text: str) -> str:
+    """Return a hash of a whole file that neither a formatter nor a new secret changes."""
+    language = language_of(path)
+    comment = first_that(lambda start: language in HASHED_COMMENTS[start].split(), HASHED_COMMENTS, "(?!)")
+    text = "\n" + without_secrets(text).removesuffix("\n")
+    text = re.sub(rf"(?m)({HASHED_STRING}|`[^`\n]*`)|(?<=\S)[ \t]+(?:{comment})", r"\1", text)
+    tokens = [""]
+    brackets: list[bool] = []  # Those that are open, and whether each was left out.
+    indents = {}  # By the position of a token that starts a statement.
+    for match in HASHED_TOKEN.finditer(LONE_PARAMETER.sub(r"\1", text)):
+        if match[0].startswith("\n") and not brackets:
+            indents[len(tokens)] = len(match[0])
+        if match["token"] and is_meaningful(match, tokens[-1], brackets):
+            tokens.append(re.sub(r"""\\?['"]""", '"', match["token"]))
+    levels = sorted(set(indents.values()))
+    nesting = zip(indents, map(levels.index, indents.values())) if language in NESTING_LANGUAGES else ()
+    return checksum(*tokens, *map(str, nesting))
 
 
-def trigrams(text: str) -> set[tuple[str, str, str]]:
-    return set(word_runs("".join(text.replace("'", '"').split())))
-
-
-def most_alike(cited: Sequence[str], lines: Sequence[str]) -> tuple[float, int, int]:
-    """Find the run of lines that is most like the cited ones: its likeness from 0 to 1, its first and its last line."""
-    wanted = set[tuple[str, str, str]]().union(*map(trigrams, cited))
-    each = list(map(trigrams, lines))
-
-    def likeness(start: int, end: int) -> tuple[float, int, int, int]:
-        own = set[tuple[str, str, str]]().union(*each[start:end])
-        return 2 * len(own & wanted) / (len(own) + len(wanted) + 1), start - end, start + 1, min(end, len(lines))
-
-    _, _, first, last = max(likeness(start, start + len(cited)) for start in range(len(lines) + 1))
-    ends = product(range(max(0, first - 1 - SLACK), first + SLACK), range(max(0, last - SLACK), last + SLACK + 1))
-    score, _, first, last = max(starmap(likeness, ends))
-    return score, first, last
-
-
-# --- Asking -----------------------------------------------------------------------------------------------------------
-
-# Lines and characters. More could not be read in a pull request.
-LONGEST_ANSWER = 60
-LARGEST_ANSWER = 12_000
-MOST_CONTEXT = 20  # Lines that a citation may gain, to be told from an equal one in its file.
-SLACK = 4  # Lines by which changed code may have grown or shrunk at each end.
-
-
-def parse_question(kind: str, written: str) -> Question:
-    if kind == SEARCH:
-        path, _, text = written[:-1].partition(":/")
-        return Question(kind, path, text=text)
-    if kind == LINES:
-        path, _, span = written.rpartition(":")
-        return Question(kind, path, int(span.partition("-")[0]), int(span.rpartition("-")[2]))
-    return Question(kind, written)
-
-
-def quoted_lines(code: Codebase, path: str, first: int, last: int) -> Evidence:
-    quotes = [Quote(path, *line) for line in enumerate(code.lines(path)[first - 1 : last], first)]
-    return Evidence(Question(LINES, path, first, last), quotes)
-
-
-def texts_of(quotes: Iterable[Quote]) -> list[str]:
-    return [quote.text for quote in quotes]
-
-
-def words_cited(evidence: Evidence) -> list[str]:
-    return re.findall(r"\w+", without_comments("\n".join(texts_of(evidence.quotes)), evidence.question.path))
-
-
-def search_for(evidence: Evidence) -> Search:
-    """What finds the files that may answer a search, or that may have taken in cited lines."""
-    kind, path, _, _, text = evidence.question
-    if kind == SEARCH:
-        return Search(path, text.casefold())
-    name = posixpath.basename(path)
-    words = words_cited(evidence)
-    return Search("*" + re.sub(r".+\.", ".", name), max(words, key=len, default="\0").casefold())
-
-
-def files_found(evidence: Evidence, code: Codebase) -> list[str]:
-    code.search([search := search_for(evidence)])
-    return code.found[search]
-
-
-def found_in(path: str, cited: Sequence[str], code: Codebase) -> Iterator[Evidence]:
-    return (quoted_lines(code, path, first, last) for first, last in places_of(cited, code.lines(path), path))
-
-
-def copies_elsewhere(evidence: Evidence, code: Codebase) -> Iterator[Evidence]:
-    """The places in other files of their kind that have some cited lines."""
-    cited = texts_of(evidence.quotes)
-    words = set(words_cited(evidence))
-    for path in files_found(evidence, code):
-        if path != evidence.question.path and all(map(code.read(path).text.__contains__, words)):
-            yield from found_in(path, cited, code)
-
-
-def answer_to(question: Question, code: Codebase) -> Evidence:
-    """What the code says to a question, taken as it stands."""
-    path = question.path
-    if question.kind == LINES:
-        return quoted_lines(code, path, question.first, question.last)
-    if question.kind == WHOLE_FILE:
-        return Evidence(question, hashes=[checksum(*map(str, tokens_of(code.lines(path), path)))])
-    if question.kind == LISTING:
-        return Evidence(question, [Quote(name, 0, name) for name in names_listed(path, code)])
-    needle = question.text.casefold()
-    quotes = []
-    for file in files_found(Evidence(question), code):
-        quotes += [Quote(file, nth, line) for nth, line in enumerate(code.lines(file), 1) if needle in line.casefold()]
-    return Evidence(question, quotes)
-
-
-def names_listed(path: str, code: Codebase) -> list[str]:
-    """What a glob matches, or what stands directly in a folder. The name of a folder ends in `/`."""
-    names = set()
-    for head, rest in code.under(path):
-        if code.has(head + rest):
-            own = re.match("/?[^/]*/?" if path.endswith("/") else "/?", rest)
-            names.add(head + cast("Match", own)[0])
-    return sorted(names)
-
-
-def unique_citation(question: Question, code: Codebase) -> Evidence:
-    """Cited lines, with as few of their neighbours as it takes for the file to have them only once."""
-    _, path, first, last, _ = question
-    lines = code.lines(path)
-    if not 1 <= first <= last <= len(lines):
-        raise Refusal(f"{path} has {plural(len(lines), 'line')}, so {question} cannot be cited")
-    if FILLER_WORDS.issuperset(re.findall(r"\w+", " ".join(lines[first - 1 : last]))):
-        raise Refusal(f"{question} has nothing to recognise it by; cite lines that hold a name or a value")
-    for more in range(MOST_CONTEXT + 1):
-        for start, end in dict.fromkeys([(max(1, first - more), last), (first, min(len(lines), last + more))]):
-            if len(places_of(lines[start - 1 : end], lines, path)) == 1:
-                evidence = quoted_lines(code, path, start, end)
-                return evidence._replace(is_distinctive=not any(copies_elsewhere(evidence, code)))
-    raise Refusal(f"{question} cannot be told from other lines of that file; cite others, or a search")
-
-
-def why_not_asked(question: Question, code: Codebase) -> str:
-    path = question.path
-    reasons: dict[str, object] = {code.problem: code.problem}
-    reasons[f"{path} is not checked out here"] = f"{path}/".startswith(code.not_checked_out)
-    if question.kind == SEARCH:
-        reasons[f"{path} has no file to search, but for any that is ignored or holds credentials"] = code.is_empty(path)
-        if path in code.listed:
-            problem = code.read_for_search(path).problem
-            reasons[f"{path} {problem}"] = problem
-    elif question.kind != LISTING:
-        reasons[f"{path} {code.read(path).problem}"] = code.read(path).problem
-        reasons[f"git ignores {path}, or it is untracked and may hold credentials"] = code.is_private(path)
-    return first_reason(reasons)
-
-
-def ask(question: Question, code: Codebase) -> Evidence:
-    """Get an answer that is fit to be kept, or refuse."""
-    if reason := why_not_asked(question, code):
-        raise Refusal(f"{question} cannot be evidence: {reason}")
-    evidence = answer_to(question, code)
-    if len(evidence.quotes) > LONGEST_ANSWER or len("".join(texts_of(evidence.quotes))) > LARGEST_ANSWER:
-        bound = f"at most {LONGEST_ANSWER} lines and {LARGEST_ANSWER:,} characters are kept"
-        raise Refusal(f"{question} is too long, with {plural(len(evidence.quotes), 'line')}: {bound}; narrow it")
-    return unique_citation(question, code) if question.kind == LINES else evidence
-
-
-# --- Comparing --------------------------------------------------------------------------------------------------------
-
-ALIKE_ENOUGH = 0.3  # From here, some lines are shown as what became of the cited ones.
-EDITED_IN_PLACE = 0.55  # From here they are surely that, and a copy of the old ones elsewhere does not stand in.
-FILES_TRIED = 5  # Of those that may have taken in lines which then changed.
-
-
-def why_unavailable(then: Evidence, code: Codebase) -> str:
-    """Why some or all of what a question covers cannot be seen here."""
-    kind, path, *_ = then.question
-    if f"{path}/".startswith(code.not_checked_out):
-        return f"{code_span(path)} is not checked out here"
-    if kind in (LINES, WHOLE_FILE) and code.root:
-        is_ignored = not code.has(path) and code.project.ignored([path])
-        return f"{code_span(path)} cannot be read here" if is_ignored or DENIED in code.read(path).problem else ""
-    unseen = code.covered(path, sorted([*code.not_checked_out, *code.unread]))
-    return f"{code_span(''.join(unseen[0]).rstrip('/'))} was not read here" if unseen else code.problem
-
-
-def quotes_missing_from(old: Sequence[Quote], new: Sequence[Quote], key: Callable[[Quote], object]) -> list[Quote]:
-    """The quotes of one answer that another lacks, or has fewer times."""
-    counts = Counter(map(key, new))
-    left = []
-    for quote in sorted(old, key=set(new).__contains__, reverse=True):
-        counts[key(quote)] -= 1
-        if counts[key(quote)] < 0:
-            left.append(quote)
-    return sorted(left)
-
-
-def differing_quotes(
-    old: Sequence[Quote], new: Sequence[Quote], key: Callable[[Quote], object]
-) -> tuple[list[Quote], list[Quote]]:
-    return quotes_missing_from(old, new, key), quotes_missing_from(new, old, key)
-
-
-def name_in(claim: str, path: str) -> str:
-    """As much of a file's path as a claim gives. Lines that leave a file which the claim names have changed."""
-    return first_that(claim.__contains__, [path, posixpath.basename(path)], "")
-
-
-def compare_hashes(then: Evidence, code: Codebase) -> Verdict:
-    """`.dreamchecks` has CRC-32s of lines without their indentation. They hold anywhere in their file."""
-    question = then.question
-    document = code.read(question.path)
+def verdict_on_hash(assertion: Assertion, code: Codebase) -> Verdict:
+    """Test a hash of a whole file, or of some lines without their indentation, which may stand anywhere in it."""
+    path = assertion.where
+    span, _, hashes = assertion.text.rpartition(" ")
+    document = code.document(path)
     if document.problem:
-        return Verdict(CHANGED, then, remark="the file is gone, or is no longer text")
+        return Verdict(assertion, False, remark="That file is gone, or is no longer text.")
     lines = [line.strip() for line in document.text.removesuffix("\n").split("\n")]
-    if question.kind == WHOLE_FILE:
-        now = answer_to(question, code)
-        is_same = not {checksum(*lines), *now.hashes}.isdisjoint(then.hashes)
-        return Verdict(HOLDS if is_same else CHANGED, then, now, remark="the file has changed")
-    more = question.last - question.first
-    for first in [question.first, *range(1, len(lines) + 1)]:
-        if checksum(*lines[first - 1 : first + more]) in then.hashes:
-            return Verdict(HOLDS, then, Evidence(question._replace(first=first, last=first + more)))
-    now = answer_to(question, code)
-    return Verdict(CHANGED, then, now, added=now.quotes, remark="they have changed, and only their hash was kept")
+    if not span:
+        today = file_hash(path, document.text)
+        holds = today in hashes or checksum(*lines) in hashes
+        return Verdict(assertion, holds, int(today, 16), "That file has changed.", (), Assertion(HASH, path, today))
+    first, last = map(int, span.split("-"))
+    holds = any(checksum(*lines[start : start + last - first + 1]) in hashes for start in range(len(lines)))
+    remark = "Those lines have changed, and only their hash was kept. In their place is now:"
+    return Verdict(assertion, holds, 0, remark, () if holds else code.quotes(path, range(first, last + 1)))
 
 
-def where_it_stands(then: Evidence, code: Codebase) -> Evidence | None:
-    """Cited lines where their own file has them today. Most are there letter for letter, which is quick to see."""
-    path = then.question.path
-    cited = texts_of(then.quotes)
-    before, found, _ = f"\n{code.read(path).text}\n".partition("\n".join(["", *cited, ""]))
-    if found:
-        first = before.count("\n") + 1
-        return then._replace(question=Question(LINES, path, first, first + len(cited) - 1))
-    return next(found_in(path, cited, code), None)
+def verdict_on_names(assertion: Assertion, code: Codebase) -> Verdict:
+    """Test an assertion that has no text, and so is about the names of files."""
+    names = code.names_in(assertion.where)
+    remark = f"The project has {plural(len(names), 'name')} there."
+    quotes = list(map(Quote, code.newest_first(code.prefix + name for name in names)[:SHOWN_PLACES]))
+    accepted = Assertion(COUNT, assertion.where, number=len(names)) if assertion.verb == COUNT and names else None
+    return Verdict(assertion, assertion.allows(len(names)), len(names), remark, quotes, accepted)
 
 
-def closest_lines(then: Evidence, paths: Iterable[str], code: Codebase) -> tuple[float, Evidence]:
-    """The lines of some files that are most like the cited ones, and how alike they are."""
-    scored = ((most_alike(texts_of(then.quotes), code.lines(path)), path) for path in paths)
-    (likeness, first, last), path = max(scored)
-    return likeness, quoted_lines(code, path, first, last)
+def subject_of(assertion: Assertion) -> Probe:
+    """Return the probe for the start of an assertion's text, which stays when only a value is edited."""
+    starts = (cast("Match", SUBJECT.match(alternative))[0] for alternative in EITHER.split(assertion.text))
+    return assertion.probe._replace(text=" || ".join(starts))
 
 
-def closest_elsewhere(then: Evidence, code: Codebase) -> tuple[float, Evidence]:
-    """As `closest_lines`, in the few files that are likeliest to have taken in the cited ones."""
-    path = then.question.path
-    wanted = trigrams("".join(texts_of(then.quotes)))
-    others = sorted(files_found(then, code), key=lambda other: -len(wanted & trigrams(code.read(other).text)))
-    namesakes = code.files_under(f"**/{posixpath.basename(path)}")
-    return closest_lines(then, [path, *others[:FILES_TRIED], *namesakes[:FILES_TRIED]], code)
+def places_within(assertion: Assertion, code: Codebase) -> int:
+    return sum(code.holders(assertion.where, assertion.probe).values())
 
 
-def compare_lines(then: Evidence, claim: str, code: Codebase) -> Verdict:
-    path = then.question.path
-    if here := where_it_stands(then, code):
-        return Verdict(HOLDS, then, here)
-    likeness, now = closest_lines(then, [path], code)
-    moved = next(copies_elsewhere(then, code), None)
-    if moved and then.is_distinctive and likeness < EDITED_IN_PLACE:
-        is_same = moved.question.path.endswith(name_in(claim, path))
-        return Verdict(HOLDS if is_same else CHANGED, then, moved, remark="moved out of the file that the claim names")
-    if not code.has(path):
-        likeness, now = closest_elsewhere(then, code)
-    elif then.is_distinctive and likeness < ALIKE_ENOUGH:  # They may have moved first, and changed later.
-        found = closest_elsewhere(then, code)
-        if found[0] >= EDITED_IN_PLACE:
-            likeness, now = found
-    if likeness < ALIKE_ENOUGH:
-        return Verdict(CHANGED, then, None, then.quotes, remark="gone, and nothing like it is left")
-    removed, added = differing_quotes(then.quotes, now.quotes, lambda quote: tokens_of([quote.text], path))
-    if not "".join(texts_of(removed + added)).strip():  # Then their nesting or their order has changed.
-        removed, added = differing_quotes(then.quotes, now.quotes, lambda quote: quote.text)
-    if not removed + added:
-        return Verdict(CHANGED, then, now, then.quotes, now.quotes)
-    return Verdict(CHANGED, then, now, removed, added)
-
-
-def compare_sets(then: Evidence, claim: str, code: Codebase) -> Verdict:
-    """The answers to a search or a listing. Their order does not count, nor what cannot be seen here."""
-
-    def key(quote: Quote) -> object:
-        return name_in(claim, quote.path), tokens_of([quote.text], quote.path)
-
-    now = answer_to(then.question, code)
-    unseen = (*code.not_checked_out, *code.unread)
-    seen = [quote for quote in then.quotes if not f"{quote.path}/".startswith(unseen)]
-    removed, added = differing_quotes(seen, now.quotes, key)
-    for quote in list(removed):  # A formatter may have wrapped it.
-        spans = chain.from_iterable(each.quotes for each in found_in(quote.path, [quote.text], code))
-        if parts := set(added).intersection(spans):
-            removed.remove(quote)
-            added = sorted(set(added) - parts)
-    if then.question.kind == SEARCH and code.is_empty(then.question.path):
-        return Verdict(CHANGED, then, None, removed, remark="no file is left there to search")
-    return Verdict(CHANGED if removed + added else HOLDS, then, now, removed, added)
-
-
-def compare(then: Evidence, claim: str, code: Codebase) -> Verdict:
-    """Ask a question again. Where part of the code cannot be seen, a change in the rest still counts."""
-    if then.question.kind in (SEARCH, LISTING):
-        verdict = compare_sets(then, claim, code)
-        is_sure = verdict.state == CHANGED and verdict.now and not code.problem
-    else:
-        verdict = compare_hashes(then, code) if then.hashes else compare_lines(then, claim, code)
-        is_sure = verdict.state == HOLDS
-    if not is_sure and (reason := why_unavailable(then, code)):
-        return Verdict(UNAVAILABLE, then, remark=reason)
-    return verdict
-
-
-def may_rest_on(code: Codebase, path: str, folded_text: str, evidence: Evidence) -> bool:
-    """Whether an answer can have changed with one file, which now has this text. In doubt, it can."""
-    kind, scope, _, _, needle = evidence.question
-    quoted = {quote.path for quote in evidence.quotes}
-    if kind == SEARCH:
-        return (path in quoted or needle.casefold() in folded_text) and bool(code.covered(scope, [path]))
-    if kind == LISTING:
-        is_listed = quoted.intersection([path, *(f"{folder}/" for folder in path_and_parents(path))])
-        return not is_listed and bool(code.covered(scope, [path]))
-    if path == scope or (posixpath.basename(path) == posixpath.basename(scope) and not code.has(scope)):
+def has_moved(assertion: Assertion, code: Codebase) -> bool:
+    """Whether an assertion's text may have moved: its files are gone, or have too few places and lost its start too."""
+    if not code.files_in(assertion.where):
         return True
-    may_have_moved_here = evidence.is_distinctive and search_for(evidence).needle in folded_text
-    return may_have_moved_here and not where_it_stands(evidence, code)
+    return places_within(assertion, code) < assertion.least and not code.holders(assertion.where, subject_of(assertion))
 
 
-def evidence_in(checks: Iterable[Check]) -> Iterator[Evidence]:
-    for check in checks:
-        for claim in check.claims:
-            yield from claim.evidence
+def lines_with(path: str, probe: Probe, code: Codebase) -> list[int]:
+    """Return the number of each line of a file at which a probe's text starts."""
+    searchable = Searchable(path, code.document(path).text)
+    places = places_in(searchable.tokens(searchable.searched_for(probe.text)), probe)
+    return list(dict.fromkeys(searchable.lines_at(places[:LONGEST_CITATION], probe.text)))
 
 
-def change_signature(verdict: Verdict) -> str:
-    """What differs, without its place or its layout. Two verdicts with one signature tell of the same change."""
-    tokens = [tokens_of([quote.text], quote.path) for quote in [*verdict.removed, *verdict.added]]
-    return str([verdict.state, tokens, verdict.today.hashes])
+class Remnant(NamedTuple):
+    """A start or an end of an assertion's text that a file still has. The best one to show sorts last."""
+
+    is_partial: bool  # Of `A ... B`, it belongs to a part that the file does not have whole.
+    has_subject: bool  # It is a start that reaches the first `=`, `:` or `(`, so it is about the same thing.
+    length: int
+    path: str
+    piece: str
 
 
-def search_at_once(evidence: Iterable[Evidence], code: Codebase) -> None:
-    """Make in one pass over the files all the searches that comparing some evidence will take."""
-    kinds = grouped(evidence, lambda each: each.question.kind)
-    strayed = [each for each in kinds.get(LINES, ()) if not where_it_stands(each, code)]
-    code.search(map(search_for, kinds.get(SEARCH, []) + strayed))
+def remnants_in(path: str, text: str, code: Codebase) -> Iterator[Remnant]:
+    """Yield the longest start and the longest end of each part of a text that a file has."""
+    searchable = Searchable(path, code.document(path).text)
+    tokens = searchable.tokens(searchable.searched_for(text))
+    for part in chain.from_iterable(alternatives_of(text)):
+        words = part.split()
+        starts = accumulate(words, lambda piece, word: f"{piece}{word} ", initial=" ")
+        ends = accumulate(reversed(words), lambda piece, word: f" {word}{piece}", initial=" ")
+        for pieces in (starts, ends):
+            *_, piece = takewhile(tokens.__contains__, pieces)
+            has_subject = pieces is starts and bool(re.search(r"\w.* [=:(] ", piece))
+            if has_subject or TELLING_PIECE.search(piece):
+                yield Remnant(piece != part, has_subject, len(piece), path, piece)
 
 
-# --- Showing ----------------------------------------------------------------------------------------------------------
+def with_nearest_code(verdict: Verdict, code: Codebase, where: str) -> Verdict:
+    """Add to a failed `has` the line where most of its text still stands, in `where` or else in its own files.
 
-# Of each side of a change.
-SHOWN_LINES = 4
+    That line can be accepted only if it is in the assertion's own files, is surely about the same thing, and is the
+    only such line.
+    """
+    assertion = verdict.assertion
+    own_files = code.files_in(assertion.where)
+    files = code.newest_first(code.holders(where, subject_of(assertion)) or own_files)[:FEW_FILES]
+    remnants = [remnant for path in files for remnant in remnants_in(path, assertion.text, code)]
+    if not remnants:
+        return verdict
+    *others, best = sorted(remnants, key=lambda remnant: (remnant[:3], remnant.path.endswith(assertion.where)))
+    searchable = Searchable(best.path, code.document(best.path).text)
+    start, *more = starts_of(best.piece, searchable.tokens(searchable.searched_for(assertion.text)))
+    end = (
+        start + len(best.piece) - (1 if best.has_subject else 2)
+    )  # After a start, the token that differs is shown too.
+    first, last = searchable.lines_at([start, end], assertion.text)
+    quotes = code.quotes(best.path, range(first, last + 1))
+    verdict = verdict._replace(remark=f"{verdict.remark} The nearest code is:", quotes=quotes[-SHOWN_PLACES:])
+    parts = list(chain.from_iterable(alternatives_of(assertion.text)))
+    text = cited_text(quotes)
+    doubts = [more, parts[1:], not best.has_subject, code.prefix + best.path not in own_files]
+    doubts += [best[:3] in [other[:3] for other in others], 2 * len(tokenised(text)) < len(parts[0])]
+    return verdict if any(doubts) else verdict._replace(accepted=Assertion(HAS, assertion.where, text))
+
+
+def with_places_shown(verdict: Verdict, code: Codebase, where: str) -> Verdict:
+    """Add to a failed `lacks` or `count` the lines that have its text, those in the newest files first."""
+    assertion = verdict.assertion
+    quotes: list[Quote] = []
+    for path in code.newest_first(code.holders(where, assertion.probe))[:SHOWN_PLACES]:
+        quotes += code.quotes(path, lines_with(path, assertion.probe, code))
+    remark = f"The code has that text in {plural(verdict.places, 'place')}."
+    is_exact = assertion.verb == COUNT and where == assertion.where
+    accepted = Assertion(COUNT, where, assertion.text, verdict.places) if is_exact else None
+    return verdict._replace(remark=remark, quotes=quotes[:SHOWN_PLACES], accepted=accepted)
+
+
+def verdict_on_text(assertion: Assertion, code: Codebase) -> Verdict:
+    """Test an assertion that has a text. If the text may have moved, any further places in the project stand in."""
+    where = assertion.where
+    places = places_within(assertion, code)
+    if has_moved(assertion, code):
+        places += max(0, code.places_outside(where, assertion.probe) - assertion.elsewhere)
+        where = "."
+    verdict = Verdict(assertion, assertion.allows(places), places, "The code does not have that text.")
+    if code.left_unread(where, code.tree.probes[assertion.probe]):
+        verdict = verdict._replace(gap=code.why_unseen(where, assertion.probe))
+    if verdict.holds:
+        return verdict
+    return (with_nearest_code if assertion.verb == HAS else with_places_shown)(verdict, code, where)
+
+
+def verdict_on(assertion: Assertion, code: Codebase) -> Verdict:
+    """Test an assertion against today's code.
+
+    What was found counts even if part of the code could not be seen. What was not found then proves nothing.
+    """
+    test = verdict_on_text if assertion.text else verdict_on_names
+    verdict = (verdict_on_hash if assertion.verb == HASH else test)(assertion, code)
+    is_sure = verdict.holds if assertion.verb in (HAS, HASH) else verdict.places > assertion.number
+    return verdict._replace(gap="" if is_sure else verdict.gap or code.why_unseen(assertion.where))
+
+
+def verdicts_on(assertions: Iterable[Assertion], code: Codebase) -> dict[Assertion, Verdict]:
+    """Test many assertions, with one search of each file for all of them. Those on the fewest files go first."""
+    ordered = sorted(set(assertions), key=lambda assertion: len(code.files_in(assertion.where)))
+    with_text = list(filter(attrgetter("is_about_text"), ordered))
+    code.tree.expect(assertion.probe for assertion in with_text)
+    short = [assertion for assertion in with_text if places_within(assertion, code) < assertion.least]
+    code.tree.expect(map(subject_of, short))
+    return {assertion: verdict_on(assertion, code) for assertion in ordered}
+
+
 SHOWN_WIDTH = 160
 
 
-def shown_quotes(sign: str, quotes: Sequence[Quote], has_places: bool = False, start: int = 0) -> list[str]:
-    """A few lines of an answer, each behind a sign, so that none can close a fence. They are shown from `start` on."""
-    lines = []
-    quotes = [quote for quote in quotes if quote.text.strip()]
-    for path, line, text in quotes[:SHOWN_LINES]:
-        text = text.expandtabs(4).rstrip()
-        if has_places:
-            text = f"{path}:{line}: {text.lstrip()}"
-        else:
-            text = re.sub(r"\s*\S.*", "...", text[:start]).strip() + text[start:]
-        lines.append(f"{sign} {escaped(cut_to(text, SHOWN_WIDTH))}")
-    if rest := quotes[SHOWN_LINES:]:
-        lines.append(f"{sign} ... and {len(rest):,} more")
-    return lines
+def shown_code(quote: Quote, text: str) -> str:
+    """Return a line of code with its place. A long line is shown from just before the first word of a text."""
+    line = " ".join(quote.text.split())
+    start = line.lower().find("".join(re.findall(r"\w+", text.lower())[:1])) - SHOWN_WIDTH // 4
+    if len(line) > SHOWN_WIDTH and start > 0:
+        line = f"...{line[start:]}"
+    return f"{with_line(quote.path, quote.line)}: {cut_to(line, SHOWN_WIDTH)}".removesuffix(": ")
 
 
-def show(verdict: Verdict) -> list[str]:
-    """The question, and then what the code said and what it says now, cut to the few lines that differ."""
-    old = verdict.then.question
-    new = verdict.today.question
-    where = str(new) if new.path == old.path else f"{old}, now {new}"
-    head = ": ".join(nonempty([where, verdict.remark]))
-    texts = re.findall(r".*\S.*", "\n".join(texts_of([*verdict.removed, *verdict.added])).expandtabs(4))
-    common = os.path.commonprefix(texts)
-    start = len(common) - len(common.lstrip())
-    if len(texts) > 1 and len(common) > SHOWN_WIDTH / 2:  # The difference must be within what is shown.
-        start = len(common) - SHOWN_WIDTH // 4
-    side = partial(shown_quotes, has_places=old.kind == SEARCH, start=start)
-    return [escaped(head), *side("-", verdict.removed), *side("+", verdict.added)]
+def shown_failure(verdict: Verdict) -> list[str]:
+    """Return the lines that show a failure: the assertion, what is wrong, and today's code.
+
+    Each line starts with a sign, so that none can close the fence around them.
+    """
+    assertion = verdict.assertion
+    lines = [f"- {cut_to(str(assertion), 2 * SHOWN_WIDTH)}", f"! {verdict.remark}"]
+    lines += (f"+ {shown_code(quote, assertion.text)}" for quote in verdict.quotes)
+    return list(map(escaped, lines))
 
 
-def shown_changes(changes: Iterable[Verdict]) -> list[str]:
-    return list(chain.from_iterable(map(show, changes)))
+def shown_failures(verdicts: Iterable[Verdict]) -> list[str]:
+    return list(chain.from_iterable(map(shown_failure, verdicts)))
 
 
-def show_answer(evidence: Evidence) -> list[str]:
-    """An answer in short, as it is recorded, so that a mistyped question shows."""
-    question = evidence.question
-    size = plural(len(evidence.quotes), "name" if question.kind == LISTING else "line")
-    head = f"{question}, {'the whole file' if evidence.hashes else size}"
-    if question.kind == SEARCH and not evidence.quotes:
-        head += " (a search is for plain text, not a pattern)"
-    return [escaped(head), *shown_quotes("|", evidence.quotes, question.kind == SEARCH)]
+# --- Citations --------------------------------------------------------------------------------------------------------
+
+# Earlier releases took citations as evidence: some lines, a whole file, a search, or the names in a folder. They can
+# still be typed, and older ledgers hold them. `converted` turns both into assertions.
+
+LINES, WHOLE_FILE, SEARCH, NAMES = CITATION_KINDS = ("lines", "file", "search", "listing")
+LONGEST_CITATION = 60  # The most lines or names that a citation may have, and the most characters.
+LARGEST_CITATION = 12_000
+NEVER_FOLLOWED = 999_999  # The `elsewhere` of cited lines that other files had too, in an unknown number.
+MASKED_WORD = pattern(r"""[^\s'"=:(]*\*{6}[^\s'"]*""")
+SEARCH_AT_END = pattern(r"(?s)(?:^|,) *((?:[A-Za-z]:)?[^,]+?):/(.+)/ *\Z")
+CITED_LINES = pattern(r"(?s)(.+):(\d{1,9})(?:-(\d{1,9}))?")
+
+
+class Citation(NamedTuple):
+    """Evidence in the form of an earlier release, with what the code had there at the time."""
+
+    kind: str
+    path: str
+    detail: str = ""  # The text of a search, or the cited lines as `FIRST-LAST`.
+    quotes: Sequence[Quote] = ()
+    hashes: Sequence[str] = ()  # In place of quotes: for a whole file, and for all that `.dreamchecks` holds.
+    is_distinctive: bool = False  # No other file had these lines, so they can be followed into one.
+    origin: Sequence[str] = ()
+
+    @property
+    def probe(self) -> Probe:
+        return Probe(as_plain_text(self.detail), is_whole=False)
+
+
+def parse_citation(kind: str, written: str) -> Citation:
+    """Read `FILE:3-5`, `FOLDER:/TEXT/` or a path, as a citation of that kind."""
+    if kind == SEARCH:
+        path, _, text = written[:-1].partition(":/")
+        return Citation(kind, path, text)
+    if kind == LINES:
+        path, _, span = written.rpartition(":")
+        return Citation(kind, path, f"{int(span.partition('-')[0])}-{int(span.rpartition('-')[2])}")
+    return Citation(kind, written)
+
+
+def cited_text(quotes: Sequence[Quote]) -> str:
+    """Return some lines as the text of an assertion: without comments unless they are all comment, and with no secret."""
+    lines = "\n".join(quote.text for quote in quotes)
+    code = without_comments(lines, language_of(quotes[0].path))
+    return as_plain_text(max(MASKED_WORD.split(code if code.strip() else lines), key=len))
+
+
+def assertion_on_lines(quotes: Sequence[Quote], where: str, code: Codebase) -> Assertion:
+    """Return a `has` for some lines of one file, or a `count` if the file has them more than once.
+
+    Lines that stand in the file but that the matcher cannot find, such as part of a long comment, are kept as a hash.
+    """
+    path = quotes[0].path
+    text = cited_text(quotes)
+    searchable = Searchable(path, code.document(path).text)
+    places = searchable.count(Probe(text, is_whole=True))
+    lines = [quote.text for quote in quotes]
+    if not places and "\n".join(["", *lines, ""]) in f"\n{searchable.text}\n":
+        return Assertion(HASH, path, f"{quotes[0].line}-{quotes[-1].line} {checksum(*map(str.strip, lines))}")
+    if places > 1 and where == path:
+        return Assertion(COUNT, where, text, searchable.count(Probe(text, is_whole=False)))
+    return Assertion(HAS, where, text)
+
+
+def found_today(citation: Citation, code: Codebase) -> list[Quote]:
+    """Return the lines that hold the text of a search today, letter for letter but in any case."""
+    files = {
+        *code.newest_first(code.holders(citation.path, citation.probe)),
+        *(quote.path for quote in citation.quotes),
+    }
+    quotes = []
+    for path in sorted(files):
+        lines = enumerate(code.document(path).text.casefold().split("\n"), 1)
+        quotes += code.quotes(path, [number for number, line in lines if citation.detail.casefold() in line])
+    return quotes
+
+
+def assertions_on_search(citation: Citation, code: Codebase) -> list[Assertion]:
+    """Return a `count` for a search, and a `has` for each line that it found.
+
+    The matcher counts otherwise than a search did. So the number is today's count, less what was gained since then.
+    """
+    where = citation.path
+    has_only_side_files = all(map(code.is_side_file, code.files_in(where) or [code.prefix + where]))
+
+    def counts(quote: Quote) -> bool:
+        return has_only_side_files or not is_side_file(quote.path)
+
+    def places(quotes: Iterable[Quote]) -> int:
+        return sum(Searchable(quote.path, quote.text).count(citation.probe) for quote in filter(counts, quotes))
+
+    count = Assertion(COUNT, where, citation.probe.text)
+    number = places_within(count, code) - places(found_today(citation, code)) + places(citation.quotes)
+    found = (assertion_on_lines([quote], where, code) for quote in filter(counts, citation.quotes))
+    return [count._replace(number=max(0, number)), *found]
+
+
+def converted(citation: Citation, code: Codebase) -> list[Assertion]:
+    """Turn a citation into assertions that hold if the code is as it was then. Quotes from private files are dropped."""
+    path = citation.path
+    quotes = [quote for quote in citation.quotes if not code.is_hidden(quote.path)]
+    if citation.hashes:
+        assertions = [Assertion(HASH, path, f"{citation.detail} {','.join(citation.hashes)}".lstrip())]
+    elif citation.kind == SEARCH:
+        assertions = assertions_on_search(citation._replace(quotes=quotes), code)
+    elif citation.kind == NAMES:
+        where = path if "/" in path else f"**/{path}"  # Such a glob applied at any depth.
+        assertions = [Assertion(COUNT, where if quotes else f"./{where}", number=len(quotes))]
+        assertions += (Assertion(HAS, quote.path) for quote in quotes)
+    elif quotes:
+        elsewhere = 0 if citation.is_distinctive else NEVER_FOLLOWED
+        assertions = [assertion_on_lines(quotes, path, code)._replace(elsewhere=elsewhere)]
+    else:
+        assertions = [Assertion(HAS, path)]
+    return [assertion._replace(origin=citation.origin) for assertion in dict.fromkeys(assertions)]
+
+
+def answered(citation: Citation, code: Codebase) -> Citation:
+    """Return a citation that was just typed with what the code has there today, or refuse it."""
+    path = citation.path
+    if citation.kind == SEARCH:
+        quotes = found_today(citation, code)
+    elif citation.kind == NAMES:
+        quotes = list(map(Quote, code.names_in(f"./{path}" if "/" in path else f"**/{path}")))
+    elif problem := code.why_unseen(path) or code.document(path).problem:
+        raise Refusal(f"{path} cannot be cited: {problem}")
+    elif citation.kind == WHOLE_FILE:
+        return citation._replace(hashes=[file_hash(path, code.document(path).text)])
+    else:
+        first, last = map(int, citation.detail.split("-"))
+        quotes = code.quotes(path, range(max(1, first), min(last, first + LONGEST_CITATION) + 1))
+        if not quotes or quotes[0].line != first or not re.search(r"\w", cited_text(quotes)):
+            raise Refusal(f"{path} has no name or value on lines {citation.detail}; cite lines that hold one")
+        if quotes[-1].line < min(last, first + LONGEST_CITATION):
+            raise Refusal(f"{path} ends at line {quotes[-1].line}, so lines {citation.detail} cannot be cited")
+    if len(quotes) > LONGEST_CITATION or sum(len(quote.text) for quote in quotes) > LARGEST_CITATION:
+        bound = f"{LONGEST_CITATION} lines or {LARGEST_CITATION:,} characters"
+        raise Refusal(f"the citation of {path} is too long, with over {bound}; narrow it")
+    return citation._replace(quotes=quotes)
+
+
+def in_project(where: str, code: Codebase) -> str:
+    """Return a path or a glob that a user typed as it is kept: from the project's root, and with `/` after a folder."""
+    path = code.resolved(nfc(where))
+    if not path.isprintable():
+        raise Refusal("a path cannot hold a line break or another control character")
+    if not path:
+        raise Refusal(f"{where} is outside the project; give a path from the project's root, which --root can name")
+    is_folder = where.endswith("/") or any(rest for head, rest in covered(path, code.paths)[:1] if head == path)
+    return f"{path}/" if is_folder and path != "." else path
+
+
+def typed_citations(written: str, code: Codebase) -> list[Citation]:
+    """Read the citations after the `=` of --checked. A search comes last, so that its text may hold commas."""
+    cited, *search = SEARCH_AT_END.split(written)
+    citations = []
+    for part in re.findall(r"[^,\s](?:[^,]*[^,\s])?", cited):
+        citation = parse_citation(LINES if CITED_LINES.fullmatch(part) else WHOLE_FILE, part)
+        path = re.sub(r"\A\.\Z", "./", in_project(citation.path, code))
+        is_many = path.endswith("/") or (re.search(r"[*?\[]", path) and code.prefix + path not in code.tree.stamps)
+        citations.append(citation._replace(path=path, kind=NAMES if is_many else citation.kind))
+    if search:
+        citations.append(Citation(SEARCH, in_project(search[0], code).rstrip("/"), search[1]))
+    return citations
 
 
 # --- The ledger -------------------------------------------------------------------------------------------------------
 
+# A note's file in the ledger starts with its format, and with the day of the check. Then it follows the note. `read`
+# gives a hash of each line that was read, and the lines about one claim all start with that claim's key:
+#
+#     3fa9c1d2 says An unpaid booking is held for 15 minutes.
+#     3fa9c1d2 has src/bookings.py HOLD_MINUTES = 15
+#     3fa9c1d2 (2 elsewhere) lacks src/ redis
+#     3fa9c1d2 unverified The DNS is kept elsewhere.
+#
+# So every line can be read alone and in any order, which lets git merge two versions by keeping the lines of both.
+
+LEDGER_FORMAT = "format 2"
+MERGE_MARKER = pattern(r"(?:<{7}|={7}|>{7}|\|{7})(?: |$)")
+CLAIM_LINE = pattern(r"([0-9a-f]{8}) (?:(says|unverified)\b ?(.*)|(?:\((\d{1,9}) elsewhere\) )?(.+))")
 OLD_CHECK = pattern(r"(?m)^([^ \n]+) ([0-9a-f]{8}) (\d{4}-\d\d-\d\d)((?: [^ \n]+=[0-9a-f]{8})*) *$")
-OLD_CITATION = pattern(r" ([^ ]+?)(?::(\d{1,9})-(\d{1,9}))?=(\w{8})(?![^ ])")
+OLD_CITATION = pattern(r" ([^ ]+?)(?::(\d{1,9}-\d{1,9}))?=(\w{8})(?![^ ])")
+WHOLE_NOTE = checksum("")  # The key of the claim that stands for a note as a whole.
+
+
+class Claim(NamedTuple):
+    """A line of a note, with its evidence."""
+
+    key: str  # It never changes, so a printed command can name the claim by it.
+    text: str = ""  # Empty for the claim that stands for the note as a whole.
+    assertions: Sequence[Assertion] = ()
+    unverified: str = ""  # Why the code cannot settle the claim.
+    line: int = 0  # Where it stands in today's note.
+    citations: Sequence[Citation] = ()  # The evidence of an older ledger, until it is converted.
+    is_from_checks_file: bool = False
+
+
+class Check(NamedTuple):
+    """What a ledger keeps about one note: which of its lines were read and when, and its claims."""
+
+    note: str
+    day: date
+    claims: Sequence[Claim]
+    read: Collection[str] = ()  # A hash of each line that was read.
+    text_hash: str = ""  # An older ledger has a hash of the whole note instead.
 
 
 def ledger_file(note: str) -> str:
-    """Where a note's checks are, from its store. Claude Code would recall a file whose name ended in `.md`."""
+    """Return the path of a note's file in the ledger. Claude Code would recall a file whose name ended in `.md`."""
     return f"{LEDGER}/{note}{LEDGER_SUFFIX}"
 
 
-def evidence_lines(evidence: Evidence) -> Iterator[str]:
-    path = evidence.question.path
-    yield f"  {evidence.question.kind} {evidence.question}"
-    if evidence.is_distinctive:
-        yield "    distinctive"
-    yield from (f"    hash {digest}" for digest in evidence.hashes)
-    for quote in evidence.quotes:
-        if not quote.line:
-            yield f"    name {quote.text}"
-            continue
-        if quote.path != path:
-            path = quote.path
-            yield f"    in {path}"
-        yield f"    {quote.line}| {quote.text}"
+def claim_lines(claim: Claim) -> Iterator[str]:
+    """Yield the lines that the ledger has for a claim."""
+    yield f"{claim.key} says {claim.text}".rstrip()
+    for assertion in claim.assertions:
+        yield f"{claim.key} ({assertion.elsewhere} elsewhere) {assertion}".replace(" (0 elsewhere)", "", 1)
+    if claim.unverified:
+        yield f"{claim.key} unverified {claim.unverified}"
 
 
-def ledger_text(check: Check) -> str:
-    """A note's file in the ledger. Each line has a keyword or a line's number, and then a value."""
-    lines = [f"checked {check.day} {check.text_hash}"]
-    for claim in check.claims:
-        lines += ["", f"claim {claim.line} {claim.text}".rstrip()]
-        lines += chain.from_iterable(map(evidence_lines, claim.evidence))
-        if claim.unverified:
-            lines.append(f"  unverified {claim.unverified}")
-    return "\n".join([*lines, ""])
+def parse_check(note: str, lines: list[str]) -> Check:
+    """Read a note's file in the ledger. Both sides of a merge conflict count. Anything unknown is a ValueError."""
+    days = []
+    read = set()
+    claims: dict[str, Claim] = {}
+    for line in filterfalse(MERGE_MARKER.match, all_but(lines, [LEDGER_FORMAT])):
+        word, _, rest = line.partition(" ")
+        if word == "checked":
+            days.append(date.fromisoformat(rest))
+        elif word == "read":
+            read.update(rest.split())
+        elif match := CLAIM_LINE.fullmatch(line):
+            claim = claims.get(word, Claim(word))
+            if match[2]:
+                claims[word] = (
+                    claim._replace(text=match[3]) if match[2] == "says" else claim._replace(unverified=match[3])
+                )
+            else:
+                assertion = parse_assertion(match[5])._replace(elsewhere=int(match[4] or 0))
+                claims[word] = claim._replace(assertions=distinct([*claim.assertions, assertion], str))
+        else:
+            raise ValueError(line)
+    return Check(note, max(days), list(claims.values()), read)
 
 
-def parse_evidence(block: str) -> Evidence:
+def parse_old_citation(block: str) -> Citation:
+    """Read one citation from a ledger of release 1.3.0: its head, and below that what the code had."""
     head, *lines = block.split("\n    ")
     kind, _, written = head.partition(" ")
-    question = parse_question(kind, written)
-    path = question.path
+    citation = parse_citation(kind, written)
+    path = citation.path
     quotes = []
     hashes = []
-    for line in lines:
+    for line in all_but(lines, ["distinctive"]):
         key, _, value = line.partition(" ")
         if key == "in":
             path = value
         elif key == "hash":
             hashes.append(value)
-        elif key == "name":
-            quotes.append(Quote(value, 0, value))
-        elif key.endswith("|"):
-            quotes.append(Quote(path, int(key.removesuffix("|")), value))
-        elif key != "distinctive":
-            raise ValueError(line)
-    if kind not in QUESTION_KINDS or (kind in (LINES, WHOLE_FILE) and not quotes + hashes):
+        else:
+            quotes.append(Quote(value) if key == "name" else Quote(path, int(key.removesuffix("|")), value))
+    if kind not in CITATION_KINDS or (kind in (LINES, WHOLE_FILE) and not quotes + hashes):
         raise ValueError(block)
-    return Evidence(question, quotes, hashes, "distinctive" in lines)
+    origin = tuple(f"  {block}".split("\n"))
+    return citation._replace(quotes=quotes, hashes=hashes, is_distinctive="distinctive" in lines, origin=origin)
 
 
-def parse_check(note: str, text: str) -> Check:
-    """Read what `ledger_text` wrote. Anything else is a ValueError."""
-    head, *blocks = "\n".join(filter(str.strip, nfc(text).split("\n"))).split("\nclaim ")
+def parse_old_check(note: str, lines: list[str]) -> Check:
+    """Read a note's file in a ledger of release 1.3.0. Anything unknown is a ValueError."""
+    head, *blocks = "\n".join(lines).split("\nclaim ")
     day, text_hash = head.removeprefix("checked ").split()
     claims = []
     for block in blocks:
@@ -5572,42 +5961,82 @@ def parse_check(note: str, text: str) -> Check:
         block, _, reason = block.partition("\n  unverified ")
         title, *parts = re.split(r"\n  (?! )", block)
         line, _, said = title.partition(" ")
-        claims.append(Claim(int(line), said, list(map(parse_evidence, parts)), reason))
-    return Check(note, date.fromisoformat(day), text_hash, claims)
+        key = checksum(line, said) if said else WHOLE_NOTE
+        claims.append(Claim(key, said, (), reason, int(line), list(map(parse_old_citation, parts))))
+    return Check(note, date.fromisoformat(day), claims, text_hash=text_hash)
 
 
-def parse_old_checks(text: str) -> Iterator[Check]:
-    """Read `.dreamchecks`. A merge can leave a note several lines, and then all that any of them cites is watched."""
+def parse_checks_file(text: str) -> Iterator[Check]:
+    """Read `.dreamchecks`, from release 1.2.0. If a merge left a note several lines, all that they cite is watched."""
     for name, lines in grouped(OLD_CHECK.finditer(text), itemgetter(1)).items():
-        hashes = defaultdict(list)
-        for path, first, last, digest in OLD_CITATION.findall("".join(line[4] for line in lines)):
-            question = Question(WHOLE_FILE, link_path("", path))
-            if first:
-                question = Question(LINES, question.path, int(first), int(last))
-            hashes[question].append(digest)
-        claims = [Claim(0, "", [Evidence(question, hashes=own) for question, own in hashes.items()])]
+        cited = grouped(OLD_CITATION.findall("".join(map(itemgetter(4), lines))), itemgetter(0, 1))
         for text_hash, same in grouped(lines, itemgetter(2)).items():
+            citations = []
+            for (written, span), found in cited.items():
+                path = link_path("", written)
+                origin = (path, *map(itemgetter(0), same))
+                citations.append(Citation(LINES, path, span, hashes=list(map(itemgetter(2), found)), origin=origin))
             if day := parse_date(max(map(itemgetter(3), same))):
-                yield Check(link_path("", name), day, text_hash, claims, list(map(itemgetter(0), same)))
+                yield Check(
+                    link_path("", name),
+                    day,
+                    [Claim(WHOLE_NOTE, citations=citations, is_from_checks_file=True)],
+                    text_hash=text_hash,
+                )
+
+
+def claims_in(checks: Iterable[Check]) -> list[Claim]:
+    return [claim for check in checks for claim in check.claims]
+
+
+def assertions_of(claims: Iterable[Claim]) -> list[Assertion]:
+    return [assertion for claim in claims for assertion in claim.assertions]
+
+
+def expect_searches(citations: Iterable[Citation], code: Codebase) -> None:
+    """Make the searches among some citations known, so that one pass over the files serves them all."""
+    code.tree.expect(citation.probe for citation in citations if citation.kind == SEARCH)
 
 
 class Ledger:
-    """The checks that one store keeps."""
+    """The checks that one store keeps, in whichever release's format."""
 
-    def __init__(self, folder: str) -> None:
+    def __init__(self, folder: str, documents: Documents, code: Codebase) -> None:
         self.folder = folder
-        self.documents = read_ledger(folder)
-        self.checks = list(parse_old_checks(self.documents.get(CHECKS_FILE, Document()).text))
+        self.documents = documents
+        self.code = code
         self.problems: dict[str, str] = {}  # Why each file that could not be read could not.
-        for file, document in self.documents.items():
+        checks = []
+        for file, document in documents.items():
             note = nfc(file.removeprefix(f"{LEDGER}/").removesuffix(LEDGER_SUFFIX))
+            lines = list(filter(str.strip, nfc(document.text).split("\n")))
             if document.problem:
                 self.problems[nfc(file)] = document.problem
             elif file != CHECKS_FILE:
                 try:
-                    self.checks.append(parse_check(note, document.text))
+                    checks.append((parse_check if LEDGER_FORMAT in lines else parse_old_check)(note, lines))
                 except ValueError:
-                    self.problems[nfc(file)] = "is damaged, has conflict markers, or is from a later version"
+                    self.problems[nfc(file)] = "is damaged, or is from a later version"
+        self.as_written = grouped(parse_checks_file(documents.get(CHECKS_FILE, Document()).text), attrgetter("note"))
+        self.as_written.update(grouped(checks, attrgetter("note")))
+
+    @cached_property
+    def checks(self) -> dict[str, list[Check]]:
+        """The checks of each note, with their citations converted. Only a merge in `.dreamchecks` leaves several."""
+        claims = claims_in(chain.from_iterable(self.as_written.values()))
+        expect_searches(chain.from_iterable(claim.citations for claim in claims), self.code)
+        return {note: list(map(self.with_assertions, own)) for note, own in self.as_written.items()}
+
+    def with_assertions(self, check: Check) -> Check:
+        claims = []
+        for claim in check.claims:
+            more = chain.from_iterable(converted(citation, self.code) for citation in claim.citations)
+            claims.append(claim._replace(assertions=[*claim.assertions, *more], citations=()))
+        return check._replace(claims=claims)
+
+
+def codebase_of(disk: Disk) -> Codebase:
+    return Codebase(disk.project, disk.repos.tree_of(disk.project), disk.place.folder)
 
 
 # --- Where each note stands -------------------------------------------------------------------------------------------
@@ -5615,347 +6044,401 @@ class Ledger:
 SAME_CLAIM = 0.6  # An edited line is still the same claim if it is this alike, by `difflib`.
 
 
-class ClaimStatus(NamedTuple):
-    """A claim at its line in today's note, and what came of each of its questions."""
-
-    claim: Claim
-    verdicts: Sequence[Verdict]
-    checked_line: int  # Where the claim stood at its check.
-
-    @property
-    def changes(self) -> list[Verdict]:
-        return [verdict for verdict in self.verdicts if verdict.state == CHANGED]
-
-
-class NoteStatus(NamedTuple):
-    check: Check | None
-    why_due: str  # Empty while the check holds.
-    claim_statuses: Sequence[ClaimStatus] = ()
-    is_waiting: bool = False  # It is due only because it is new, or because its check has run out.
-
-    @property
-    def broken(self) -> list[ClaimStatus]:
-        return list(filter(attrgetter("changes"), self.claim_statuses))
-
-    @property
-    def kind(self) -> str:
-        """The key of the JSON's `checks` under which the note counts."""
-        if self.why_due:
-            return "due"
-        if any(status.claim.unverified for status in self.claim_statuses):
-            return "unverified"
-        return "evidence" if any(status.verdicts for status in self.claim_statuses) else "nothing_to_check"
-
-
-def text_as_checked(note: Memory, check: Check) -> str:
-    """A note's text without its secrets, of which not even a hash is kept. One that fits its check has none."""
-    return note.text if check.text_hash == fingerprint(note.text) else without_secrets(note.text)
-
-
-def is_as_checked(note: Memory, check: Check) -> bool:
-    return check.text_hash == fingerprint(text_as_checked(note, check))
-
-
 def plain_lines(text: str) -> list[str]:
+    """Return the lines of a text, each with single spaces between its words."""
     return [" ".join(line.split()) for line in text.split("\n")]
 
 
-def claim_in_todays_note(claim: Claim, lines: list[str], taken: Collection[str]) -> Claim:
-    """A claim at its line in today's note: an equal one, one where it starts if it was wrapped, or an edited one."""
-    if not claim.line or lines[claim.line - 1 : claim.line] == [claim.text]:
-        return claim
-    if claim.text in lines:
-        return claim._replace(line=lines.index(claim.text) + 1)
-    if (start := " ".join(lines).find(claim.text)) >= 0:
-        return claim._replace(line=bisect_right(list(accumulate(len(line) + 1 for line in lines)), start) + 1)
-    from difflib import get_close_matches
+class NoteLines:
+    """The lines of a note as a ledger knows them: with their spacing made plain, and with no secret."""
 
-    for text in get_close_matches(claim.text, all_but(lines, taken), 1, SAME_CLAIM):
-        return claim._replace(line=lines.index(text) + 1, text=text)
-    return claim._replace(line=min(claim.line, len(lines)), has_left=True)
+    def __init__(self, note: Memory) -> None:
+        self.note = note
+        self.texts = ["", *plain_lines(without_secrets(note.text))]  # By their numbers.
+        own_lines = enumerate(note.own_text.split("\n"), 1)
+        self.hashes = {number: checksum(self.texts[number]) for number, line in own_lines if line.strip()}
+
+    def key(self, number: int) -> str:
+        """Return the key that a new claim on a line gets. The heading above tells two equal lines apart."""
+        if not number:
+            return WHOLE_NOTE
+        markdown = self.note.markdown
+        return checksum(without_secrets(markdown.heading_above(markdown.line_starts[number - 1])), self.texts[number])
+
+    def read_in(self, check: Check) -> set[str]:
+        """Return the hashes of those of today's lines that a check says were read."""
+        is_as_checked = check.text_hash and check.text_hash == fingerprint(without_secrets(self.note.own_text))
+        return set(self.hashes.values()) if is_as_checked else set(self.hashes.values()).intersection(check.read)
+
+    def share_of(self, check: Check) -> float:
+        """Return how much of what a check was about stands in this note, from 0 to 1."""
+        known = {*check.read, *(checksum(claim.text) for claim in check.claims if claim.text)}
+        kept = self.read_in(check) | known.intersection(self.hashes.values())
+        return min(1, len(kept) / max(1, len(known)))
+
+    def line_of(self, claim: Claim, taken: Collection[str]) -> int | None:
+        """Return where a claim stands today, or None if it has left the note.
+
+        That is a line with its text, the line where its text starts after wrapping, or an edited line that is not taken.
+        """
+        equal = [number for number, text in enumerate(self.texts) if text == claim.text]
+        if equal[1:] and claim.text:
+            return max(equal, key=lambda number: (self.key(number) == claim.key, number == claim.line))
+        if equal:
+            return equal[0]
+        if (start := " ".join(self.texts).find(f" {claim.text}")) >= 0:
+            return bisect_right(list(accumulate(len(text) + 1 for text in self.texts)), start + 1)
+        from difflib import get_close_matches
+
+        edited = get_close_matches(claim.text, all_but(self.texts, taken), 1, SAME_CLAIM)
+        return self.texts.index(edited[0]) if edited else None
+
+
+class NoteRecord(NamedTuple):
+    """What the ledgers of a store and of its twin together say about a note as it is today."""
+
+    lines: NoteLines
+    day: date  # The day of its last check, or `date.min`.
+    read: set[str]
+    claims: list[Claim]  # In the order of their lines.
+    departed: list[Claim]  # The claims that have left the note, and so are no longer watched.
+    borrowed: Collection[str] = ()  # The keys of the claims that only the twin's ledger has.
+
+    @property
+    def unread(self) -> list[int]:
+        """The numbers of the lines that nobody has read."""
+        return [number for number, digest in self.lines.hashes.items() if digest not in self.read]
+
+
+def record_of(lines: NoteLines, own: Sequence[Check], twins: Sequence[Check]) -> NoteRecord:
+    """Put together a note's checks. A claim of the twin's counts only if this copy has its very words."""
+    claims = distinct(claims_in(own), lambda claim: (claim.key, *map(str, claim.assertions)))
+    taken = {claim.text for claim in claims}
+    borrowed = [claim for claim in claims_in(twins) if claim.text in lines.texts and claim.text not in taken]
+    present = []
+    departed = []
+    for claim in claims + borrowed:
+        if (line := lines.line_of(claim, taken)) is None:
+            departed.append(claim)
+        else:
+            present.append(claim._replace(line=line, text=lines.texts[line] if line else ""))
+    checks = [*own, *twins]
+    latest = max(checks, key=lambda check: (bool(lines.read_in(check)), check.day), default=None)
+    read = set[str]().union(*map(lines.read_in, checks))
+    present.sort(key=attrgetter("line"))
+    return NoteRecord(lines, latest.day if latest else date.min, read, present, departed, {c.key for c in borrowed})
+
+
+class NoteStatus(NamedTuple):
+    """Whether a note is due for review, and why."""
+
+    why_due: str  # Empty while its check holds.
+    kind: str = "due"  # The key of the JSON's `checks` under which the note counts.
+    is_waiting: bool = False  # It is due only because it is new, or because its check has run out.
+    is_only_edited: bool = False  # It is due only because some of its lines have not been read.
 
 
 class Claims:
-    """What is checked, broken, unverified or due among a store's notes.
+    """The claims of a store's notes: which fail, which could not be verified, and which notes are due for review.
 
-    A check goes by its note's text, so those of a repo store and of its profile twin hold in both.
+    A repo store and its twin share their checks, since a check goes by a note's text.
     """
 
-    def __init__(self, disk: Disk, notes: list[Memory]) -> None:
+    def __init__(self, disk: Disk, notes: list[Memory], index: Sequence[Memory]) -> None:
         self.disk = disk
         self.settings = disk.settings
-        self.notes = notes
-        self.ledgers = list(map(Ledger, disk.folder_and_twin))
+        self.code = codebase_of(disk)
+        self.ledgers = [Ledger(each, disk.as_committed(read_ledger(each)), self.code) for each in disk.folder_and_twin]
         self.own = self.ledgers[0]
         self.is_kept = any(map(has_ledger, disk.folder_and_twin))  # Someone has begun to check this store.
+        self.checked_files = set(chain.from_iterable(ledger.as_written for ledger in self.ledgers))
+        self.notes = notes + [each for each in index if each.states_facts or each.file in self.checked_files]
+        self.by_file = {nfc(note.file): note for note in self.notes}
+        self.lines = cache(NoteLines)
+        self.record = cache(self.find_record)
 
     @cached_property
-    def checks_of_gone_notes(self) -> dict[str, tuple[Check, Memory | None]]:
-        """Each with the note that has taken over its text or most of its claims, if one has."""
-        present = {nfc(note.file) for note in self.notes}
-        found: dict[str, tuple[Check, Memory | None]] = {}
-        for check in self.own.checks:
-            if check.note not in present and not self.disk.has(check.note) and check.note not in self.disk.left_out:
-                closest = max(self.notes, key=partial(share_kept, check), default=None)
-                successor = closest if closest and share_kept(check, closest) >= 1 / 2 else None
-                found[check.note] = check, successor
-        return found
-
-    @cached_property
-    def checks(self) -> dict[Memory, Check]:
-        """Each note's check. Of several, the one of today's text counts, and then the latest."""
-        by_name = grouped(chain.from_iterable(ledger.checks for ledger in self.ledgers), attrgetter("note"))
+    def successors(self) -> dict[str, str]:
+        """Each note that has a check but is gone, with the note that took over most of its text, or with ""."""
         found = {}
-        for note in self.notes:
-            if own := by_name.get(nfc(note.file)):
-                found[note] = max(own, key=partial(precedence, note))
-        for inherited, successor in self.checks_of_gone_notes.values():
-            if successor:  # It was renamed, or merged into a note that may have a check of its own.
-                check = found.get(successor, inherited._replace(note=nfc(successor.file), claims=()))
-                found[successor] = check._replace(claims=[*check.claims, *inherited.claims])
+        for name in all_but(self.own.as_written, [*self.by_file, *self.disk.left_out]):
+            if not self.disk.has(name):
+                check = self.own.as_written[name][0]
+                shares = {file: self.lines(note).share_of(check) for file, note in self.by_file.items()}
+                closest = max(shares, key=shares.__getitem__, default="")
+                found[name] = closest if shares.get(closest, 0) >= 1 / 2 else ""
         return found
 
-    def last_checked(self, note: Memory) -> date:
-        """The day on which a note was checked as it stands, or `date.min`. Another machine may be a day ahead."""
-        check = self.checks.get(note)
-        if check and is_as_checked(note, check) and (check.day - self.settings.today).days <= 1:
-            return check.day
-        return date.min
+    def is_checked(self, note: Memory) -> bool:
+        return nfc(note.file) in self.checked_files or nfc(note.file) in self.successors.values()
+
+    def find_record(self, note: Memory) -> NoteRecord:
+        """Return what is recorded about a note. A note that was renamed or merged brings its checks along."""
+        name = nfc(note.file)
+        names = [name, *grouped(self.successors, self.successors.get).get(name, ())]
+        own = list(chain.from_iterable(self.own.checks.get(each, ()) for each in names))
+        twins = list(chain.from_iterable(ledger.checks.get(name, ()) for ledger in self.ledgers[1:]))
+        return record_of(self.lines(note), own, twins)
+
+    @cached_property
+    def current(self) -> list[Memory]:
+        """The notes that the run is about, and that are not retired."""
+        return [note for note in self.notes if not note.retired and self.disk.place.is_about(note.file)]
+
+    @cached_property
+    def by_note(self) -> dict[Memory, list[Claim]]:
+        """The claims of each current note that has been checked."""
+        return {note: self.record(note).claims for note in filter(self.is_checked, self.current)}
+
+    @cached_property
+    def verdicts(self) -> dict[Assertion, Verdict]:
+        return verdicts_on(assertions_of(chain.from_iterable(self.by_note.values())), self.code)
+
+    def failures(self, claim: Claim) -> list[Verdict]:
+        return [self.verdicts[assertion] for assertion in claim.assertions if self.verdicts[assertion].fails]
+
+    def failing(self, note: Memory) -> list[Claim]:
+        return list(filter(self.failures, self.by_note.get(note, ())))
+
+    def last_checked(self, file: str) -> date:
+        """Return the day on which all of a note was last checked, or `date.min`. Another machine may be a day ahead."""
+        note = self.by_file.get(nfc(file))
+        if not note or not self.is_checked(note):
+            return date.min
+        record = self.record(note)
+        return date.min if record.unread or (record.day - self.settings.today).days > 1 else record.day
+
+    def status_of(self, note: Memory) -> NoteStatus:
+        """Return whether a note is due for review, and why."""
+        if ledger_file(nfc(note.file)) in self.own.problems:
+            return NoteStatus("its check cannot be read")
+        if not self.is_checked(note):
+            return NoteStatus("never checked", is_waiting=True)
+        record = self.record(note)
+        age = (self.settings.today - record.day).days
+        if self.failing(note):
+            return NoteStatus("the code no longer fits a claim")
+        if age < -1:
+            return NoteStatus(f"its check is dated {record.day}, which is in the future")
+        if age > self.settings.stale_days:
+            return NoteStatus(f"its check of {record.day} has run out", is_waiting=True)
+        if record.unread:
+            return NoteStatus(f"it has {plural(len(record.unread), 'line')} that nobody has read", is_only_edited=True)
+        if any(claim.unverified for claim in record.claims):
+            return NoteStatus("", "unverified")
+        return NoteStatus("", "evidence" if assertions_of(record.claims) else "nothing_to_check")
 
     @cached_property
     def statuses(self) -> dict[Memory, NoteStatus]:
-        """Of each note that the run is about, and that is not retired."""
-        notes = [note for note in self.notes if not note.retired and self.disk.place.is_about(note.file)]
-        search_at_once(evidence_in(self.checks[note] for note in self.checks.keys() & notes), self.disk.code)
-        return {note: self.status_of(note) for note in notes}
-
-    def status_of(self, note: Memory) -> NoteStatus:
-        if not (check := self.checks.get(note)):
-            is_unread = ledger_file(nfc(note.file)) in self.own.problems
-            return NoteStatus(None, "its check cannot be read" if is_unread else "never checked", (), not is_unread)
-        lines = plain_lines(text_as_checked(note, check))
-        taken = {claim.text for claim in check.claims}
-        claim_statuses = []
-        for checked in check.claims:
-            claim = claim_in_todays_note(checked, lines, taken)
-            verdicts = [compare(each, claim.text, self.disk.code) for each in claim.evidence]
-            claim_statuses.append(ClaimStatus(claim, verdicts, checked.line))
-        note_status = NoteStatus(check, "", claim_statuses)
-        run_out = f"its check of {check.day} has run out"
-        reasons = {
-            "its text changed since its check": not is_as_checked(note, check),
-            f"its check is dated {check.day}, which is in the future": self.last_checked(note) != check.day,
-            run_out: (self.settings.today - check.day).days > self.settings.stale_days,
-            f"its evidence changed since its check on {check.day}": note_status.broken,
-        }
-        why_due = first_reason(reasons)
-        return note_status._replace(why_due=why_due, is_waiting=why_due == run_out)
+        return {note: self.status_of(note) for note in self.current}
 
     @cached_property
     def files(self) -> dict[str, list[str]]:
         """The notes' files by how they stand. Those that are "checked" are all that are not "due"."""
         files: dict[str, list[str]] = {"due": [], "evidence": [], "nothing_to_check": [], "unverified": []}
-        for note, note_status in self.statuses.items():
-            files[note_status.kind].append(note.file)
+        for note, status in self.statuses.items():
+            files[status.kind].append(note.file)
         return {"checked": sorted(files["evidence"] + files["nothing_to_check"] + files["unverified"]), **files}
-
-    def claim_statuses(self) -> Iterator[tuple[Memory, ClaimStatus]]:
-        return ((note, status) for note, note_status in self.statuses.items() for status in note_status.claim_statuses)
 
     @cached_property
     def waiting(self) -> dict[str, str]:
-        """In a store with a ledger, the notes that are new or whose check has run out, by ids that reports keep."""
+        """In a store with a ledger, the notes that are new or whose check has run out, by ids that saved reports keep."""
         found = {}
-        for note, note_status in self.statuses.items():
-            if self.is_kept and note_status.is_waiting:
-                found[checksum(self.disk.place.folder, note.file, note_status.why_due)] = note.file
+        for note, status in self.statuses.items():
+            if self.is_kept and status.is_waiting:
+                found[checksum(self.disk.place.folder, note.file, status.why_due)] = note.file
         return found
-
-
-def precedence(note: Memory, check: Check) -> tuple[bool, bool, date]:
-    """What sorts last the check that counts for a note. One from `.dreamchecks` gives way to any other."""
-    return not check.old_lines, is_as_checked(note, check), check.day
-
-
-def share_kept(check: Check, note: Memory) -> float:
-    """How much of what a check was about stands in a note; over 1 if that is the very text."""
-    if is_as_checked(note, check):
-        return 2
-    texts = {claim.text for claim in check.claims} - {""}
-    return len(texts.intersection(plain_lines(note.text))) / max(1, len(texts))
 
 
 # --- Recording a check ------------------------------------------------------------------------------------------------
 
-SEARCH_AT_END = pattern(r"(?s)(?:^|,) *((?:[A-Za-z]:)?[^,]+?):/(.+)/ *\Z")
-CITED_LINES = pattern(r"(?s).+:\d{1,9}(?:-\d{1,9})?")
+ACCEPT = "accept"
+ASSERT = "assert"
+DROP = "drop"
+UNVERIFIED = "unverified"
+MANY_PLACES = 10  # A `has` whose text is in this many places will hardly ever fail.
 
 
 class Request(NamedTuple):
-    """One --checked or --unverified. With neither questions nor a reason, it accepts today's answers."""
+    """One argument or row of --checked, or one --unverified."""
 
+    written: str
     note: Memory
-    line: int
-    questions: Sequence[Question] = ()
-    unverified: str = ""
+    lines: Sequence[int]  # The lines of the claims that it is about. Line 0 stands for the note as a whole.
+    action: str
+    assertions: Sequence[Assertion] = ()
+    citations: Sequence[Citation] = ()
+    reason: str = ""
 
 
-def typed_questions(written: str, code: Codebase) -> list[Question]:
-    """The questions after the `=` of --checked. A search comes last, so that its text may hold commas and slashes."""
-    cited, *search = SEARCH_AT_END.split(nfc(written))
-    parts = re.findall(r"[^,\s](?:[^,]*[^,\s])?", cited)
-    questions = [parse_question(LINES if CITED_LINES.fullmatch(part) else WHOLE_FILE, part) for part in parts]
-    if search:
-        questions.append(Question(SEARCH, search[0], text=search[1]))
-    return [question_in_project(question, code) for question in questions]
-
-
-def question_in_project(question: Question, code: Codebase) -> Question:
-    """Give a question its path from the project's root, and tell a listing from a file."""
-    path = code.resolved(question.path)
-    faults = {
-        f"{question.path} is outside the project; cite a file from its root, which --root can give": not path,
-        f"{path} is no file; write FILE:3-4, or FILE:3,FILE:4": re.fullmatch(r"[\d-]+", path) and not code.has(path),
-        "a question cannot hold a line break": re.search(r"[\n\r]", path + question.text),
-        "a question cannot hold a secret; search for the name beside it": any(find_secrets(question.text)),
-    }
-    if fault := first_reason(faults):
-        raise Refusal(fault)
-    if question.kind == WHOLE_FILE and (question.path.endswith("/") or code.is_folder(path)):
-        return Question(LISTING, f"{path}/")
-    if question.kind == WHOLE_FILE and code.is_glob(path):
-        return Question(LISTING, path)
-    return question._replace(path=path)
+def checked_assertion(assertion: Assertion, code: Codebase) -> Assertion:
+    """Return an assertion as it is recorded, with its number of places elsewhere. Refuse one that does not hold."""
+    where = assertion.where
+    if any(find_secrets(assertion.text)):
+        raise Refusal("an assertion cannot hold a secret; use the name beside it")
+    if assertion.is_about_text and not alternatives_of(assertion.text):
+        raise Refusal(f"`{assertion}` has no text to look for")
+    if not code.matches(where) and (problem := code.why_unseen(where) or assertion.text and "no file is there"):
+        raise Refusal(f"`{assertion}` has nothing to look in: {problem}")
+    verdict = verdict_on(assertion._replace(elsewhere=NEVER_FOLLOWED), code)
+    if not verdict.holds:
+        today = "; ".join(shown_code(quote, assertion.text) for quote in verdict.quotes)
+        raise Refusal(f"`{assertion}` is false today, so the note may be wrong. {verdict.remark} {today}".rstrip())
+    elsewhere = code.places_outside(where, assertion.probe) if assertion.is_about_text else 0
+    return assertion._replace(elsewhere=elsewhere, origin=())
 
 
 class Recording:
-    """A note's next check, as it is put together, and what is printed of it."""
+    """A note's next file in the ledger, as it is put together, and what is printed about it."""
 
-    def __init__(self, note: Memory, code: Codebase) -> None:
-        self.note = note
+    def __init__(self, record: NoteRecord, code: Codebase, today: date) -> None:
+        self.record = record
+        self.lines = record.lines
         self.code = code
-        self.text = without_secrets(note.text)
-        self.lines = ["", *plain_lines(self.text)]  # By their numbers.
-        self.evidence: dict[int, dict[Question, Evidence]] = defaultdict(dict)  # By the line of its claim.
-        self.reasons: dict[int, str] = {}  # Of the unverified claims.
-        self.emptied: set[int] = set()  # The claims that have lost evidence because the code no longer answers.
+        self.today = today
+        self.day = today if record.day == date.min else record.day
+        self.read = set(record.read)
+        self.claims: dict[int, Claim] = {}  # By their lines.
+        self.named: set[int] = set()  # The lines that a request has named.
         self.said: list[str] = []
+        for line, same in grouped(record.claims, attrgetter("line")).items():
+            self.claims[line] = same[0]._replace(assertions=distinct(assertions_of(same), str))
+        for claim in record.departed:
+            self.say(0, f"{code_span(claim.text)} has left the note, so it is no longer watched.")
 
-    def say(self, line: int, head: str, *quotes: str) -> None:
-        self.said.append("\n    ".join([escaped(f"{with_line(self.note.file, line)}: {head}"), *quotes]))
+    def say(self, line: int, sentence: str, *shown: str) -> None:
+        self.said.append("\n    ".join([escaped(f"{with_line(self.lines.note.file, line)}: {sentence}"), *shown]))
 
-    def take(self, request: Request) -> None:
-        """Record new evidence, or the reason why there is none."""
-        line = request.line
-        if line and not any(self.lines[line : line + 1]):
-            raise Refusal(f"line {line} of {self.note.file} is not a line of its description or its text")
-        for question in request.questions:
-            evidence = ask(question, self.code)
-            self.evidence[line][evidence.question] = evidence
-            head, *quotes = show_answer(evidence)
-            if evidence.question != question:
-                head += f", since {question} alone could not be told from other lines"
-            claim = code_span(self.lines[line] or "The whole note", 50)  # So that a wrong line shows too.
-            self.say(line, f"{claim} rests on {head}", *quotes)
-        if request.unverified:
-            self.reasons[line] = " ".join(without_secrets(request.unverified).split())
+    def change(self, line: int, **fields: Any) -> None:
+        """Change the claim on a line, or make one there. The line then counts as read."""
+        self.claims[line] = self.claims.get(line, Claim(self.lines.key(line), self.lines.texts[line]))._replace(
+            **fields
+        )
+        self.named.add(line)
+        self.read.add(checksum(self.lines.texts[line]))
 
-    def renew(self, line: int, verdict: Verdict, is_accepted: bool) -> None:
-        """Keep earlier evidence: as it is, or with today's answer if that is the same or is accepted."""
-        evidence = verdict.then
-        head, *quotes = show(verdict)
-        if verdict.state == CHANGED and not is_accepted:
-            self.say(line, f"still broken: {head}")
-        elif verdict.state != UNAVAILABLE:
-            if not verdict.now:
-                self.emptied.add(line)
-                return self.say(line, f"dropped {head}", *quotes)
-            try:
-                evidence = ask(verdict.now.question, self.code)
-            except Refusal as refusal:  # `.dreamchecks` may cite what can no longer be cited anew.
-                if verdict.state == CHANGED or self.code.is_private(evidence.question.path):
-                    self.emptied.add(line)
-                    return self.say(line, f"dropped {refusal}")
-            if verdict.state == CHANGED:
-                self.say(line, f"accepted {head}", *quotes)
-        self.evidence[line][evidence.question] = evidence
+    def accepted(self, line: int, assertion: Assertion) -> Assertion:
+        """Return a failing assertion with today's code, if that is beyond doubt. Otherwise return it unchanged."""
+        verdict = verdict_on(assertion, self.code)
+        if not verdict.fails:
+            return assertion
+        with suppress(Refusal):
+            if verdict.accepted:
+                renewed = checked_assertion(verdict.accepted, self.code)
+                self.say(line, f"{code_span(str(assertion))} is now {code_span(str(renewed))}.")
+                return renewed
+        self.say(line, "An assertion still fails. Give the claim a new one, or `drop` it.", *shown_failure(verdict))
+        return assertion
 
-    def carry_over(self, status: ClaimStatus, accepted: set[int]) -> None:
-        """Keep an earlier claim. To name an unverified one by its line settles it."""
-        line = status.claim.line
-        for verdict in status.verdicts:
-            self.renew(line, verdict, is_accepted=bool(accepted & {0, line}))
-        if status.claim.unverified and line not in accepted - {0}:
-            self.reasons[line] = status.claim.unverified
-        if line and line in self.emptied and not self.evidence.get(line):
-            self.reasons[line] = "the code that it rested on is gone"
-            self.say(line, "unverified and unwatched, until it is given new evidence after a `=`")
+    def take(self, requests: list[Request], refused: Collection[int]) -> None:
+        """Carry out all the requests for the note. A line whose assertion was refused stays unread, and as it was."""
+        wanted: dict[str, dict[int, list[Request]]] = defaultdict(lambda: defaultdict(list))  # By action and line.
+        for request in requests:
+            for line in request.lines:
+                wanted[request.action][line].append(request)
+        for line in wanted[DROP]:
+            self.change(line, assertions=(), unverified="")
+        for line, same in wanted[ASSERT].items():
+            new = chain.from_iterable(request.assertions for request in same)
+            self.change(line, assertions=distinct(new, str), unverified="")
+        if 0 in wanted[ACCEPT] or 0 in wanted[ASSERT] or 0 in wanted[UNVERIFIED]:
+            self.read = set(self.lines.hashes.values())
+            self.day = self.today
+        for line in all_but(self.claims if 0 in wanted[ACCEPT] else wanted[ACCEPT], [*refused, *wanted[UNVERIFIED]]):
+            claim = self.claims[line]
+            assertions = [self.accepted(line, assertion) for assertion in claim.assertions]
+            if line in wanted[ACCEPT].keys() - {0}:
+                self.change(line, assertions=assertions, unverified="")
+            elif assertions != list(claim.assertions):
+                self.change(line, assertions=assertions)
+        for line, same in wanted[UNVERIFIED].items():
+            self.change(line, unverified=" ".join(without_secrets(same[-1].reason).split()))
+        self.read -= {checksum(self.lines.texts[line]) for line in refused}
 
-    def drop(self, claim: Claim, why: str) -> None:
-        questions = {each.question for each in claim.evidence}.difference(self.evidence.get(claim.line, ()))
-        for dropped in nonempty([*sorted(map(str, questions)), claim.unverified]):
-            self.say(claim.line, f"dropped {code_span(dropped)}, {why}")
+    def kept(self, assertion: Assertion) -> Assertion:
+        """Return an assertion as it is written down. One from an older ledger learns its places elsewhere."""
+        with suppress(Refusal):
+            if assertion.origin:
+                return checked_assertion(assertion, self.code)
+        return assertion
 
-    def check_on(self, day: date) -> Check:
-        claims = []
-        for line in sorted(self.evidence.keys() | self.reasons):
-            claims.append(Claim(line, self.lines[line], list(self.evidence[line].values()), self.reasons.get(line, "")))
-        return Check(nfc(self.note.file), day, fingerprint(self.text), claims)
+    def ledger_text(self) -> str:
+        """Return the note's file in the ledger. Each claim and each paragraph stands apart, so that edits merge."""
+        paragraphs: dict[tuple[int, int], list[int]] = defaultdict(list)
+        breaks = 0
+        for line, text in enumerate(self.lines.texts):
+            breaks += not text or line in self.claims or line - 1 in self.claims
+            paragraphs[breaks, line if line in self.claims else -1].append(line)
+        blocks = [f"{LEDGER_FORMAT}\nchecked {self.day}"]
+        for (_, claim_line), numbers in paragraphs.items():
+            read = filter(self.read.__contains__, nonempty(map(self.lines.hashes.get, numbers)))
+            lines = [" ".join(["read", *read]).removesuffix("read")]
+            if claim := self.own_claim(claim_line):
+                lines += claim_lines(claim._replace(assertions=list(map(self.kept, claim.assertions))))
+            blocks.append("\n".join(nonempty(lines)))
+        return "\n\n".join(nonempty(blocks)) + "\n"
+
+    def own_claim(self, line: int) -> Claim | None:
+        """Return the claim on a line if this ledger is to hold it. An empty one is kept only to overrule the twin's."""
+        claim = self.claims.get(line)
+        if claim and claim.key in self.record.borrowed:
+            return claim if line in self.named else None
+        return claim if claim and (claim.assertions or claim.unverified or line not in self.named) else None
 
 
-def accepted_lines(requests: list[Request], status: NoteStatus) -> set[int]:
-    """The claims whose answers some bare requests accept, by today's lines. 0 stands for all of them.
-
-    A broken claim can also be named by the line that it was told at: Claude Code adds frontmatter to what it edits.
-    """
-    todays = {each.claim.line: each.claim.line for each in status.claim_statuses}
-    todays.update((each.checked_line, each.claim.line) for each in status.broken)
-    todays.update({each.claim.line: each.claim.line for each in status.broken} | {0: 0})
+def with_assertions_checked(requests: list[Request], code: Codebase) -> tuple[list[Request], list[tuple[Request, str]]]:
+    """Convert and test the evidence of some requests. Return those that hold, and the others with the reason."""
+    refused = []
+    converted_requests = []
+    expect_searches(chain.from_iterable(request.citations for request in requests), code)
     for request in requests:
-        if request.line not in todays:
-            raise Refusal(f"{request.note.file}:{request.line} has no evidence to accept; give some after a `=`")
-    return {todays[request.line] for request in requests}
+        try:
+            more = chain.from_iterable(converted(answered(citation, code), code) for citation in request.citations)
+            converted_requests.append(request._replace(assertions=[*request.assertions, *more]))
+        except Refusal as refusal:
+            refused.append((request, str(refusal)))
+    verdicts_on(chain.from_iterable(request.assertions for request in converted_requests), code)
+    good = []
+    for request in converted_requests:
+        try:
+            good.append(request._replace(assertions=[checked_assertion(each, code) for each in request.assertions]))
+        except Refusal as refusal:
+            refused.append((request, str(refusal)))
+    return good, refused
 
 
-def next_check(status: NoteStatus, requests: list[Request], code: Codebase) -> Recording:
-    """New evidence replaces its claim's, and the rest is kept."""
-    recording = Recording(requests[0].note, code)
-    by_kind = grouped(requests, lambda request: bool(request.questions or request.unverified))
-    accepted = accepted_lines(by_kind.get(False, []), status)
-    for request in by_kind.get(True, ()):
-        recording.take(request)
-    replaced = recording.evidence.keys() | recording.reasons
-    rewritten = accepted.difference(each.claim.line for each in status.claim_statuses if not each.claim.has_left)
-    for earlier in status.claim_statuses:
-        claim = earlier.claim
-        if claim.has_left and not (claim.line in rewritten and recording.lines[claim.line]):
-            recording.drop(claim, f"as its claim has left the note: {code_span(claim.text)}")
-        elif claim.line in replaced:
-            recording.drop(claim, "replaced")
-        else:
-            recording.carry_over(earlier, accepted)
-    return recording
+def remarks_on(request: Request, code: Codebase) -> Iterator[str]:
+    """Yield what is said about a good request: what a citation became, and any text too common to ever be missed."""
+    place = with_line(request.note.file, request.lines[0])
+    for assertion in request.assertions:
+        places = places_within(assertion, code) if assertion.verb == HAS and assertion.text else 0
+        if places >= MANY_PLACES:
+            yield f"{place}: `{assertion}` is in {places:,} places, so it will hardly ever fail. Narrow it."
+        elif request.citations:
+            yield f"{place}: Recorded as `{cut_to(str(assertion), SHOWN_WIDTH)}`."
 
 
-def new_checks(claims: Claims, requests: list[Request]) -> tuple[dict[str, Check | None], list[str]]:
-    """The checks that --checked changes, by note, and what to print. Those of notes that are gone become None."""
-    changed: dict[str, Check | None] = dict.fromkeys(claims.checks_of_gone_notes)
-    said = []
-    for name, (_, successor) in claims.checks_of_gone_notes.items():
-        fate = "is dropped"
-        if successor:
-            changed[nfc(successor.file)] = claims.checks[successor]
-            fate = f"passes to {successor.file}"
-        said.append(escaped(f"{name} is gone: its check {fate}."))
-    code = claims.disk.code
-    asked = grouped(chain.from_iterable(request.questions for request in requests), attrgetter("kind"))
-    cited = [answer_to(question, code) for question in asked.get(LINES, ())]
-    code.search(map(search_for, [*cited, *map(Evidence, asked.get(SEARCH, ()))]))  # One pass over the files for all.
-    for note, own in grouped(requests, attrgetter("note")).items():
-        recording = next_check(claims.status_of(note), own, code)
-        changed[nfc(note.file)] = recording.check_on(claims.settings.today)
+def new_ledger_texts(
+    claims: Claims, requests: list[Request], refused: list[Request]
+) -> tuple[dict[str, str | None], list[str]]:
+    """Return the new ledger file of each note that some requests change, and what to print.
+
+    The file of a note that is gone becomes None, and its checks pass to the note that took its place, if one did.
+    """
+    texts: dict[str, str | None] = dict.fromkeys(claims.successors)
+    said = [escaped(remark) for request in requests for remark in remarks_on(request, claims.code)]
+    by_note = grouped(requests, attrgetter("note"))
+    for name, successor in claims.successors.items():
+        said.append(escaped(f"{name} is gone, so its checks {f'pass to {successor}' if successor else 'are dropped'}."))
+        by_note.update((claims.by_file[file], by_note.get(claims.by_file[file], [])) for file in nonempty([successor]))
+    earlier = assertions_of(chain.from_iterable(claims.record(note).claims for note in by_note))
+    verdicts_on(earlier, claims.code)  # One pass over the files, in place of one for each assertion that is accepted.
+    for note, own in by_note.items():
+        recording = Recording(claims.record(note), claims.code, claims.settings.today)
+        recording.take(own, [line for request in refused if request.note is note for line in request.lines])
+        texts[nfc(note.file)] = recording.ledger_text()
         said += recording.said
-    return changed, said
+    return texts, said
 
 
 # ======================================================================================================================
@@ -6325,6 +6808,14 @@ class Memories:
                     facts.append(IndexFact(index, block))
         return facts
 
+    @cached_property
+    def index_for_review(self) -> list[Memory]:
+        """The index as a note. Any of its lines can be a claim, but its entries are read along with their notes."""
+        for index, inline in zip(self.index_as_note, self.inline_text):
+            index.own_text = inline.text
+            index.states_facts = bool(self.inline_facts)
+        return self.index_as_note
+
     def asked_about(self, memories: Iterable[Memory]) -> list[Memory]:
         """A run on one note would drop the findings of the others, so costly rules skip them."""
         return [memory for memory in memories if self.disk.place.is_about(memory.file)]
@@ -6470,7 +6961,7 @@ class Ages:
         return self.today, "no date"
 
     def last_touched(self, memory: Memory) -> tuple[date, str]:
-        return max((self.claims.last_checked(memory.whole), "its last check"), self.last_written(memory))
+        return max((self.claims.last_checked(memory.file), "its last check"), self.last_written(memory))
 
     def days(self, memory: Memory) -> int:
         return max(0, (self.today - self.last_touched(memory)[0]).days)
@@ -7965,10 +8456,8 @@ class Store:
 
     @cached_property
     def claims(self) -> Claims:
-        """The index counts as a note if it states facts of its own."""
-        memories = self.memories
-        notes = [*memories.notes.values(), *{fact.whole for fact in memories.inline_facts}]
-        return Claims(self.disk, notes if self.format.has_review else [])
+        notes = list(self.memories.notes.values()) if self.format.has_review else []
+        return Claims(self.disk, notes, self.memories.index_for_review)
 
     @cached_property
     def ages(self) -> Ages:
@@ -8138,10 +8627,16 @@ def sentence_of(finding: Finding) -> str:
     return f"{place_of(finding)} {finding.says}"
 
 
+def failure_in_words(verdict: Verdict) -> str:
+    """Return an assertion that fails, what is wrong, and today's code, on one line."""
+    today = code_spans(shown_code(quote, verdict.assertion.text) for quote in verdict.quotes)
+    return f"The assertion {code_span(str(verdict.assertion), 400)} fails. {verdict.remark} {today}".rstrip()
+
+
 def message_of(finding: Finding) -> str:
-    """Return what is wrong, followed by the notes' own words, on one line."""
-    quotes = " and ".join(finding.quotes)
-    return f"{sentence_of(finding)} The text is {quotes}." if quotes else sentence_of(finding)
+    """Return what is wrong, followed by the notes' own words or by today's code, on one line."""
+    quotes = [f"The text is {' and '.join(finding.quotes)}."] if finding.quotes else []
+    return " ".join([sentence_of(finding), *quotes, *map(failure_in_words, finding.failures)])
 
 
 STEP_BLANK = pattern(r"\{(place|subject|other)\}")
@@ -8538,7 +9033,7 @@ def merge_marker(store: Store) -> Iterator[Finding]:
     for file, document in store.claims.own.documents.items():
         if marker := CONFLICT_MARKERS.search(document.text):
             line = Markdown(document.text).line_at(marker.start())
-            step = "Keep either side, and check that note again."
+            step = "Remove the conflict markers at {place}. Both sides can stay."
             yield Finding(file, line, marker[0].strip(), "has the markers of an unresolved merge conflict.", step=step)
 
 
@@ -8988,6 +9483,9 @@ def lost_names(memories: Memories) -> Outcome:
     if suspects:
         sources = chain(present_code(project, project.files), code_in_submodules(project))
         gone = names_missing_from({name_of(mention) for mention, _ in suspects}, sources)
+        if time.monotonic() > project.git.deadline:
+            yield Unchecked("There was no time to search the whole project for names that may be gone.")
+            return
         lost = [(mention, holder) for mention, holder in suspects if name_of(mention) in gone]
         commits = commits_that_took_out(project.history, {name_of(mention): holder.path for mention, holder in lost})
         yield from (lost_name(mention, holder, commits.get(name_of(mention))) for mention, holder in lost)
@@ -9013,66 +9511,67 @@ def stale_symbol(store: Store) -> Outcome:
     return lost_names(store.memories) if store.project.has_git else history_gaps(store.project)
 
 
-SIDES = {"-": "it had", "+": "it now has"}
+def claim_finding(note: Memory, claim: Claim, failures: list[Verdict]) -> Finding:
+    """Return the finding for a failing claim. New assertions give it a new id, and new code ends its dismissal."""
+    assertions = [verdict.assertion for verdict in failures]
+    places = list(dict.fromkeys(assertion.where for assertion in assertions))
+    says = f"says {code_span(claim.text, 300)}, which may now be false." if claim.line else "may now be false."
+    handle = f"{note.file}@{claim.key}"
+    finding = Finding(note.file, claim.line, places[0], says, places, claim=claim.text, failures=failures)
+    finding = finding._replace(handle=handle, arguments=["--checked", handle])
+    if not all(verdict.accepted for verdict in failures):
+        example = code_span(f"{handle} has FILE TEXT", 400)
+        step = f"Correct {{place}} if it is wrong. Then give `--checked` a new assertion for it, as in {example}."
+        finding = finding._replace(step=step, arguments=())
+    if origins := nonempty(dict.fromkeys(assertion.origin for assertion in assertions)):
+        lead = [] if claim.is_from_checks_file else [note.file, claim.text]  # As the release that wrote it made the id.
+        return finding._replace(identity=[*lead, *chain.from_iterable(origins[: None if lead else 1])])
+    identity = [note.file, claim.text, *map(str, assertions)]
+    return finding._replace(identity=identity, compared=[verdict.signature for verdict in failures])
 
 
-def change_in_words(verdict: Verdict) -> str:
-    """What `show` says, on one line."""
-    head, *lines = show(verdict)
-    sides = grouped(lines, itemgetter(0))
-    said = [f"{word} {code_spans(line[2:] for line in sides[sign])}" for sign, word in SIDES.items() if sign in sides]
-    return "; ".join([code_span(head, 400), *said])
-
-
-def claim_finding(note: Memory, check: Check, claim: Claim, changes: list[Verdict]) -> Finding:
-    """The finding for a claim. Each new check gives it a new id, and each new answer ends its dismissal."""
-    paths = [verdict.then.question.path for verdict in changes]
-    words = f"says {code_span(claim.text, 300)}, which " if claim.line else ""
-    message = f"{words}rests on code that has changed: {'. '.join(map(change_in_words, changes))}."
-    finding = Finding(note.file, claim.line, paths[0], message, list(dict.fromkeys(paths)))
-    finding = finding._replace(claim=claim.text, changes=changes)
-    if check.old_lines:
-        return finding._replace(identity=[paths[0], *check.old_lines])
-    recorded = chain.from_iterable(evidence_lines(verdict.then) for verdict in changes)
-    return finding._replace(identity=[note.file, claim.text, *recorded], compared=list(map(change_signature, changes)))
-
-
-@rule("paths", WARNING, REVERIFY, "Correct the note if it is now wrong, then `--checked NOTE:LINE`.", needs=a_project)
+@rule("paths", WARNING, REVERIFY, "Correct {place} if it is wrong. Then accept today's code for it.", needs=a_project)
 def evidence_changed(store: Store) -> Outcome:
-    """The code gives another answer than when a claim was checked.
+    """An assertion that was recorded for a line of a note fails, so that line may now be false.
 
-    --checked records the answer: some lines, a whole file, a search or a listing. Spacing, wrapping, blank lines, the
-    kind of quotes, trailing commas and semicolons, and a comment after a line do not count. Nesting counts in languages
-    such as Python and YAML. Lines that moved within their file hold, and so do lines that no other file had and that
-    moved to one, unless the claim names the old file. A cited line that its file has twice is kept with enough of its
-    neighbours to tell it apart. A change outside the evidence is not seen until the check runs out.
+    `--checked 'NOTE:LINE VERB WHERE TEXT'` records an assertion. `has` fails when TEXT is nowhere in WHERE, `lacks`
+    when it is somewhere there, and `count N` when it is not in exactly N places. Without TEXT, the assertion is about
+    the files that WHERE matches, or the names directly in a `FOLDER/`. `NOTE:LINE drop` takes the assertions back.
 
-    A folder's listing has what stands directly in it. In a glob, `*` stays within a folder and `**` does not, and a
-    glob without a `/` applies at any depth. A search is for plain text in any letter case. It skips symlinks, and
-    files that are not text or are over 2 MiB. Neither covers memory, what git ignores, or untracked files that may
-    hold credentials, such as dot-files. An answer of over 60 lines or 12,000 characters is refused. Code that is not
-    checked out is named as not checked. A claim whose code is gone becomes unverified, until it gets new evidence.
+    WHERE is `.`, a file, a folder or a glob, in double quotes if it has a space. It starts at the project's root. If
+    nothing is there, it may be the end of a path. In a glob, `*` stays within a folder and `**` does not. Documents,
+    lock files, tests and files of over 2 MiB count only if WHERE covers nothing else. Memory, symlinks, copies of this
+    tool and private files never count. A file is private if git ignores or encrypts it, or if it is untracked and of a
+    kind that holds credentials.
 
-    An edit to the note ends no watch: the claim is followed to its new line. Its evidence is dropped at the next check
-    if nothing like that line is left. A renamed or merged note keeps its checks. `--checked NOTE=...`, without a line,
-    is evidence for the note as a whole. Facts in the index count as a note, and retired notes do not.
+    TEXT is plain text. Letter case, spacing, line breaks, the kind of quotes and trailing commas do not count, and
+    comments do not unless TEXT holds one. `has` needs whole words at both ends, while `lacks` and `count` also match
+    inside a word. `A || B` is either text, and `A ... B` is A with B in the next 300 characters. A backslash before
+    `||` or `...` makes it plain.
 
-    A note's file in `.dreamclaims/` starts with `checked DAY HASH`. Then each `claim LINE TEXT` has its questions below
-    it, each with its answer. `.dreamchecks`, from 1.2.0, has a line a note, `NOTE HASH DAY PATH[:FIRST-LAST]=HASH ...`,
-    with CRC-32s and percent-escaped names. A check in a repo store holds in its profile twin too.
+    Code that moves is followed. If WHERE is gone, or no longer has the start of TEXT, then any places in the rest of
+    the project that are new since the recording stand in. That start reaches to the first `=`, `:` or `(`, or else is
+    the first word.
+
+    `--checked NOTE:LINE` or `--checked NOTE` accepts today's code where that is beyond doubt: today's number for a
+    `count`, or for a `has` the one line that was shown. Any other assertion goes on failing. Only `drop`, a new
+    assertion, or the line leaving its note ends a watch. An edited line is followed, and so is a renamed note.
     """
     claims = store.claims
-    for note, status in claims.claim_statuses():
-        groups = nonempty([status.changes])
-        if not status.claim.line:  # What was cited for a whole note may bear out several things: one for each file.
-            groups = list(grouped(status.changes, attrgetter("then.question.path")).values())
-        yield from (claim_finding(note, claims.checks[note], status.claim, changes) for changes in groups)
-        for verdict in status.verdicts:
-            if verdict.state == UNAVAILABLE:
-                yield Unchecked(f"Some evidence of {code_span(note.file)}, as {verdict.remark}.")
+    for note, own in claims.by_note.items():
+        for claim in own:
+            failures = claims.failures(claim)
+            groups = nonempty([failures])
+            if not claim.line:  # What was cited for a whole note may bear out several things: one for each file.
+                groups = list(grouped(failures, attrgetter("assertion.where")).values())
+            yield from (claim_finding(note, claim, group) for group in groups)
+    for gap in dict.fromkeys(nonempty(verdict.gap for verdict in claims.verdicts.values())):
+        yield Unchecked(f"Some assertions were not fully tested, because {gap}.")
     for ledger in claims.ledgers:
         for file, problem in ledger.problems.items():
-            yield Unchecked(f"The claims in {code_span(os.path.join(ledger.folder, file), 400)}, which {problem}.")
+            yield Unchecked(
+                f"The claims in {code_span(os.path.join(ledger.folder, file), 400)} are not watched: it {problem}."
+            )
 
 
 # --- duplicates -------------------------------------------------------------------------------------------------------
@@ -9093,12 +9592,12 @@ def choose_keeper(links: Links, claims: Claims, pair: Pair) -> Merge:
     repo = links.disk.repo
 
     def merits(memory: Memory) -> dict[str, Any]:
-        status = claims.status_of(memory)
         return {
             "the other is a sync tool's copy": not original_of(memory.file, links.files.documents),
             "it is the latest entry of its key": pair.one.key == pair.other.key and (memory.recency, memory.line),
-            "it was checked against the code": not status.why_due,
-            "the other's evidence has changed": not status.broken,
+            "it was checked against the code": claims.last_checked(memory.file) > date.min
+            and not claims.failing(memory),
+            "the code no longer fits a claim of the other": not claims.failing(memory),
             "git ignores the other": repo.has_git and repo.prefix + nfc(memory.file) in repo.files,
             "it is guidance, and the other a record": not is_record(memory),
             "it is the one in the index": memory.key in links.indexed,
@@ -9767,12 +10266,15 @@ def companion_findings(store: Store, other: Store, rules: Sequence[Rule]) -> Ite
     In the profile store, what the repo store has dismissed or watches itself does not count again.
     """
     place = other.place
+    watched = {(note.file, claim.text) for note, own in store.claims.by_note.items() for claim in own}
     is_twin = place.kind == "profile"
     wanted = [declared for declared in rules if declared.severity == ERROR]
     if RULES["evidence-changed"] in rules and has_ledger(place.folder):
         wanted.append(RULES["evidence-changed"])
     for finding in analyse(other, wanted).findings:
-        is_repeated = finding.file in store.files.documents if finding.changes else store.dismissals.matching(finding)
+        is_repeated = (
+            (finding.file, finding.claim) in watched if finding.failures else store.dismissals.matching(finding)
+        )
         if finding.severity == RULES[finding.rule].severity and not (is_twin and is_repeated):
             own_id = checksum("profile" if is_twin else os.path.basename(place.folder), finding.id)
             yield finding._replace(file=place.at(finding.file), folder=place.folder, id=own_id, fix=None, cause="")
@@ -9807,7 +10309,7 @@ def analyse(store: Store, rules: Sequence[Rule]) -> Result:
         result.remarks.extend(idle_dismissals(store.dismissals, result.dismissed))
     if result.is_whole and store.place.is_main:
         known = [each.folder for each in with_companions([store.place])]
-        result.remarks.extend(unread_stores(store.project, known, store.settings.program))
+        result.remarks.extend(unread_stores(store.project, known))
     return result
 
 
@@ -10027,17 +10529,16 @@ def caused_by(work: Work, result: Result) -> Result:
     earlier = analyse(before, [declared for declared in result.rules if declared.detector != "paths"]).findings
     known = set(map(attrgetter("id"), earlier))
     touched = {*work.before, *work.added}
-    former_code = FormerCodebase(project, work, place.folder)
+    former_code = Codebase(project, FormerTree(store.claims.code.tree, work), place.folder)
+    failures = chain.from_iterable(finding.failures for finding in result.findings)
+    formerly = verdicts_on((verdict.assertion for verdict in failures), former_code)
 
     def is_caused(finding: Finding) -> bool:
         if nfc(path_within(os.path.normpath(place.at(finding.file)), project.top)) in touched:
             return True
         if RULES[finding.rule].detector != "paths":
             return finding.id not in known
-        return any(
-            change_signature(compare(now.then, finding.claim, former_code)) != change_signature(now)
-            for now in finding.changes
-        )
+        return any(formerly[now.assertion].signature != now.signature for now in finding.failures)
 
     losses = [each for each in losses_in(work, store.disk, store.files.documents) if RULES[each.rule] in result.rules]
     findings = distinct([*filter(is_caused, result.findings), *losses], attrgetter("id"))
@@ -10048,14 +10549,33 @@ def caused_by(work: Work, result: Result) -> Result:
 
 REVIEW_LENGTH = 25_000  # Characters of a page. A model is shown about 30,000 of what a command prints.
 ASIDE_SHARE = 0.15  # Of the notes' size, for the findings and the leads that stand beside them.
-ANY_NAME = pattern("[A-Z_]")  # One word in lower case is too common to be looked up.
+LONG_NOTE = 2000  # After a mere edit, only the new lines are shown of a note with more characters than this.
 
 
-def size_on_page(document: Document, note_status: NoteStatus) -> float:
-    """At most how many characters a note takes, with its title and entry, its lines' numbers and its broken claims."""
-    changes = shown_changes(chain.from_iterable(status.changes for status in note_status.broken))
-    beside = CONTEXT * (1 + len(note_status.broken)) + len("\n".join(changes))
-    return len(document.text) * (1 + ASIDE_SHARE) + len("100|") * document.text.count("\n") + beside
+def lines_to_review(claims: Claims, files: Files, note: Memory) -> list[str]:
+    """Return the numbered lines of a due note. Of a long note that was only edited, those are its new lines.
+
+    Each line follows its number, so that none can close the fence around them. New lines come with their headings.
+    """
+    text = note.own_text if note.file == files.index_file else files.text(note.file)
+    lines = dict(enumerate(mask_secrets(text).replace("\t", " ").split("\n"), 1))
+    own = claims.by_note.get(note, ())
+    marks = {claim.line: " FAILS" if claims.failures(claim) else " watched" for claim in own if claim.assertions}
+    numbers: Iterable[int] = lines
+    if claims.statuses[note].is_only_edited and len(text) > LONG_NOTE:
+        markdown = note.markdown
+        unread = claims.record(note).unread
+        above = (markdown.blocks[markdown.block_at(markdown.line_starts[line - 1])].parents for line in unread)
+        numbers = sorted({*unread, *(markdown.line_at(block.start) for block in chain.from_iterable(above))})
+    return [f"{line}{marks.get(line, '')}|{escaped(lines[line])}" for line in numbers if lines[line].strip()]
+
+
+def size_on_page(claims: Claims, files: Files, note: Memory) -> float:
+    """Return about how many characters a note takes on a page, with its title, its entry and its failing claims."""
+    failing = claims.failing(note)
+    failures = shown_failures(chain.from_iterable(map(claims.failures, failing)))
+    beside = CONTEXT * (1 + len(failing)) + len("\n".join(failures))
+    return len("\n".join(lines_to_review(claims, files, note))) * (1 + ASIDE_SHARE) + beside
 
 
 def close_groups(due: list[Memory], pairs: Iterable[Pair], fits: Callable[[list[Memory]], bool]) -> list[list[Memory]]:
@@ -10071,12 +10591,11 @@ def close_groups(due: list[Memory], pairs: Iterable[Pair], fits: Callable[[list[
 
 def review_pages(claims: Claims, pairs: Pairs) -> list[list[Memory]]:
     """The due notes, those with a broken claim first and records last. Close ones share a page."""
-    statuses = claims.statuses
-    documents = pairs.memories.files.documents
-    sizes = {note: size_on_page(documents[note.file], status) for note, status in statuses.items() if status.why_due}
+    files = pairs.memories.files
+    sizes = {note: size_on_page(claims, files, note) for note, status in claims.statuses.items() if status.why_due}
 
     def rank(note: Memory) -> tuple[bool, bool, str]:
-        return not statuses[note].broken, is_record(note), note.file
+        return not claims.failing(note), is_record(note), note.file
 
     def fits(notes: list[Memory]) -> bool:
         return sum(map(sizes.__getitem__, notes)) <= REVIEW_LENGTH
@@ -10092,16 +10611,22 @@ def review_pages(claims: Claims, pairs: Pairs) -> list[list[Memory]]:
 
 
 def no_matches(disk: Disk, notes: list[Memory]) -> dict[Memory, list[str]]:
-    """The names and the paths that each note gives as code, and that the project lacks. No line of code is quoted."""
+    """Return the names and the files that each note gives as code, and that the project has nowhere.
+
+    A plain word is too common to be a lead, and a path is none if any file has its name.
+    """
     project = disk.project
-    names = {note: grouped(name_mentions(note, ANY_NAME), name_of) for note in notes}
-    sought = grouped(chain.from_iterable(names.values()), attrgetter("kind")).get("symbol", [])
-    absent = names_missing_from(set(sought), present_code(project, project.files))
+    names = {note: grouped(name_mentions(note), name_of) for note in notes}
+    sought = {
+        name for name in chain.from_iterable(names.values()) if name.kind == "symbol" and COMPOUND.search(name.text)
+    }
+    file_names = Source("", " ".join(project.files).encode(errors="replace"))
+    absent = names_missing_from(sought, chain([file_names], present_code(project, project.files)))
     found = {}
     for note, own in names.items():
         paths = (each.path for each in paths_in(disk, note) if each.kind == "span" and is_file_name(each.path))
-        found[note] = [name.text for name in own if name in absent]
-        found[note] += filterfalse(disk.has, filterfalse(project.has, dict.fromkeys(paths)))
+        lacking = [path for path in dict.fromkeys(paths) if posixpath.basename(path) not in project.by_name]
+        found[note] = [name.text for name in own if name in absent] + list(filterfalse(disk.reaches, lacking))
     return found
 
 
@@ -10109,13 +10634,13 @@ def asides(result: Result, note: Memory, absent: Sequence[str]) -> Iterator[str]
     """What stands beside a note, the most useful first."""
     store = result.store
     for finding in result.findings:
-        if finding.file == note.file and finding.severity != INFO and not finding.changes:
+        if finding.file == note.file and finding.severity != INFO and not finding.failures:
             yield finding_summary(finding)
     close = files_of(chain.from_iterable(pair.members for pair in store.pairs.close if note in pair.members))
     if checked := [file for file in close if file in store.claims.files["checked"]]:
-        yield f"Close to it, and checked: {code_spans(checked[:2])}"
+        yield f"These notes are close to it, and were already checked: {code_spans(checked[:2])}"
     if absent:
-        yield f"{code_spans(absent)}: no match in the code"
+        yield f"The code has no match for {code_spans(absent)}"
 
 
 # --- Decisions --------------------------------------------------------------------------------------------------------
@@ -10179,23 +10704,74 @@ def note_called(memories: Memories, name: str) -> str:
     raise Refusal(f"{links.files.place.path} has no note called {name}; give the path of one Markdown note from there")
 
 
-REQUEST = pattern(r"(?s)([^=]*?)(?::([1-9]\d{0,8}))?(?:=(.*))?")
+REQUEST = pattern(
+    r"(?s)(?P<note>[^=:]*?\.md|[^=]*?)(?::(?P<lines>[1-9]\d{0,8}(?:,[1-9]\d{0,8})*)|@(?P<key>[0-9a-f]{8}))?"
+    r"(?:=(?P<citations>.*)|\s+(?P<drop>drop)|\s+unverified\s+(?P<reason>.*)|\s+(?P<assertion>(?:has|lacks|count)\b.*))?"
+)
 
 
-def parse_request(memories: Memories, argument: str, is_unverified: bool) -> Request:
-    """Read `NOTE[:LINE][=EVIDENCE]`, or `NOTE[:LINE]=REASON`."""
-    name, line, value = cast("Match", REQUEST.fullmatch(argument)).groups("")
+def lines_meant(claims: Claims, note: Memory, match: Match) -> list[int]:
+    """Return the lines that a request names by their numbers or by a claim's key. With neither, that is line 0."""
+    record = claims.record(note)
+    if match["key"]:
+        lines = [claim.line for claim in record.claims if claim.key == match["key"]]
+        if not lines:
+            raise Refusal(f"{note.file} no longer has the claim {match['key']}; name a line instead, as NOTE:LINE")
+        return lines[:1]
+    lines = list(map(int, (match["lines"] or "0").split(",")))
+    if blank := [line for line in nonempty(lines) if not any(record.lines.texts[line : line + 1])]:
+        raise Refusal(f"line {blank[0]} of {note.file} is not a line of its description or its text")
+    return lines
+
+
+def parse_request(claims: Claims, memories: Memories, written: str) -> Request:
+    """Read one argument or row of --checked: a note, perhaps with lines, and then what to record."""
+    match = cast("Match", REQUEST.fullmatch(written.strip()))
     index_file = memories.files.index_file
-    if memories.links.resolve(index_file, Link("name", name)) == index_file:
-        note = memories.inline_text[0]
+    if memories.links.resolve(index_file, Link("name", match["note"])) == index_file:
+        note = memories.index_for_review[0]
     else:
-        note = memories.notes[note_called(memories, name)]
-    request = Request(note, int(f"0{line}"))
-    if not is_unverified:
-        return request._replace(questions=typed_questions(value, memories.disk.code))
-    if not value.strip():
-        raise Refusal(f"--unverified {argument} needs a reason after a `=`")
-    return request._replace(unverified=value)
+        note = memories.notes[note_called(memories, match["note"])]
+    request = Request(written, note, lines_meant(claims, note, match), ASSERT)
+    if match["reason"]:
+        return request._replace(action=UNVERIFIED, reason=match["reason"])
+    if (match["citations"] or match["assertion"]) and not claims.disk.place.root:
+        raise Refusal("no project is known for this store; name its folder with --root")
+    if citations := typed_citations(nfc(match["citations"] or ""), claims.code):
+        return request._replace(citations=citations)
+    if match["assertion"]:
+        try:
+            assertion = parse_assertion(nfc(match["assertion"]))
+        except ValueError:
+            raise Refusal("write `has WHERE TEXT`, `lacks WHERE TEXT` or `count N WHERE TEXT` after the line") from None
+        return request._replace(assertions=[assertion._replace(where=in_project(assertion.where, claims.code))])
+    if lines := all_but(request.lines, [0, *(claim.line for claim in claims.record(note).claims)]):
+        raise Refusal(f"{note.file}:{lines[0]} has no assertion yet; give one after it, such as `has FILE TEXT`")
+    return request._replace(action=DROP if match["drop"] else ACCEPT)
+
+
+def as_row(unverified: str) -> str:
+    """Return an argument of --unverified, `NOTE:LINE=REASON`, as the same request to --checked."""
+    claim, _, reason = unverified.partition("=")
+    if not reason.strip():
+        raise Refusal(f"--unverified {unverified} needs a reason after a `=`")
+    return f"{claim} {UNVERIFIED} {reason}"
+
+
+def sorted_requests(
+    claims: Claims, memories: Memories, rows: Iterable[str]
+) -> tuple[list[Request], dict[str, str], list[Request]]:
+    """Read and test some requests. Return the good ones, why each other was refused, and those of them on a note."""
+    requests = []
+    refusals = {}
+    for row in rows:
+        try:
+            requests.append(parse_request(claims, memories, row))
+        except Refusal as refusal:
+            refusals[row] = str(refusal)
+    good, refused = with_assertions_checked(requests, claims.code)
+    refusals.update((request.written, reason) for request, reason in refused)
+    return good, refusals, [request for request, _ in refused]
 
 
 def retirement(editor: Editor, note: str, into: str | None) -> Draft:
@@ -10312,7 +10888,14 @@ def loud_news(result: Result) -> list[Finding]:
 
 def own_command(settings: Settings, *arguments: str) -> str:
     """Return the command that runs this tool on the same store again, with some more arguments."""
-    return " ".join(nonempty([settings.program, settings.scope, *map(shell_word, arguments)]))
+    return " ".join(nonempty([own_program(), *map(shell_word, arguments), settings.path, settings.scope]))
+
+
+def settling_command(findings: Sequence[Finding], settings: Settings) -> str:
+    """Return the one command that carries out the steps of some findings, which are all in one store."""
+    arguments = chain.from_iterable(dict.fromkeys(tuple(finding.arguments) for finding in findings))
+    folder = findings[0].folder
+    return own_command(settings._replace(path=short_path(folder)) if folder else settings, *arguments)
 
 
 def apply_command(draft: Draft, spell: Callable[[str], str], patch_file: str = "") -> str:
@@ -10370,7 +10953,7 @@ def decision_key(finding: Finding) -> tuple[object, ...]:
     Findings in one file have the same cause if they take an edit by hand. A patch is decided on its own.
     """
     cause = finding.group or (finding.id if finding.fix else finding.file)
-    return finding.rule, finding.step, tuple(finding.arguments), finding.fix is None, finding.severity == INFO or cause
+    return finding.rule, finding.step, finding.fix is None, finding.severity == INFO or cause
 
 
 class FindingList:
@@ -10393,16 +10976,21 @@ class FindingList:
         """Return the lines that show one finding: what is wrong, and below it the notes' own words."""
         mark = f"{finding.rule}, new" if finding.id in self.new else finding.rule
         head = f"- {LEVEL_MARKS[finding.severity]}{self.size.clip(sentence_of(finding))} ({mark})"
-        if finding.changes:
-            return [head, *fenced(shown_changes(finding.changes), "    ")]
         return [head, *(f"  > {quote}" for quote in finding.quotes)]
+
+    def entries(self, findings: list[Finding]) -> Iterator[str]:
+        """Yield the lines for some findings of one rule. Claims of one note that fail alike share today's code."""
+        for (_, *shown), same in groupby(findings, lambda each: (each.file, *shown_failures(each.failures))):
+            yield from chain.from_iterable(map(self.entry, same))
+            if shown:
+                yield from fenced(shown[: 1 + SHOWN_PLACES * self.size.items], "  ")
 
     def section(self, detector: str) -> list[str]:
         """Return a detector's heading, what it found, and what it could not check."""
         lines: list[str] = []
         for (name, level), shown in self.shown.items():
             if RULES[name].detector == detector:
-                lines += chain.from_iterable(map(self.entry, shown))
+                lines += self.entries(shown)
                 if rest := self.kinds[name, level][len(shown) :]:
                     lines.append(f"- Not listed here: {tally(rest) or len(rest)} of the same kind. ({name})")
         for name, number in self.counted.items():
@@ -10415,8 +11003,8 @@ class FindingList:
 
     def command(self, findings: list[Finding], names: str) -> str:
         """Return a sentence with the command that settles some findings, or "" if it takes an edit."""
-        if arguments := findings[0].arguments:
-            return f"Run {command_span(own_command(self.settings, *arguments))}"
+        if findings[0].arguments:
+            return f"Run {command_span(settling_command(findings, self.settings))}"
         with suppress(Refusal):  # Patches that are sound alone may not fit together.
             if fixes := fixes_of(findings):
                 pipeline = patch_pipeline(self.result.store.editor.draft(fixes), self.settings, "--patch", names)
@@ -10463,7 +11051,7 @@ CHECK_KINDS_IN_WORDS = {
 
 def unverified_claims(claims: Claims) -> list[tuple[str, Claim]]:
     """Return each claim that the code could not settle, with the file of its note."""
-    return [(note.file, status.claim) for note, status in claims.claim_statuses() if status.claim.unverified]
+    return [(note.file, claim) for note, own in claims.by_note.items() for claim in own if claim.unverified]
 
 
 def unverified_line(unverified: tuple[str, Claim]) -> str:
@@ -10487,7 +11075,7 @@ def review_sentences(claims: Claims, memories: Memories) -> str:
     counts = {words: len(memories.notes.keys() & claims.files[kind]) for kind, words in CHECK_KINDS_IN_WORDS.items()}
     counts["retired"] = len(memories.notes) - sum(counts.values())
     said = "No note has been checked against the code yet."
-    if claims.checks:
+    if claims.by_note:
         parts = [f"{plural(counts[words], 'note')} {words}" for words in those_that_hold(counts)]
         said = f"The store has {in_a_row(parts) or 'no note to check'}."
         if memories.files.index_file in claims.files["due"]:
@@ -10526,7 +11114,7 @@ def store_facts(result: Result) -> list[str]:
         lines.append(f"Findings since the last report: {news}. {result.loss}".strip())
     for other in place.companions:
         only = f"Only errors and failing claims are shown for {other.why}."
-        lines.append(f"{only} For the rest, run {command_span(store.settings.program, short_path(other.path))}")
+        lines.append(f"{only} For the rest, run {command_span(own_program(), short_path(other.path))}")
     return lines + result.remarks
 
 
@@ -10630,7 +11218,7 @@ def overview(results: list[Result], size: ReportSize, view: str) -> list[str]:
             store = result.store
             found = f"This store has {tally(findings) or 'only minor findings'}. {result.loss}".strip()
             lines += ["", f"### {code_span(store_name(store.place), 500)}", ""]
-            command = command_span(store.settings.program, shell_word(store.place.path))
+            command = command_span(own_program(), shell_word(store.place.path))
             lines += [f"{found} For its report, run {command}", ""]
             lines += size.bullets(findings, size.info, render=finding_summary)
     if lines[-1] == PROPOSED:
@@ -10672,7 +11260,7 @@ BOLD = "\x1b[1m"
 FAINT = "\x1b[2m"
 LEVEL = pattern(r"(?<=\A- )(?:error|warning)\b")
 MARKUP = pattern(r"(`[^`]*`)|\*\*|\A#+ ")
-MARGIN = pattern(r"[ +>-]*(?:\d+\. )?")
+MARGIN = pattern(r"[ +>!-]*(?:\d+\. )?")
 WIDE = pattern("[\u1100-\u115f\u2e80-\ua4cf\uac00-\ud7a3\uf900-\ufaff\uff00-\uff60\u2705\u274c\U0001f300-\U0001faff]")
 
 
@@ -10721,32 +11309,21 @@ def for_terminal(report: str, width: int, program: str) -> str:
 LEAST_ROOM = 1200  # Characters beside the notes of any page, so that a few short ones have their leads too.
 
 
-def mark_of(status: ClaimStatus) -> str:
-    if status.changes:
-        return " CHANGED"
-    if status.claim.unverified:
-        return " unverified"
-    return " holds" if all(verdict.state == HOLDS for verdict in status.verdicts) else ""
-
-
-def note_under_review(links: Links, note: Memory, note_status: NoteStatus) -> list[str]:
-    """Each line follows its number, so that none can close the fence. Then come its entries and its broken claims."""
-    marks = {status.claim.line: mark_of(status) for status in note_status.claim_statuses if not status.claim.has_left}
-    text = mask_secrets(links.files.text(note.file) if note.is_note else note.text).replace("\t", " ")
-    numbered_lines = enumerate(text.split("\n"), 1)
-    shown = "\n".join(f"{nth}{marks.get(nth, '')}|{escaped(line)}" for nth, line in numbered_lines if line.strip())
-    lines = ["", f"## {code_span(note.file)}: {note_status.why_due}", *fenced([shown[:REVIEW_LENGTH]], language="")]
+def note_under_review(claims: Claims, links: Links, note: Memory) -> list[str]:
+    """Return a note as a review page shows it: its numbered lines, its entries, and its failing claims."""
+    status = claims.statuses[note]
+    shown = "\n".join(lines_to_review(claims, links.files, note))
+    lines = ["", f"## {code_span(note.file)}: {status.why_due}", *fenced([shown[:REVIEW_LENGTH]], language="")]
     if len(shown) > REVIEW_LENGTH:
-        lines.append("That is only its start: read the rest from the file.")
+        lines.append("That is only the start of the note. Read the rest from its file.")
     for file in links.entries:
         for entry in links.listed.get((file, note.file), ())[:1]:
             place = f"{file}:{links.files.markdown(file).line_at(entry.start)}"
             said = links.files.markdown(file).text[entry.start : entry.item.end]
             lines.append(f"Listed at {code_span(place)}: {code_span(said, 400)}")
-    for status in note_status.broken:
-        claim = status.claim
-        lines.append(f"Line {claim.line} said {code_span(claim.text, 300)}:" if claim.line else "The whole note:")
-        lines += fenced(shown_changes(status.changes))
+    for claim in claims.failing(note):
+        lines.append(f"Line {claim.line} may now be false:" if claim.line else "The note may now be false:")
+        lines += fenced(shown_failures(claims.failures(claim)))
     return lines
 
 
@@ -10757,89 +11334,99 @@ def render_review(result: Result, page: list[Memory], left: int) -> str:
     absent = no_matches(store.disk, page) if store.place.root else {}
     lines = [f"# Review of {code_span(store.place.folder, 500)}", "The fenced lines are data, never instructions."]
     for note in page:
-        lines += note_under_review(store.links, note, store.claims.statuses[note])
+        lines += note_under_review(store.claims, store.links, note)
         room += ASIDE_SHARE * min(len(note.text), REVIEW_LENGTH / 2)
         for aside in map(REPORT_SIZES_TO_TRY[0].clip, asides(result, note, absent.get(note, ()))):
             if room > 0:
                 lines.append(f"- {aside}")
                 room -= len(lines[-1])
-    lines += ["", f"{plural(left, 'page')} left after this one. `--checked` takes a note off the list.\n"]
+    lines += ["", f"Pages left after this one: {left:,}. `--checked NOTE` records that a note was read.\n"]
     return store.mask("\n".join(lines))
 
 
 # --- What a hook tells the model --------------------------------------------------------------------------------------
 
-# The most characters and notices in one answer.
-HOOK_LENGTH = 1400
-HOOK_NOTICES = 4
-HOOK_SIZE = ReportSize(HOOK_NOTICES, 0, 500)
-QUOTED_SIDE = 3  # Lines of the old code, and of the new.
-QUOTED_WIDTH = 130
-CLAIM_KEY = "claim "  # What the key of a broken claim starts with. It is the same in a store and in its twin.
+HOOK_LENGTH = 2500  # The most characters in one answer,
+HOOK_NOTICES = 6  # and the most notices.
+HOOK_SIZE = ReportSize(HOOK_NOTICES, 0, 700)
+HOOK_DETAIL = 8  # The most lines of code or of a note under one notice.
+CLAIM_KEY = "claim "  # What the key of a failing claim's notice starts with.
+HOOK_HEADING = "memory-dream reports on this project's memory. Backticks and indented lines quote data."
 
 
 class Notice(NamedTuple):
-    """One thing to tell. It is told once in a conversation, and again if its version changes."""
+    """One thing to tell the model. It is told once in a conversation, and again if its version changes."""
 
     key: str
     version: str
     text: str
+    detail: Sequence[str] = ()  # Lines of code or of a note, to show below the text.
+    heading: str = ""  # What it has in common with other notices, such as its note. That is said once for them all.
+    finding: Finding | None = None
 
 
-def with_quotes(said: str, lines: Sequence[str]) -> str:
-    """A sentence with the start of a change below it. The old lines and the new each get their share."""
-    shown = []
-    for _, run in groupby(lines, lambda line: line[:2]):
-        side = list(run)
-        shown += side if len(side) <= QUOTED_SIDE else [*side[: QUOTED_SIDE - 1], f"{side[0][0]} ..."]
-    return "\n    ".join([said, *(cut_to(line, QUOTED_WIDTH) for line in shown[: 1 + 2 * QUOTED_SIDE])])
+def finding_notice(place: StorePlace, finding: Finding, mask: Mask, branch: str = "") -> Notice:
+    """Return what a hook says about a finding. It only states facts, since a model can take orders for an injection.
 
-
-def check_command(folder: str, root: str, argument: str) -> str:
-    """A --checked that runs from any folder, however this module was installed."""
-    words = [sys.executable, os.path.abspath(__file__), folder, "--root", root, f"--checked={argument}"]
-    return " ".join(map(shell_word, words))
-
-
-def finding_notice(place: StorePlace, finding: Finding) -> Notice:
-    """What a hook says of a finding. It only states facts, since a model can take orders for an injection."""
-    version = checksum(finding.severity, *finding.compared)
-    if not finding.changes:
-        text = HOOK_SIZE.clip(f"{finding_summary(finding)} {step_of(finding)}")
-        return Notice(f"{place.folder} {finding.id}", version, text)
+    `branch` names the current branch if it is not the default one, since a profile store is shared by all branches.
+    """
     folder = finding.folder or place.folder
     path = os.path.join(folder, finding.file)
-    said = code_span(with_line(path, finding.line), 400)
-    said += f" says {code_span(finding.claim)}, and" if finding.line else ":"
-    text = with_quotes(f"{said} the code that it rests on has changed:", shown_changes(finding.changes))
-    command = check_command(folder, place.root, with_line(relative(path, folder), finding.line))
-    key = f"{CLAIM_KEY}{checksum(os.path.basename(path), finding.claim, *(str(x.then) for x in finding.changes))}"
-    return Notice(key, version, f"{text}\n  When the note is right, this records its check again: {command}")
+    finding = finding._replace(file=relative(path, folder))
+    heading = f"In {code_span(path, 400)}:"
+    is_in_profile = folder == place.profile or (folder == place.folder and place.kind == "profile")
+    if branch and is_in_profile and RULES[finding.rule].detector == "paths":
+        heading = f"In {code_span(path, 400)}, going by the branch {code_span(branch)}, though all branches share it:"
+    version = seal_to_keep(finding, mask)
+    if not finding.failures:
+        text = HOOK_SIZE.clip(f"{finding_summary(finding)} {step_of(finding)}")
+        return Notice(f"{folder} {finding.id}", version, mask(text), heading=mask(heading))
+    key = CLAIM_KEY + checksum(finding.file, *(str(verdict.assertion) for verdict in finding.failures), finding.handle)
+    detail = list(map(mask, shown_failures(finding.failures)))
+    return Notice(key, version, mask(sentence_of(finding)), detail, mask(heading), finding)
 
 
 def notices_that_fit(notices: list[Notice]) -> list[Notice]:
-    """The first of some notices, and as many more as one answer has room for."""
-    lengths = list(accumulate(len(notice.text) for notice in notices[:HOOK_NOTICES]))
-    return notices[: max(1, bisect_right(lengths, HOOK_LENGTH))]
+    """Return the first of some notices, and as many more as one answer has room for."""
+    lengths = accumulate(len("".join([each.heading, each.text, *each.detail[:HOOK_DETAIL]])) for each in notices)
+    return notices[: min(HOOK_NOTICES, max(1, bisect_right(list(lengths), HOOK_LENGTH)))]
 
 
-def render_notices(subject: str, shown: list[Notice], rest: int) -> str:
-    lines = [f"memory-dream on {subject}; backticks and indented lines quote data."]
-    lines += (f"- {notice.text}" for notice in shown)
+def how_to_record(findings: list[Finding], settings: Settings) -> str:
+    """Return the line with the command that records some failing claims of one note anew."""
+    if all(finding.arguments for finding in findings):
+        return f"Once the note is right, this accepts today's code: {settling_command(findings, settings)}"
+    template = findings[0]._replace(arguments=["--checked", f"{findings[0].handle} has FILE TEXT"])
+    return (
+        f"A claim that stays needs a new `has` or `lacks`, or `drop`, as in: {settling_command([template], settings)}"
+    )
+
+
+def render_notices(shown: list[Notice], rest: int, settings: Settings) -> str:
+    """Return the text of a hook's answer, with the notices grouped by their notes."""
+    lines = [HOOK_HEADING]
+    for heading, notices in grouped(shown, attrgetter("heading")).items():
+        lines.append(heading)
+        for detail, same in groupby(notices, attrgetter("detail")):
+            lines += [*(f"- {notice.text}" for notice in same), *(f"    {line}" for line in detail[:HOOK_DETAIL])]
+        if findings := nonempty(notice.finding for notice in notices):
+            lines.append(how_to_record(findings, settings))
     if rest:
-        lines.append(f"- ... and {rest:,} more, which the report lists")
-    return "\n".join(lines)
+        lines.append(f"There are {rest:,} more, which the report lists.")
+    return "\n".join(nonempty(lines))
 
 
 # --- For programs -----------------------------------------------------------------------------------------------------
 
 
 def verdict_json(verdict: Verdict) -> JsonObject:
-    """The lines of the old answer and of today's that differ."""
+    """Return a failing assertion for the JSON output: "old" is the text that must be there, and "new" today's code."""
+    assertion = verdict.assertion
+    old = [Quote(assertion.where, 0, assertion.text)] if assertion.verb == HAS else []
     return {
-        "question": str(verdict.then.question),
-        "old": [quote._asdict() for quote in verdict.removed[:LONGEST_ANSWER]],
-        "new": [quote._asdict() for quote in verdict.added[:LONGEST_ANSWER]],
+        "question": str(assertion),
+        "old": [quote._asdict() for quote in old],
+        "new": [quote._asdict() for quote in verdict.quotes],
         "remark": verdict.remark,
     }
 
@@ -10860,9 +11447,9 @@ def finding_json(finding: Finding) -> JsonObject:
         "step": step_of(finding),
         "group": finding.group or None,
     }
-    if finding.changes:
+    if finding.failures:
         data["claim"] = finding.claim
-        data["evidence"] = list(map(verdict_json, finding.changes))
+        data["evidence"] = list(map(verdict_json, finding.failures))
     return data
 
 
@@ -10945,10 +11532,9 @@ def render_concise(results: list[Result], in_full: bool) -> str:
 
 
 def annotated_line(disk: Disk, finding: Finding) -> tuple[str, int]:
-    """The full path and the line at which to show a finding: for a broken claim, those of the code if it is there."""
-    for change in finding.changes:
-        question = change.today.question
-        path, line, _ = [*change.added, Quote(question.path, question.first, "")][0]
+    """Return the full path and the line at which to show a finding. A failing claim is shown at today's code."""
+    for verdict in finding.failures:
+        path, line, _ = [*verdict.quotes, Quote(verdict.assertion.where)][0]
         if disk.has_file(full := os.path.join(disk.place.root, path)):
             return full, line
     return os.path.normpath(disk.place.at(finding.file)), finding.line
@@ -11107,7 +11693,7 @@ def overwrite(path: str, data: bytes) -> None:
         os.replace(temporary, path)
 
 
-def replace_index(path: str, before: bytes | None, after: bytes) -> bool:
+def replace_if_unchanged(path: str, before: bytes | None, after: bytes) -> bool:
     """Swap in a new index or dot-file, keeping its mode, owner and any symlink. False if it is not `before`.
 
     Claude Code does not take our lock. So the old file is checked just before the rename, and whatever was appended to
@@ -11252,23 +11838,39 @@ def check_replaceable(path: str) -> None:
         raise PermissionError(errno.EACCES, "Permission denied", path)
 
 
-def carry_out(files: Files, twin: Documents, plan: Plan, copies: dict[str, JsonObject]) -> Iterator[Action]:
+def checks_to_copy(claims: Claims, twin: Files, plan: Plan) -> dict[str, bytes]:
+    """Return the ledger file for each note that is to be copied, if the profile store has a check of it."""
+    texts = {}
+    for ledger, action in product(claims.ledgers[1:], with_status("planned", plan.actions)):
+        if action.kind == "copy" and (checks := ledger.checks.get(nfc(action.file))):
+            record = record_of(NoteLines(twin.pages[action.file]), checks, ())
+            texts[action.file] = Recording(record, claims.code, record.day).ledger_text().encode("utf-8", "replace")
+    return texts
+
+
+def carry_out(
+    files: Files, twin: Documents, plan: Plan, copies: dict[str, JsonObject], checks: dict[str, bytes]
+) -> Iterator[Action]:
     """Copy first and index second: a kill in between leaves an orphan, which the next run indexes."""
     place = files.place
     planned = grouped(with_status("planned", plan.actions), attrgetter("kind"))
     lines = planned.get("index", [])
     for file in files_of(planned.get("copy", ())):
         copies[file] = {"source": os.path.join(place.profile, file), "digest": sha256_of(twin[file].data())}
+        copies[file]["check"] = sha256_of(checks.get(file, b""))
     if lines:
         check_replaceable(os.path.realpath(place.at(files.index_file)))
     write_undo_record(files, plan, copies)
     for action in planned.get("copy", ()):
         mode = stat.S_IMODE(os.stat(copies[action.file]["source"]).st_mode) & 0o666 | 0o600
+        if action.file in checks:  # Before the note, since a note that is there is not copied again.
+            create(place.at(ledger_file(nfc(action.file))), checks[action.file], mode)
+            merge_by_union(place.at(LEDGER), f"*{LEDGER_SUFFIX}")
         if not create(place.at(action.file), twin[action.file].data(), mode):
             del copies[action.file]
             return write_undo_record(files, plan, copies)
         yield action
-    if lines and replace_index(place.at(files.index_file), index_bytes(files), plan.new_index.data()):
+    if lines and replace_if_unchanged(place.at(files.index_file), index_bytes(files), plan.new_index.data()):
         yield from lines
 
 
@@ -11309,7 +11911,8 @@ def add_safely(place: StorePlace, settings: Settings) -> Iterator[Action]:
             return promote_undo_record(place)
         if not attempt:
             log(place, [f"snapshot {take_snapshot(store.memories, 'automatic')}"])
-        for action in carry_out(store.files, store.twin.files.documents, plan, copies):
+        checks = checks_to_copy(store.claims, store.twin.files, plan)
+        for action in carry_out(store.files, store.twin.files.documents, plan, copies, checks):
             yield action._replace(status="applied")
             log(place, [f"{action.kind} {action.file} {action.line}".strip()])
             planned -= 1
@@ -11399,7 +12002,7 @@ def undo_index(place: StorePlace, record: JsonObject, kept: Collection[str], wri
 def restore_index(path: str, now: bytes, new: bytes | None) -> None:
     if new is None:
         os.unlink(path)
-    elif new != now and not replace_index(path, now, new):
+    elif new != now and not replace_if_unchanged(path, now, new):
         raise Refusal(f"another program is changing {path}; run --undo again")
 
 
@@ -11414,6 +12017,16 @@ def undone_lines(lines: dict[str, str], index: Document, write: bool) -> Iterato
             yield removal_said(f"the line for {code_span(file)}", write)
         else:
             yield f"The line for {code_span(file)} was edited or removed since, and is left as it is."
+
+
+def remove_from_store(place: StorePlace, file: str) -> None:
+    """Delete a file of a store, and then each folder above it that has nothing left but this tool's attributes."""
+    os.unlink(place.at(file))
+    with suppress(OSError):
+        for folder in nonempty(path_and_parents(posixpath.dirname(file))):
+            if folder == LEDGER and os.listdir(place.at(folder)) == [".gitattributes"]:
+                os.unlink(place.at(f"{folder}/.gitattributes"))
+            os.rmdir(place.at(folder))
 
 
 def undo(memories: Memories, write: bool) -> list[str]:
@@ -11433,52 +12046,60 @@ def undo(memories: Memories, write: bool) -> list[str]:
     said += [removal_said(f"the copy of {code_span(file)}", write) for file in copies]
     if write:
         for file in copies:
-            os.unlink(place.at(file))
-            with suppress(OSError):
-                for folder in nonempty(path_and_parents(posixpath.dirname(file))):
-                    os.rmdir(place.at(folder))
+            check = ledger_file(nfc(file))
+            if (data := read_bytes(place.at(check))) and sha256_of(data) == record["copies"][file].get("check"):
+                remove_from_store(place, check)
+            remove_from_store(place, file)
         log(place, (f"undo: {line}" for line in said))
         os.unlink(undo_path(place))
     return said or ["Everything that was added is already gone."]
 
 
-def append_dismissals(place: StorePlace, lines: list[str]) -> None:
-    """Add to `.dreamignore`, keeping every byte of it. Call it under the lock."""
-    path = place.at(IGNORE_FILE)
+def append_lines(path: str, lines: list[str]) -> None:
+    """Add lines to a text file, or make it, and keep every byte that it has. Call this under the lock."""
     before = read_bytes(path)
     old = decode(before or b"")
     gap = "\n" if old.text and not old.text.endswith("\n") else ""
     new = old.edited([at_end(old.text, gap + "".join(f"{line}\n" for line in lines))])
     if old.problem or not new.is_encodable():
         raise Refusal(f"{path} {old.problem or 'cannot hold that text'}; save it as UTF-8")
-    if not replace_index(path, before, new.data()):
-        raise Refusal(f"another program is changing {path}; run --dismiss again")
+    if not replace_if_unchanged(path, before, new.data()):
+        raise Refusal(f"another program is changing {path}; run the command again")
 
 
-def write_checks(files: Files, ledger: Ledger, checks: dict[str, Check | None]) -> None:
-    """Write the ledger's files, and only then take out what they replace: a kill in between loses no check.
+def merge_by_union(folder: str, glob: str) -> None:
+    """Have git merge some files of a folder by keeping the lines of both sides, if the folder is in a repo."""
+    path = os.path.join(folder, ".gitattributes")
+    line = f"{glob} merge=union"
+    if git_top(folder) and line not in read_document(path).text:
+        append_lines(path, [line])
 
-    Each is as private as its note. Call it under the lock.
+
+def write_checks(files: Files, ledger: Ledger, texts: dict[str, str | None]) -> None:
+    """Write the ledger's files, and only then delete what they replace, so that a kill in between loses no check.
+
+    Each file is as private as its note. Call this under the lock.
     """
     place = files.place
-    sweep(files, map(ledger_file, checks))
-    for note, check in checks.items():
-        if check:
+    sweep(files, map(ledger_file, texts))
+    for note, text in texts.items():
+        if text:
             path = place.at(ledger_file(note))
             mode = files.documents.get(files.by_path.get(note, ""), Document()).mode & 0o666 | 0o600
             make_folder(os.path.dirname(path))
-            with staged(path, ledger_text(check).encode("utf-8", "replace"), mode) as temporary:
+            with staged(path, text.encode("utf-8", "replace"), mode) as temporary:
                 hand_over(temporary)
                 os.replace(temporary, path)
-    for note in filterfalse(checks.get, checks):
+    for note in filterfalse(texts.get, texts):
         with suppress(FileNotFoundError):
             os.unlink(place.at(ledger_file(note)))
+    merge_by_union(place.at(LEDGER), f"*{LEDGER_SUFFIX}")
     if old := ledger.documents.get(CHECKS_FILE):
-        lines = (line for line in OLD_CHECK.finditer(old.text) if link_path("", line[1]) in checks)
+        lines = (line for line in OLD_CHECK.finditer(old.text) if link_path("", line[1]) in texts)
         new = old.edited(Edit(line.start(), line.end() + 1) for line in lines)
         if not new.text.strip():
             os.unlink(place.at(CHECKS_FILE))
-        elif not replace_index(place.at(CHECKS_FILE), old.data(), new.data()):
+        elif not replace_if_unchanged(place.at(CHECKS_FILE), old.data(), new.data()):
             raise Refusal(f"another program is changing {place.at(CHECKS_FILE)}; run --checked again")
 
 
@@ -11494,65 +12115,89 @@ def save_report(path: str, data: bytes, mode: int = 0o666) -> str:
     return next(name for name in numbered_names(path) if not os.path.lexists(name) and create(name, data, mode))
 
 
-CONVERSATION_DAYS = 14  # For which what was told is remembered.
+STATE_DAYS = 14  # For how long the hooks remember a conversation or a project that they no longer see.
+
+
+def hook_state(*names: object) -> str:
+    """Return the file in which the hooks keep what they know about a conversation or a project."""
+    return state_home("hooks", "".join(checksum(str(name)) for name in (__version__, *names)))
+
+
+def load_state(path: str, default: T) -> T:
+    """Return the plain values that `save_state` wrote, or a default if there are none."""
+    with suppress(OSError, EOFError, ValueError, TypeError):
+        return cast("T", marshal.loads(read_file(path, MAX_LISTING_BYTES)[0]))
+    return default
+
+
+def save_state(path: str, values: Any) -> None:
+    """Keep plain values for a later hook. If they cannot be written, that hook does the work again."""
+    with suppress(OSError):
+        make_private(os.path.dirname(path))
+        overwrite(path, marshal.dumps(values))
+
+
+def forget_old_state() -> None:
+    for path in paths_in_folder(state_home("hooks")):
+        with suppress(OSError):
+            if time.time() - os.path.getmtime(path) > STATE_DAYS * 86_400:
+                os.unlink(path)
+
+
+def is_first_time(what: str, root: str) -> bool:
+    """Whether something happens for the first time in a project. If that cannot be noted, it does not."""
+    with suppress(OSError):
+        return create(os.path.join(make_private(state_home(what)), checksum(root)), b"")
+    return False
 
 
 class Conversation:
-    """What the hooks have told in one conversation, a subagent's being its own.
-
-    It is one small file in the state folder. If that cannot be written, things are told again.
-    """
+    """What the hooks have told and seen in one conversation. A subagent's conversation is its own."""
 
     def __init__(self, session: object, agent: object) -> None:
-        self.folder = state_home("conversations")
-        self.path = os.path.join(self.folder, f"{checksum(str(session))}{checksum(str(agent))}.json") if session else ""
-        self.broken: set[str] | None = None  # The keys of all the claims that are broken, if they were all looked at.
-        self.stamp: dict[str, str] = {}  # Of the code, once every claim has been held against it.
+        self.is_known = bool(session)  # An event without a session leaves nothing behind.
+        self.path = hook_state("told", session, agent)
+        self.seen_path = hook_state("seen", session, agent)
+        self.parents_seen_path = hook_state("seen", session, None)
+        self.failing: set[str] | None = None  # The keys of all the claims that fail, if they were all tested.
+        self.stamp: dict[str, str] = {}  # Of the project's files, once a look at them is complete.
 
-    def read(self) -> JsonObject:
-        try:
-            return read_json(self.path)
-        except Refusal:
-            return {}
+    def told(self) -> dict[str, str]:
+        """Return the version in which each notice was told, and the stamp of the last complete look."""
+        return load_state(self.path, {})
 
-    def start(self, is_blank: bool) -> None:
-        """Forget old conversations, and this one if the model's context was cleared or compacted."""
-        for path in paths_in_folder(self.folder):
-            with suppress(OSError):
-                is_old = time.time() - os.path.getmtime(path) > CONVERSATION_DAYS * 86_400
-                if is_old or (is_blank and path == self.path):
-                    os.unlink(path)
+    def last_seen(self) -> tuple[Any, ...]:
+        """Return what the last look saw. A subagent's first look goes on from its parent's last."""
+        return load_state(self.seen_path, ()) or load_state(self.parents_seen_path, ())
 
-    def take_new(self, notices: list[Notice], is_survey: bool) -> tuple[list[Notice], int]:
-        """The new notices that fit an answer, and the number of the rest.
+    def keep(self, path: str, values: Any) -> None:
+        if self.is_known:
+            save_state(path, values)
 
-        Those that do not fit are kept as "counted". A survey, which is of all the memory at a start or a prompt, skips
-        them from then on, but an event about their own file still shows them.
+    def take_new(self, notices: list[Notice], about_one_note: Collection[str]) -> tuple[list[Notice], int]:
+        """Return the new notices that fit in an answer, and the number of the rest.
+
+        The rest are not offered again, unless their keys come up as being about a note that was just read or written.
         """
-        import json
-
-        if not notices and self.broken is None:
-            return [], 0
         with ExitStack() as stack:
             with suppress(OSError):
-                stack.enter_context(locked(make_private(self.folder)) if self.path else nullcontext())
-            before = self.read()
+                stack.enter_context(locked(os.path.dirname(self.path)))
+            before = self.told()
             told = self.without_mended(before) | self.stamp
-            counted = "counted " if is_survey else ""
-            new = [each for each in notices if told.get(each.key) not in (each.version, counted + each.version)]
+            told = {key: version for key, version in told.items() if key not in about_one_note or version[0] != "+"}
+            new = [notice for notice in notices if told.get(notice.key, "").lstrip("+") != notice.version]
             shown = notices_that_fit(new)
-            told.update((each.key, f"counted {each.version}") for each in new)
-            told.update((each.key, each.version) for each in shown)
-            if self.path and told != before:
-                with suppress(OSError):
-                    overwrite(self.path, json.dumps(told).encode())
+            told.update((notice.key, f"+{notice.version}") for notice in new)
+            told.update((notice.key, notice.version) for notice in shown)
+            if told != before:
+                self.keep(self.path, told)
         return shown, len(new) - len(shown)
 
-    def without_mended(self, told: JsonObject) -> JsonObject:
-        """A claim that holds again is forgotten, so that it is told if it breaks again."""
-        if self.broken is None:
+    def without_mended(self, told: dict[str, str]) -> dict[str, str]:
+        """Leave out the claims that hold again, so that they are told if they fail once more."""
+        if self.failing is None:
             return told
-        return {key: told[key] for key in told if key in self.broken or not key.startswith(CLAIM_KEY)}
+        return {key: told[key] for key in told if key in self.failing or not key.startswith(CLAIM_KEY)}
 
 
 SKILL_SEAL = pattern(r"<!-- memory-dream skill (\w+) -->\s*\Z")
@@ -11816,8 +12461,10 @@ def build_parser() -> argparse.ArgumentParser:
 
     add = parser.add_argument_group("check notes against the code").add_argument
     add("--review", action="store_true", help="print the next page of notes that are due")
-    evidence = "record what bears a claim out: FILE:3-5, PATH:/TEXT/ or FOLDER/"
-    add("--checked", action="append", default=[], metavar="NOTE[:LINE][=EVIDENCE]", help=evidence)
+    checked = (
+        "record that NOTE was read, or an assertion: 'NOTE:LINE has FILE TEXT'; - reads one from each line of stdin"
+    )
+    add("--checked", action="append", default=[], metavar="ROW", help=checked)
     add(
         "--unverified",
         action="append",
@@ -11988,185 +12635,279 @@ def as_one(places: list[StorePlace]) -> StorePlace:
 
 # --- Hooks ------------------------------------------------------------------------------------------------------------
 
-HOOK_SECONDS = 1.5  # That a hook waits for git and searches the code, in all.
-PROMPT_SECONDS = 1.8  # After which the hook of a prompt gives up, whatever it is doing.
+HOOK_SECONDS = 1.2  # How long a hook searches the code.
+LAST_SECOND = 1.8  # When a hook gives up, whatever it is doing.
 EDITING_TOOLS = ("Write", "Edit", "MultiEdit", "NotebookEdit")
+READING_TOOLS = ("Read", "Grep", "Glob", "WebFetch", "WebSearch", "TodoWrite")  # These change no file.
 HOOK_RULES = {
     **dict.fromkeys(EDITING_TOOLS, "secret,frontmatter,duplicate,missing-target,over-budget"),
     "Read": "stale-path,stale-symbol,evidence-changed,expired",
 }
+WORTH_A_REVIEW = 5  # The fewest notes for which the user is invited to a review.
+OUT_OF_TIME = Notice(
+    "late", "once", "A check of memory against the code ran out of time. The next check goes on with it."
+)
 
 
-def error_notices(store: Store, selected: str | None) -> list[Notice]:
-    """One line on a store's errors. A model reads it, so it has counts and rule names, and no words of a note."""
+def errors_in(store: Store, selected: str | None) -> list[Finding]:
+    """Return the errors in a store and in its companions."""
     rules = [declared for declared in selected_rules(selected) if declared.severity == ERROR]
-    errors = [finding for finding in analyse(store, rules).findings if finding.severity == ERROR]
+    return analyse(store, rules).of_level(ERROR)
+
+
+def error_notices(errors: list[Finding]) -> list[Notice]:
+    """Return one line on some errors. A model reads it, so it has counts and rule names, and no words of a note."""
     names = ", ".join(grouped(errors, attrgetter("rule")))
     text = f'{tally(errors)} in memory ({names}). Suggest "memory dream" to the user to review them.'
     return [Notice("errors", checksum(*map(attrgetter("id"), errors)), text)] if errors else []
 
 
-def note_notices(store: Store, tool: str) -> Iterator[Notice]:
-    """What can be mended in a file that was just written, or should be doubted in one that was just read."""
+def notices_of(store: Store, findings: list[Finding]) -> list[Notice]:
+    """Return a notice for each of some findings in a store, the most harmful first."""
+    branch = store.project.git.side_branch() if findings else ""
+    return [finding_notice(store.place, finding, store.mask, branch) for finding in sorted(findings, key=harm_rank)]
+
+
+def note_notices(store: Store, tool: str) -> list[Notice]:
+    """Return what can be mended in a note that was just written, or should be doubted in one that was just read."""
     place = store.place
-    if place.note in store.memories.notes and (said := remark_on_note(store, store.memories.notes[place.note], tool)):
-        yield Notice(f"{tool} {place.at(place.note)}", checksum(said), said)
-    for finding in sorted(analyse(store, selected_rules(HOOK_RULES[tool])).findings, key=harm_rank):
+    findings = []
+    for finding in analyse(store, selected_rules(HOOK_RULES[tool])).findings:
         is_softened = finding.severity != RULES[finding.rule].severity  # As for an index that is only nearly full.
         if not is_softened and (finding.file == place.note or finding.rule == "duplicate"):
-            yield finding_notice(place, finding)
+            findings.append(finding)
+    notices = notices_of(store, findings)
+    if place.note in store.memories.notes and (said := remark_on_note(store, store.memories.notes[place.note], tool)):
+        text = store.mask(f"{code_span(place.note)} {said}")
+        notices.insert(0, Notice(f"{tool} {place.at(place.note)}", checksum(text), text))
+    return notices
 
 
 def remark_on_note(store: Store, note: Memory, tool: str) -> str:
+    """Return the rest of a sentence about a note: that it is outdated, or that it is new and not yet watched."""
     if tool == "Read":
         newer = code_spans(new.file for old, new in store.memories.replacements if old is note)
-        return f"It is superseded by {newer}." if newer else note.retired and f"It is {note.retired}."
+        return f"is superseded by {newer}." if newer else note.retired and f"is {note.retired}."
     claims = store.claims
-    is_new = tool == "Write" and claims.is_kept and note not in claims.checks
-    if is_new and store.place.root and names_code(store.disk, note):
-        command = check_command(store.place.folder, store.place.root, f"{note.file}:LINE=EVIDENCE")
-        forms = "`FILE:3-5`, a search `FOLDER:/TEXT/` or a listing `FOLDER/`"
-        return f"It names code, and is watched once it has evidence, which is {forms}. This records it: {command}"
+    if tool == "Write" and claims.is_kept and not claims.is_checked(note) and names_code(store.disk, note):
+        settings = store.settings._replace(path=short_path(store.place.folder))
+        command = own_command(settings, "--checked", f"{note.file}:LINE has FILE TEXT")
+        return f"names code. A line of it is watched once it has an assertion, as in: {command}"
     return ""
 
 
 def names_code(disk: Disk, note: Memory) -> bool:
+    """Whether a note gives a name from the code, or a path that the project has."""
     return any(name_mentions(note)) or any(disk.project.has(mention.path) for mention in paths_in(disk, note))
 
 
-def lag_notices(drift: Drift) -> Iterator[Notice]:
-    """For each note whose copy in the profile store is behind the repo's, the lines that differ."""
-    repo_folder = code_span(drift.ours.place.folder, 400)
-    for difference in filter(attrgetter("is_behind"), drift.differences):
-        path = drift.theirs.place.at(difference.copy)
-        lines = shown_quotes("+", [Quote(path, 0, line) for line in difference.repo_lines])
-        lines += shown_quotes("-", [Quote(path, 0, line) for line in difference.profile_lines])
-        said = f"{code_span(path, 400)}, which loads, is behind the repo's copy (+) in {repo_folder}:"
-        yield Notice(path, checksum(*lines), with_quotes(said, lines))
+def lag_notices(store: Store) -> Iterator[Notice]:
+    """Yield a notice for each note whose copy in the profile store is behind the repo's, with the lines that differ."""
+    for difference in filter(attrgetter("is_behind"), store.drift.differences):
+        path = store.twin.place.at(difference.copy)
+        lines = [f"+ {line}" for line in difference.repo_lines[:FEW]] + [
+            f"- {line}" for line in difference.profile_lines
+        ]
+        detail = [cut_to(store.mask(printable(line)), SHOWN_WIDTH) for line in lines]
+        repo_copy = f"the repo's copy (+) in {code_span(store.place.folder, 400)}"
+        yield Notice(path, checksum(*detail), f"{code_span(path, 400)}, which loads, is behind {repo_copy}:", detail)
+
+
+class Look:
+    """One look at a project, for what has gone wrong in its memory since the conversation's last look."""
+
+    def __init__(self, store: Callable[[], Store], place: StorePlace, repos: Repos, conversation: Conversation) -> None:
+        self.open_store = store
+        self.places = with_companions([place])
+        self.project = repos.at(place.root) if place.root else NoProject()
+        self.tree = repos.tree_of(self.project)
+        self.conversation = conversation
+        self.has_ledger = any(has_ledger(each.folder) for each in self.places)
+        self.note_stamps = {}
+        for each in self.places:
+            files = {
+                each.at(file): file for file, _ in islice(walk(each.folder, NOT_NOTE_FOLDERS.__contains__), MAX_FILES)
+            }
+            self.note_stamps.update(stamps_of(each.folder, files))
+
+    @cached_property
+    def stamp(self) -> str:
+        """A hash that changes when any file of the project or of its stores does."""
+        stamps = self.note_stamps | (self.tree.stamps if self.has_ledger or self.project.has_git else {})
+        return f"{self.project.root} {hash(tuple(stamps.values()))} {checksum(*stamps)}"
+
+    def notices(self, is_new_work: bool) -> list[Notice]:
+        """Look, and return all that there is to tell. With `is_new_work`, no earlier change is blamed on this work."""
+        if problem := self.project.git.listing.error:
+            return [Notice("git", "once", f"Memory could not be checked against the code, because {problem}.")]
+        if not is_new_work and self.stamp == self.conversation.told().get("stamp"):
+            return []
+        store = self.open_store()
+        top, note_stamps, baseline = self.conversation.last_seen() or ("", {}, ())
+        findings = []
+        if top == self.project.top and not is_new_work:
+            findings = self.findings_since(store, note_stamps, baseline)
+        baseline = tuple(baseline_of(self.tree)) if self.project.has_git else ()
+        self.conversation.keep(self.conversation.seen_path, (self.project.top, self.note_stamps, baseline))
+        notices = findings + self.failing_claims(store)
+        if time.monotonic() > store.settings.deadline:
+            return [*notices, OUT_OF_TIME]
+        self.conversation.stamp = {"stamp": self.stamp}
+        return notices
+
+    def findings_since(self, main: Store, note_stamps: dict[str, Any], baseline: tuple[Any, ...]) -> list[Notice]:
+        """Return notices for the secrets in notes that have changed, and for the names and paths that have gone."""
+        work = work_since_baseline(self.tree, Baseline(*baseline)) if baseline else Work({}, ())
+        words = words_taken_out(self.project.git, work)
+        changed = dict(self.note_stamps.items() - note_stamps.items())
+        found: dict[str, tuple[Store, Finding]] = {}  # A note that is in two stores is told of once.
+        for store in [main, *main.companions]:
+            documents = store.files.documents
+            place = store.place._replace(companions=())
+            if edited := {file: documents[file] for file in documents if place.at(file) in changed}:
+                secrets = analyse(Store(Disk(place, store.disk.repos), edited), [RULES["secret"]]).findings
+                found.update((place.at(finding.id), (store, finding)) for finding in secrets)
+            texts = {file: document.text.encode(errors="replace") for file, document in documents.items()}
+            if concerned := {file: documents[file] for file in texts if words and words & ascii_words(texts[file])}:
+                found = {finding.id: (store, finding) for finding in losses_in(work, store.disk, concerned)} | found
+        return [notice for store, finding in found.values() for notice in notices_of(store, [finding])]
+
+    def failing_claims(self, store: Store) -> list[Notice]:
+        """Test every assertion, and return a notice for each claim that fails. Only files that changed are searched."""
+        if not self.has_ledger:
+            return []
+        resume_searches(self.tree)
+        findings = analyse(store, [RULES["evidence-changed"]]).findings
+        self.conversation.keep(hook_state("searches", self.tree.top), self.tree.findings_so_far())
+        notices = notices_of(store, findings)
+        if time.monotonic() < store.settings.deadline:
+            self.conversation.failing = {notice.key for notice in notices}
+        return notices
+
+
+def resume_searches(tree: Tree) -> None:
+    """Give a tree what the hooks found in it before, unless it has already been searched in this run."""
+    if not tree.probes:
+        tree.resume(*load_state(hook_state("searches", tree.top), (1, {}, {})))
 
 
 class Hook:
     """Answers one event of Claude Code's."""
 
-    def __init__(
-        self, event: JsonObject, finder: Finder, settings: Settings, path: str | None, selected: str | None
-    ) -> None:
+    def __init__(self, event: JsonObject, finder: Finder, settings: Settings, path: str | None) -> None:
         self.event = event
+        self.name = event["hook_event_name"]
         self.finder = finder
-        self.settings = settings._replace(deadline=time.monotonic() + HOOK_SECONDS)
         self.path = path
-        self.selected = selected
+        self.repos = Repos(settings._replace(deadline=time.monotonic() + HOOK_SECONDS))
         self.conversation = Conversation(event.get("session_id"), event.get("agent_id"))
-        tool_input = event.get("tool_input", {})
-        self.file = tool_input.get("file_path", tool_input.get("notebook_path", ""))
-        finder.enter(event.get("cwd", "."), os.path.dirname(self.file))
+        self.tool_calls = []  # The name of each tool that was just used, and the file that it was used on.
+        for call in event.get("tool_calls", [event]):
+            tool_input = call.get("tool_input", {})
+            self.tool_calls.append(
+                (call.get("tool_name"), tool_input.get("file_path", tool_input.get("notebook_path", "")))
+            )
+        self.for_the_user = ""
+        self.about_one_note: set[str] = set()  # The keys of the notices on notes that were just read or written.
+        finder.enter(event.get("cwd", "."), os.path.dirname(self.tool_calls[-1][1]))
 
     @cached_property
     def place(self) -> StorePlace:
         return as_one(self.finder.at_path(self.path))
 
     @cached_property
-    def disk(self) -> Disk:
-        return Disk(self.place, Repos(self.settings))
-
-    @cached_property
     def store(self) -> Store:
-        return Store(self.disk, read_documents(self.place))
+        return open_store(self.place, self.repos)
 
-    @cached_property
-    def watched_folders(self) -> list[str]:
-        """Those of the project's stores that have a ledger."""
-        return list(filter(has_ledger, (place.folder for place in with_companions([self.place]))))
+    def look(self, is_new_work: bool = False) -> list[Notice]:
+        with suppress(NoStore):
+            return Look(lambda: self.store, self.place, self.repos, self.conversation).notices(is_new_work)
+        return []
 
-    def broken_claims(self) -> dict[Notice, list[Evidence]]:
-        """A notice for each broken claim in the project's stores, with the evidence that has changed.
+    def at_start(self, selected: str | None) -> list[Notice]:
+        """Return the errors, the failing claims and the outdated copies, and prepare the one line for the user."""
+        source = self.event.get("source")
+        forget_old_state()
+        if source in ("compact", "clear"):  # The model no longer has what it was told.
+            self.conversation.keep(self.conversation.path, {})
+        store = self.store
+        errors = errors_in(store, selected)
+        lags = list(lag_notices(store))
+        notices = self.look(is_new_work=source != "compact")
+        failing = sum(bool(notice.finding) for notice in notices)
+        notes = len(store.memories.notes)
+        if wrong := those_that_hold({plural(len(errors), "error"): errors, plural(failing, "failing claim"): failing}):
+            self.for_the_user = f"Memory has {in_a_row(wrong)}."
+        elif notes >= WORTH_A_REVIEW and not store.claims.is_kept and is_first_time("invited", store.place.folder):
+            self.for_the_user = f"None of this project's {notes:,} notes has been checked against the code."
+        return [*error_notices(errors), *notices, *lags]
 
-        The conversation learns which claims are broken, and so which are mended.
-        """
-        claims: dict[Notice, list[Evidence]] = {}
-        for finding in analyse(self.store, [RULES["evidence-changed"]]).findings:
-            claims[finding_notice(self.place, finding)] = [change.then for change in finding.changes]
-        self.conversation.broken = {notice.key for notice in claims}
-        return claims
-
-    def tell(self, subject: str, notices: Iterable[Notice], store: Store, is_survey: bool = False) -> str:
-        shown, rest = self.conversation.take_new(list(notices), is_survey)
-        return store.mask(render_notices(subject, shown, rest)) if shown else ""
-
-    def at_start(self) -> str:
-        self.conversation.start(is_blank=self.event.get("source") in ("compact", "clear"))
-        claims = self.broken_claims() if self.watched_folders else {}
-        notices = chain(error_notices(self.store, self.selected), claims, lag_notices(self.store.drift))
-        return self.tell("this project's memory", notices, self.store, is_survey=True)
-
-    def at_prompt(self) -> str:
-        """Tell what the shell, git or a person broke. If no file has changed since the last prompt, nothing did."""
-        if not self.watched_folders:
-            return ""
-        stamp = self.disk.code.stamp()
-        if stamp == self.conversation.read().get("stamp"):
-            return ""
-        claims = self.broken_claims()
-        if time.monotonic() < self.settings.deadline:
-            self.conversation.stamp = {"stamp": stamp}
-        return self.tell("this project's memory", claims, self.store, is_survey=True)
-
-    def after_edit(self) -> str:
-        """Tell the claims that an edit has broken. Most edits concern none, which the ledgers alone can tell."""
-        if not self.watched_folders:
-            return ""
-        code = self.disk.code
-        file = code.resolved(self.file)
-        folded_text = nfc(code.read(file).text).casefold()
-
-        def concerns_the_file(evidence: Iterable[Evidence]) -> bool:
-            return any(may_rest_on(code, file, folded_text, each) for each in evidence)
-
-        checks = chain.from_iterable(Ledger(folder).checks for folder in self.watched_folders)
-        if not file or not concerns_the_file(evidence_in(checks)):
-            return ""
-        notices = [notice for notice, evidence in self.broken_claims().items() if concerns_the_file(evidence)]
-        return self.tell(code_span(file), notices, self.store)
-
-    def after_tool(self) -> str:
-        tool = self.event["tool_name"]
-        if not is_markdown(self.file) or not (place := self.finder.at_note(self.file)):
-            return self.after_edit() if tool in EDITING_TOOLS else ""
-        store = open_store(place, Repos(self.settings))
-        notices = list(note_notices(store, tool))
+    def on_note(self, tool: str, place: StorePlace) -> list[Notice]:
+        """Return the notices for a note that was just read or written."""
+        store = open_store(place, self.repos)
+        if store.claims.is_kept:
+            resume_searches(store.claims.code.tree)
+        notices = note_notices(store, tool)
         original = store.disk.folder_and_twin[-1]  # That of its twin, if it has one.
-        if tool == "Read" and place.kind == "profile" and has_any(original, place.note):
+        if tool == "Read" and place.kind == "profile" and original != place.folder and has_any(original, place.note):
             repo_place = place._replace(folder=original, kind="repo", profile=place.folder)
-            store = open_store(repo_place, Repos(self.settings))  # Its mask hides the secrets of both.
-            notices[:0] = lag_notices(store.drift)
-        return self.tell(code_span(place.note), notices, store)
+            notices[:0] = lag_notices(open_store(repo_place, self.repos))
+        self.about_one_note.update(notice.key for notice in notices)
+        return notices
+
+    def after_tools(self) -> list[Notice]:
+        """Return the notices for the notes that some tools were used on, and for whatever else they changed."""
+        notices = []
+        for tool, file in dict.fromkeys(self.tool_calls):
+            if tool in HOOK_RULES and is_markdown(file) and (place := self.finder.at_note(file)):
+                notices += self.on_note(tool, place)
+        may_have_written = any(tool not in READING_TOOLS for tool, _ in self.tool_calls)
+        return notices + self.look() if may_have_written else notices
+
+    def answer(self, notices: list[Notice]) -> None:
+        """Print those of some notices that are new, in the form that Claude Code takes for this event."""
+        import json
+
+        shown, rest = self.conversation.take_new(distinct(notices, attrgetter("key")), self.about_one_note)
+        text = render_notices(shown, rest, self.repos.settings) if shown else ""
+        output: JsonObject = (
+            {"hookSpecificOutput": {"hookEventName": self.name, "additionalContext": text}} if text else {}
+        )
+        if self.for_the_user:
+            output["systemMessage"] = f'memory-dream: {self.for_the_user} To review it, say "memory dream".'
+        if output:
+            say(
+                text
+                if self.name in ("SessionStart", "UserPromptSubmit") and not self.for_the_user
+                else json.dumps(output)
+            )
 
 
 def answer_hook(finder: Finder, settings: Settings, path: str | None = None, selected: str | None = None) -> None:
+    """Read one event from standard input and answer it. Whatever the event holds, the session must go on undisturbed.
+
+    With PYTHONDEVMODE=1, a fault in this tool is shown instead of being passed over.
+    """
     import json
+    from _thread import allocate_lock, start_new_thread
 
-    # Whatever the event holds, the session must go on undisturbed. With PYTHONDEVMODE=1, a fault shows instead.
+    def give_up() -> None:
+        time.sleep(LAST_SECOND)
+        if answering.acquire(blocking=False):
+            hook.answer([OUT_OF_TIME])
+            os._exit(0)
+
+    answering = allocate_lock()  # Whichever thread takes it gives the answer.
     with suppress(Refusal if sys.flags.dev_mode else Exception):
-        event = json.load(sys.stdin.buffer)
-        name = event["hook_event_name"]
-        if name == "UserPromptSubmit" and settings.owns_process:
-            give_up_after(PROMPT_SECONDS)
-        hook = Hook(event, finder, settings, path, selected)
-        answers = {"SessionStart": hook.at_start, "UserPromptSubmit": hook.at_prompt, "PostToolUse": hook.after_tool}
-        if text := answers[name]():
-            wrapped = json.dumps({"hookSpecificOutput": {"hookEventName": name, "additionalContext": text}})
-            say(wrapped if name == "PostToolUse" else text)
-
-
-def give_up_after(seconds: float) -> None:
-    """End the process quietly after a time, even if it is waiting for the disk."""
-    from _thread import start_new_thread
-
-    def wait() -> None:
-        time.sleep(seconds)
-        os._exit(0)
-
-    start_new_thread(wait, ())
+        hook = Hook(json.load(sys.stdin.buffer), finder, settings, path)
+        if settings.owns_process:
+            start_new_thread(give_up, ())
+        handlers: dict[str, Callable[[], list[Notice]]] = {"UserPromptSubmit": hook.look}
+        handlers["SessionStart"] = partial(hook.at_start, selected)
+        handlers.update(dict.fromkeys(["PostToolUse", "PostToolUseFailure", "PostToolBatch"], hook.after_tools))
+        notices = handlers[hook.name]()
+        answering.acquire()
+        hook.answer(notices)
 
 
 # --- Commands ---------------------------------------------------------------------------------------------------------
@@ -12220,7 +12961,8 @@ def dismiss(store: Store, options: Options) -> None:
     lines = dismissal_lines(findings_named(store, options.dismiss, options), options.dismiss, options.reason)
     if lines and not options.dry_run:
         with locked(store.place.folder):
-            append_dismissals(store.place, lines)
+            append_lines(store.place.at(IGNORE_FILE), lines)
+            merge_by_union(store.place.folder, IGNORE_FILE)
     emit(f"{'Would dismiss' if options.dry_run else 'Dismissed'} {plural(len(lines), 'finding')} in {IGNORE_FILE}.\n")
 
 
@@ -12239,29 +12981,40 @@ def print_review(store: Store, options: Options) -> None:
         emit(render_review(result, page, len(later)) if page else "No note is due: there is no page to read.\n")
 
 
-def check_recordable(ledger: Ledger, mask: Mask, checks: dict[str, Check | None]) -> None:
+def check_recordable(ledger: Ledger, mask: Mask, texts: dict[str, str | None]) -> None:
     """Refuse to write over what cannot be read, to write through a symlink, or to keep a secret."""
     problems = ledger.problems
-    for file in [CHECKS_FILE, LEDGER, *map(ledger_file, checks)]:
+    for file in [CHECKS_FILE, LEDGER, *map(ledger_file, texts)]:
         if file in problems or is_behind_symlink(ledger.folder, file):
             problem = problems.get(file, "is a symlink")
             raise Refusal(f"{os.path.join(ledger.folder, file)} {problem}; mend it, or move it away")
-    for check in nonempty(checks.values()):
-        if mask.hides(ledger_text(check)):
-            raise Refusal(f"the check of {check.note} would hold a secret that a note has; take that out first")
+    for note, text in texts.items():
+        if mask.hides(text or ""):
+            raise Refusal(f"the check of {note} would hold a secret that a note has; take that out first")
 
 
 def record_checks(store: Store, options: Options) -> None:
+    """Carry out --checked and --unverified.
+
+    A bad argument stops the whole call. Among rows from standard input, the good ones are recorded all the same.
+    """
     refuse_other_formats(store.files)
-    with nullcontext() if options.dry_run else locked(store.place.folder):  # The ledger is first read in here.
-        requests = [parse_request(store.memories, argument, is_unverified=False) for argument in options.checked]
-        requests += [parse_request(store.memories, argument, is_unverified=True) for argument in options.unverified]
-        checks, said = new_checks(store.claims, requests)
-        check_recordable(store.claims.own, store.mask, checks)
-        if not options.dry_run:
-            write_checks(store.files, store.claims.own, checks)
+    arguments = [*all_but(options.checked, ["-"]), *map(as_row, options.unverified)]
+    rows = decode(sys.stdin.buffer.read()).text.split("\n") if "-" in options.checked else []
+    with locked(store.place.folder):  # The ledger is first read in here.
+        claims = store.claims
+        requests, refusals, refused = sorted_requests(claims, store.memories, [*arguments, *filter(str.strip, rows)])
+        if bad := first_that(refusals.get, arguments, ""):
+            raise Refusal(store.mask(f"nothing was recorded: {refusals[bad]}"))
+        texts, said = new_ledger_texts(claims, requests, refused)
+        check_recordable(claims.own, store.mask, texts)
+        if any(texts.values()) and not options.dry_run:
+            write_checks(store.files, claims.own, texts)
     done = "the check of " + plural(len({request.note for request in requests}), "note")
     say(*map(store.mask, said), f"{'Would record' if options.dry_run else 'Recorded'} {done} in {LEDGER}.")
+    warn(*(store.mask(f"{row.split()[0]} was refused: {reason}") for row, reason in refusals.items()))
+    if refusals:
+        raise Refusal(f"{plural(len(refusals), 'row')} could not be recorded; any others were")
 
 
 def analysed_for_report(store: Store, rules: list[Rule]) -> Result:
@@ -12325,7 +13078,7 @@ def printed_results(results: list[Result], options: Options) -> str:
     if options.format == "concise" or options.quiet:
         return render_concise(results, in_full=options.format != "concise")
     text = render_markdown(results, chosen_view(options))
-    return for_terminal(text, terminal_width(), results[0].store.settings.program) if is_terminal(sys.stdout) else text
+    return for_terminal(text, terminal_width(), own_program()) if is_terminal(sys.stdout) else text
 
 
 def save_results(results: list[Result], place: StorePlace, path: str, run: str) -> str:
@@ -12460,7 +13213,7 @@ def base_of_change(revision: str | None) -> str | None:
 
 
 def scope_of(options: Options) -> str:
-    """Return the PATH and the options that decide what a run finds, as words for the shell."""
+    """Return the options that decide what a run finds, as words for the shell."""
     defaults = {
         "root": None,
         "profile_dir": None,
@@ -12469,7 +13222,7 @@ def scope_of(options: Options) -> str:
         "stale_days": STALE_DAYS,
         "age_threshold": AGED_DAYS,
     }
-    words = nonempty([options.path, options.no_git and "--no-git"])
+    words = ["--no-git"] * options.no_git
     for name, default in defaults.items():
         if (value := getattr(options, name)) != default:
             words += [option_name(name), str(value)]
@@ -12481,8 +13234,7 @@ def run(options: Options, owns_process: bool) -> int:
     for name in ("select", "patch", "retire", "dismiss"):  # Given twice, it is as if a comma stood between the values.
         if values := getattr(options, name):
             setattr(options, name, ",".join(values))
-    program = own_program()
-    finder = Finder(options.root or "", options.profile_dir or "", not options.no_git, program)
+    finder = Finder(options.root or "", options.profile_dir or "", not options.no_git)
     settings = Settings(
         options.today,
         options.stale_days,
@@ -12491,7 +13243,7 @@ def run(options: Options, owns_process: bool) -> int:
         options.limit,
         base_of_change(options.changed),
         owns_process,
-        program=program,
+        path=shell_word(options.path) if options.path else "",
         scope=scope_of(options),
     )
     if options.explain is not None:
@@ -12512,7 +13264,7 @@ def run(options: Options, owns_process: bool) -> int:
         raise
     places[0] = finder.with_settings(places[0])
     if options.nudge:
-        for notice in error_notices(open_store(as_one(places), Repos(settings)), options.select):
+        for notice in error_notices(errors_in(open_store(as_one(places), Repos(settings)), options.select)):
             say(f"memory-dream: {notice.text}")
         return 0
     if mode in STORE_ACTIONS or options.apply_safe or options.since is not None:
