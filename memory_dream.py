@@ -1,43 +1,46 @@
 #!/usr/bin/env python3
 """Check an AI agent's memory store for rot, and propose what to do about it.
 
-The module reads top to bottom, and each section uses only those above it. `fixtures/tests/test_shape.py` checks that.
+The module reads from top to bottom, and each section uses only those above it.
+`fixtures/tests/test_module_shape.py` checks that.
 
- 1. Constants             what Claude Code does, and bounds; any other number stands beside its use
- 2. Records               documents, links, fixes and findings
- 3. Text                  strings in, values out: Markdown, frontmatter, dates, cue words, secrets, wording
- 4. Formats               notes, typed entries, mneme and mem0, each read into a `Memory`; guidance or record
- 5. The disk              the only code that reads: files, git, the project's code, and where the stores are
- 6. Evidence              what a claim rests on: asking the code, comparing its answers, the ledger, what is due
- 7. The parts of a store  `Files`, `Links`, `Memories`, `Secrets`, `Ages`, `Pairs`, `Drift` and `Dismissals`
- 8. Edits                 drafts of fixes, their read-back, the patch, and the plan of --apply-safe
- 9. The store             puts the parts together
-10. Rules                 a store in, findings out; one decorated function a rule, which reads nothing by itself
-11. Analysis              runs the rules, checks their patches, and compares a store with its past
-12. Rendering             results in, strings out
-13. The writer            the only code that changes the disk
-14. The skill             the procedure that --install-skill writes
-15. Command line          options, hooks and commands; the only code that prints
+ 1. Constants             What Claude Code does, and the limits on time and memory.
+ 2. Records               Documents, links, fixes and findings.
+ 3. Text                  Functions on strings: Markdown, frontmatter, dates, secrets, wording, and searching code.
+ 4. Formats               How notes, typed entries, mneme cells and mem0 records are each read into a `Memory`.
+ 5. The disk              The only code that reads: files, git, the project's code, and where the stores are.
+ 6. Evidence              Assertions about the code, the ledger that keeps them, and which notes are due for review.
+ 7. The parts of a store  `Files`, `Links`, `Memories`, `Secrets`, `Ages`, `Pairs`, `Drift` and `Dismissals`.
+ 8. Edits                 Drafting and checking fixes, making patches, and planning --apply-safe.
+ 9. The store             `Store`, which puts the parts together.
+10. Rules                 One function for each rule, which takes a store and yields findings.
+11. Analysis              Running the rules, comparing a store with its past, and choosing the pages of a review.
+12. Rendering             Turning results into text.
+13. The writer            The only code that changes the disk.
+14. The skill             The procedure for Claude Code that --install-skill writes.
+15. Command line          Options, hooks and commands. This is the only code that prints.
+
+The module uses these terms:
+
+- A "store" is a folder of notes with an index. The "twin" of the store in a repo is the project's profile store,
+  which Claude Code loads. Its "companions" are that twin and the stores of the project's subagents.
+- An "entry" is a link in an index, and its "summary" is the text after the link.
+- A "claim" is a line of a note that could become false. An "assertion" is a text that the code must have or lack for
+  a claim to be true. A "check" is what the "ledger" keeps about one note: its claims, and which lines were read.
+- A "record" is text that tells what happened, and "guidance" is text that tells how things are.
+- A "hook" is a run of this tool that Claude Code starts on an event, and a "look" is its pass over the project.
 
 To add a rule, write one function under `@rule(...)` in section 10. `finished` is a short example for notes, and
-`hook_mismatch` one for the index. Its docstring is its manual. `memory_finding`, `line_finding`, `group_finding` and
-`entry_finding` make findings, `code_span` quotes users' text, and `HARM` orders the rules in a report. Then add a case
-that fires and a near miss to `fixtures/cases/`.
+`duplicate_entry` is one for the index. The function's docstring is the rule's manual. `memory_finding`,
+`line_finding`, `group_finding` and `entry_finding` make findings, `code_span` quotes users' text, and `HARM` orders
+the rules in a report. Then add a case that fires, and one that nearly does, to `fixtures/cases/`.
 
-A broken claim travels like this. A `Ledger` reads the evidence that --checked kept, `Claims` holds it against the code
-with `compare`, and the rule `evidence_changed` makes a finding of each claim whose answer differs. The report shows
-that finding. After an edit, `Hook.after_edit` first asks `may_rest_on` whether any claim could be concerned; then
-`finding_notice` words the finding, and `Conversation` leaves out what was told before.
+A failing claim reaches the model like this. After a tool has run, `Hook.after_tools` starts a `Look`, which stops at
+once if no file has changed. Otherwise a `Ledger` reads the assertions that --checked kept, and `verdicts_on` tests
+them, searching only the files that changed. The rule `evidence_changed` makes a finding of each claim that fails,
+`finding_notice` words it, and `Conversation` leaves out what was told before.
 
-Claude Code loads a project's profile store, which is the "twin" of the store in its repo. The "companions" of a store
-are all the others that Claude Code loads in its project: that twin, and the stores of subagents.
-
-Some words have several meanings. An index entry's "hook" is the text after its link, while a `Hook` answers an event of
-Claude Code's. A "dated claim" is a sentence that `stale_claim` finds, while a `Claim` is a line that has evidence. A
-`Check` is a note's record in the ledger, while `Unchecked` is something that a rule could not look at. A "listing" is
-the answer to a question about a folder, or in section 4 an export from mem0.
-
-Modules that a hook seldom needs are imported where they are used, because its run is mostly start-up.
+Modules that a hook seldom needs are imported where they are used, because a hook's run is mostly start-up.
 """
 
 from __future__ import annotations
@@ -120,7 +123,7 @@ HALF_LIVES = {"user": 180, "feedback": 90, "project": 30, "reference": 180, "oth
 
 # Bounds on time and memory.
 MAX_FILE_BYTES = 16 << 20
-MAX_LISTING_BYTES = 256 << 20
+MAX_EXPORT_BYTES = 256 << 20
 MAX_TEXT_BYTES = 2 << 20  # A larger file that is no note is data, and is not searched.
 MAX_FILES = 100_000
 MAX_DEPTH = 40  # Folders within a store.
@@ -177,15 +180,15 @@ else:  # Importing `typing`, whose `NamedTuple` compiles every annotation, would
 
 
 class Refusal(Exception):
-    """Something cannot be done. The message is one line: the cause, the path and the remedy."""
+    """The error for something that the tool cannot do. Its message is one line, with the cause and the remedy."""
 
 
 class NoStore(Refusal):
-    """There is no store where one was looked for."""
+    """The error for finding no memory store where one was looked for."""
 
 
 class Edit(NamedTuple):
-    """Replace `start:end` of a document's text, in which every line ends in LF."""
+    """A replacement of `start:end` in a document's text, in which every line ends in LF."""
 
     start: int
     end: int
@@ -193,11 +196,12 @@ class Edit(NamedTuple):
 
 
 def at_end(text: str, added: str) -> Edit:
+    """Return the edit that appends something to a text."""
     return Edit(len(text), len(text), added)
 
 
 class Document:
-    """A file as it was saved. Its bytes can always be had back, whatever the encoding and the line ends."""
+    """The text of a file, kept with its encoding and line ends so that its exact bytes can be had back."""
 
     def __init__(self, source: str = "", encoding: str = "utf-8", bom: bytes = b"", problem: str = "") -> None:
         self.source = source
@@ -208,9 +212,11 @@ class Document:
         self.mtime = 0.0
         self.mode = 0o644
         self.symlink = False
+        self.is_folder = False  # It stands for a folder that could not be looked into.
         self.identity: object = object()  # Equal for two names of one file.
 
     def data(self) -> bytes:
+        """Return the bytes that the document has, or would have, on the disk."""
         return self.bom + self.source.encode(self.encoding, "surrogateescape")
 
     def is_encodable(self) -> bool:
@@ -222,18 +228,21 @@ class Document:
 
     @cached_property
     def crlf_offsets(self) -> list[int]:
-        """The line ends of `text` that are two characters in `source`."""
+        """The offsets in `text` of those line ends that are two characters in `source`."""
         return [match.start() - nth for nth, match in enumerate(re.finditer("\r\n", self.source))]
 
     @cached_property
     def newline(self) -> str:
-        """The file's commonest line end."""
+        """The line end that the file uses most often."""
         pairs = len(self.crlf_offsets)
         ends = {"\n": self.source.count("\n") - pairs, "\r\n": pairs, "\r": self.source.count("\r") - pairs}
         return max(ends, key=ends.__getitem__)
 
     def edited(self, edits: Iterable[Edit]) -> Document:
-        """Apply edits that do not overlap. New text takes the file's line end; no other byte changes."""
+        """Return the document with some edits, which must not overlap, applied.
+
+        New text takes the file's line end, and no other byte changes.
+        """
         parts = []
         done = 0
         for start, end, text in sorted(edits):
@@ -243,7 +252,16 @@ class Document:
         return Document("".join(parts) + self.source[done:], self.encoding, self.bom)
 
 
+def closed_folder(problem: str) -> Document:
+    """Return the document that stands for a folder which was not looked into, with the reason."""
+    document = Document(problem=problem)
+    document.is_folder = True
+    return document
+
+
 class Link(NamedTuple):
+    """A place where a Markdown text refers to another file."""
+
     kind: str  # "link" for [a](b) and [a][b], "wiki" for [[b]], "name" for b.md, "import" for @b.
     target: str  # As written, without its #anchor.
     label: str = ""
@@ -253,7 +271,7 @@ class Link(NamedTuple):
 
 
 class Block(NamedTuple):
-    """What is moved or removed whole: an item with its wrapped lines, a row, a sentence or paragraph, a heading."""
+    """A part of a Markdown text that is only ever moved or removed whole, such as a list item or a heading."""
 
     start: int
     end: int
@@ -266,19 +284,21 @@ class Block(NamedTuple):
 
 
 class IndexEntry(NamedTuple):
-    """Any link in an index, with the part of its item that belongs to it. A typed entry is a `Memory` instead."""
+    """A link in an index, together with the part of its list item that belongs to it."""
 
     start: int
     link: Link
     listed: bool  # It heads an item, as `a` does in `- [a](a.md) — see [b](b.md)`. Most rules want only these.
-    in_hook: bool  # It stands in the hook of a listed one, as `b` does there.
+    in_summary: bool  # It stands in the summary of a listed one, as `b` does there.
     alone: bool  # No other link shares its item.
-    hook: str
+    summary: str  # The text that follows the link.
     item: Block
     key: str = ""  # Of the note that it names.
 
 
 class Relation(NamedTuple):
+    """A statement by one memory about another, such as that it supersedes it."""
+
     kind: str  # Such as "supersedes".
     target: str
     line: int
@@ -287,14 +307,17 @@ class Relation(NamedTuple):
 
 
 class Replace(NamedTuple):
-    """A fix: put new text in place of old."""
+    """A fix that puts new text in place of old text in one file."""
 
     file: str
     edits: Sequence[Edit]
 
 
 class Relink(NamedTuple):
-    """A fix: aim links at another file. With none, an entry is dropped and any other link becomes plain text."""
+    """A fix that points some links at another file.
+
+    If no file is given, an index entry is removed, and any other link becomes plain text.
+    """
 
     file: str
     links: Sequence[Link]
@@ -302,7 +325,10 @@ class Relink(NamedTuple):
 
 
 class Retire(NamedTuple):
-    """A fix: remove a note, after appending it to another if one is given, and mend every link to it."""
+    """A fix that removes a note and mends every link to it.
+
+    If `into` names another note, the text is first appended to that.
+    """
 
     file: str
     into: str = ""
@@ -310,7 +336,7 @@ class Retire(NamedTuple):
 
 
 class AddLine(NamedTuple):
-    """A fix: give a note a line in the index."""
+    """A fix that gives a note a line in the index."""
 
     file: str
     line: str
@@ -318,13 +344,13 @@ class AddLine(NamedTuple):
 
 
 class MakeRoom(NamedTuple):
-    """A fix: move items of the index into a sub-index."""
+    """A fix that shortens the index by moving some of its items into a sub-index."""
 
     file: str
 
 
 class InProfile(NamedTuple):
-    """A fix: carry out other fixes in the profile store."""
+    """A fix that carries out other fixes in the profile store, and not in the repo store."""
 
     fixes: Sequence[Fix]
 
@@ -371,7 +397,7 @@ class Finding(NamedTuple):
 
     @property
     def group(self) -> str:
-        """An id for all the findings that have its cause."""
+        """The id that this finding shares with all others that have the same cause. It is empty if there is none."""
         return self.cause and checksum(self.rule, self.cause)
 
 
@@ -385,7 +411,7 @@ def malformed(line: int, subject: str, fault: str, severity: str = WARNING, step
 
 
 class Action(NamedTuple):
-    """One thing that --apply-safe adds or holds back."""
+    """One index line or one copy of a note that --apply-safe adds or holds back."""
 
     kind: str  # "index" or "copy".
     file: str
@@ -394,6 +420,7 @@ class Action(NamedTuple):
     line: str = ""
 
     def held_if(self, reason: str) -> Action:
+        """Return this action as held back for a reason, or unchanged if the reason is empty."""
         return self._replace(status="held", reason=reason) if reason else self
 
 
@@ -404,7 +431,7 @@ if TYPE_CHECKING:
 
 
 class StorePlace(NamedTuple):
-    """Where a store is, and what surrounds it."""
+    """Where a store is, which project it belongs to, and which other stores go with it."""
 
     folder: str
     why: str
@@ -426,6 +453,7 @@ class StorePlace(NamedTuple):
         return {"-": "-", "": self.folder}.get(self.file, self.at(self.file))
 
     def at(self, file: str) -> str:
+        """Return the full path of a file in the store."""
         return os.path.join(self.folder, file)
 
     @property
@@ -433,6 +461,7 @@ class StorePlace(NamedTuple):
         return not self.file and self.kind != "subagent"
 
     def is_about(self, *files: str) -> bool:
+        """Whether the run concerns any of some files. It concerns all of them, unless one note was named."""
         return not self.note or self.note in files
 
     def asked_about(self, memories: Iterable[Any]) -> list[Any]:
@@ -441,11 +470,13 @@ class StorePlace(NamedTuple):
 
 
 class Settings(NamedTuple):
+    """The options of a run that the analysis needs."""
+
     today: date
     stale_days: int = STALE_DAYS
     age_threshold: int = AGED_DAYS
     use_git: bool = True
-    limit: int = 0  # The most records that were asked for when a listing was made.
+    limit: int = 0  # The most records that were asked for when a mem0 export was made.
     changed: str | None = None  # The revision of --changed.
     owns_process: bool = False  # The run is all that this process does, and not a call from another program.
     progress: Callable[[str], object] = str  # It is told each step of a long run.
@@ -455,13 +486,14 @@ class Settings(NamedTuple):
 
 
 def checksum(*parts: str) -> str:
+    """Return a hash of some texts as eight hexadecimal digits. Users' stored ids depend on this recipe."""
     text = unicodedata.normalize("NFC", "\0".join(parts))
     return format(zlib.crc32(text.encode("utf-8", "replace")), "08x")
 
 
 @lru_cache(maxsize=KEPT_VIEWS)
 def fingerprint(text: str) -> str:
-    """A hash in which line ends and indentation do not count."""
+    """Return a hash of a text that does not change when only its line ends or its indentation do."""
     return checksum(" ".join(text.split()))
 
 
@@ -471,7 +503,10 @@ def fingerprint(text: str) -> str:
 
 
 class LazyPattern:
-    """Compiles on first use: compiling every pattern would take longer than a whole --nudge."""
+    """A regular expression that is compiled on first use.
+
+    Compiling all of them at start-up would take longer than a whole --nudge.
+    """
 
     def __init__(self, source: str | bytes) -> None:
         self.source = source
@@ -498,7 +533,7 @@ def has_letter(text: str) -> bool:
 
 
 def contains_whole(text: str, fact: str) -> bool:
-    """Whether the fact stands in the text whole: "30 s" is not in "130 s"."""
+    """Whether a text has a fact without a letter or digit on either side. "30 s" is not in "130 s"."""
     edge = "[A-Za-z0-9_]"
     return fact in text and bool(re.search(f"{re.escape(fact)}(?<!{edge}.{{{len(fact)}}})(?!{edge})", text, re.DOTALL))
 
@@ -508,6 +543,7 @@ def is_markdown(name: str) -> bool:
 
 
 def grouped(items: Iterable[T], key: Callable[[T], Any]) -> dict[Any, list[T]]:
+    """Return some items in lists, by a key that is worked out for each. The order is kept."""
     groups = defaultdict(list)
     for item in items:
         groups[key(item)].append(item)
@@ -515,11 +551,12 @@ def grouped(items: Iterable[T], key: Callable[[T], Any]) -> dict[Any, list[T]]:
 
 
 def distinct(items: Iterable[T], key: Callable[[T], Any]) -> list[T]:
-    """The first item with each key."""
+    """Return some items without those whose key an earlier item already has."""
     return [same[0] for same in grouped(items, key).values()]
 
 
 def first_that(test: Callable[[T], object], items: Iterable[T], default: U) -> T | U:
+    """Return the first item that passes a test, or a default if none does."""
     return next(filter(test, items), default)
 
 
@@ -528,7 +565,7 @@ def nonempty(items: Iterable[T | None]) -> list[T]:
 
 
 def all_but(items: Iterable[T], others: Iterable[T]) -> list[T]:
-    """The difference of two collections, in the order of the first."""
+    """Return the items that are not among some others, in their own order."""
     return list(filterfalse(set(others).__contains__, items))
 
 
@@ -568,12 +605,12 @@ def ids_of(findings: Iterable[Finding]) -> list[str]:
 
 
 def those_that_hold(table: Mapping[T, object]) -> list[T]:
-    """The keys of a table, such as reasons or lines to print, whose values are true."""
+    """Return those keys of a table whose values are true. The keys are usually reasons or lines to print."""
     return list(filter(table.get, table))
 
 
 def first_reason(table: Mapping[str, object]) -> str:
-    """The first key of a table whose value is true; empty if there is none."""
+    """Return the first key of a table whose value is true, or "" if there is none."""
     return first_that(table.get, table, "")
 
 
@@ -586,7 +623,7 @@ ACCENT_SHARE = 0.25
 
 
 def decode(data: bytes) -> Document:
-    """Read UTF-8, UTF-16 with a BOM, or cp1252."""
+    """Turn a file's bytes into a document, reading them as UTF-8, as UTF-16 with a byte order mark, or as cp1252."""
     bom, encoding = first_that(lambda known: data.startswith(known[0]), BOMS, (b"", "utf-8"))
     try:
         source = data[len(bom) :].decode(encoding)
@@ -641,13 +678,14 @@ class Heading(NamedTuple):
 
 
 def blank(text: str, filler: str) -> str:
+    """Return a text with a filler in place of every character but its line breaks."""
     if "\n" not in text:
         return filler * len(text)
     return "\n".join([filler * len(line) for line in text.split("\n")])
 
 
 def block_end(text: str, start: int, opener: str) -> int:
-    """Where the fenced or indented code that opens at `start` ends, or 0 if none opens there."""
+    """Return the offset at which the block of code that opens at `start` ends, or 0 if none opens there."""
     if opener.startswith("\n"):
         previous = text[max(0, start - CONTEXT * 4) : start].rpartition("\n")[2]
         block = INDENTED_CODE.match(text, start)
@@ -663,7 +701,7 @@ def block_end(text: str, start: int, opener: str) -> int:
 
 
 def find_hidden(text: str) -> Iterator[tuple[int, int, int]]:
-    """Yield the kind, the start and the end of each SPAN, BLOCK and COMMENT."""
+    """Yield the kind, the start and the end of each code span, code block and comment in a Markdown text."""
     position = 0
     last_closer = text.rfind("-->")
     while match := OPENER.search(text, position):
@@ -685,6 +723,7 @@ def find_hidden(text: str) -> Iterator[tuple[int, int, int]]:
 
 
 def parse_link(text: str, use: Match, definition: Match) -> Link:
+    """Return the link for one match. In a reference link, the target stands in a separate definition."""
     written = definition[2]
     at = definition.start(2)
     if written.startswith("<"):
@@ -700,23 +739,23 @@ def is_local(link: Link) -> bool:
 
 
 class Markdown:
-    """Views of one text. They all keep its offsets."""
+    """A Markdown text, with its links, headings and blocks parsed on first use. All offsets are into that text."""
 
     def __init__(self, text: str) -> None:
         self.text = text
 
     @cached_property
     def all_hidden(self) -> Sequence[int]:
-        """What `find_hidden` yields, in one flat row. As tuples it would take as much memory as the text."""
+        """The kind, start and end of each piece of code and each comment, in one flat array to save memory."""
         return array("i", chain.from_iterable(find_hidden(self.text)))
 
     def hidden(self, *kinds: int) -> list[tuple[int, int, int]]:
-        """The kind, the start and the end of each part of these kinds."""
+        """Return the kind, the start and the end of each code span, code block or comment of the given kinds."""
         row = self.all_hidden
         return [part for part in zip(row[::3], row[1::3], row[2::3]) if part[0] in kinds]
 
     def without(self, *kinds: int) -> str:
-        """The text with fillers in place of these kinds of parts."""
+        """Return the text with some kinds of code or comments blanked out, so that offsets stay the same."""
         parts = []
         done = 0
         for kind, start, end in self.hidden(*kinds):
@@ -726,6 +765,7 @@ class Markdown:
 
     @cached_property
     def visible(self) -> str:
+        """The text with its comments blanked out."""
         return self.without(COMMENT) if "<!--" in self.text else self.text
 
     @property
@@ -733,6 +773,7 @@ class Markdown:
         return prose_of(self)
 
     def spans(self) -> list[tuple[int, str]]:
+        """Return the offset and the content of each code span."""
         return [(start, self.text[start:end].strip("` ")) for _, start, end in self.hidden(SPAN)]
 
     @cached_property
@@ -740,6 +781,7 @@ class Markdown:
         return [0, *(match.end() for match in re.finditer("\n", self.text)), len(self.text) + 1]
 
     def line_at(self, offset: int) -> int:
+        """Return the number of the line in which an offset lies, counting from 1."""
         return bisect_right(self.line_starts, offset)
 
     @cached_property
@@ -755,13 +797,13 @@ class Markdown:
         return self.headings[nth - 1].title[:CONTEXT] if nth else ""
 
     def sections(self, deepest: int) -> Iterator[tuple[Heading, int]]:
-        """Each heading down to a level, with the offset at which the next of them starts."""
+        """Return each heading down to a level, with the offset at which its section ends."""
         headings = [heading for heading in self.headings if heading.level <= deepest]
         return zip(headings, [*(heading.start for heading in headings[1:]), len(self.text)])
 
     @cached_property
     def links(self) -> list[Link]:
-        """The links to local files and to notes, in order."""
+        """The links that lead to local files or to notes, in the order of the text."""
         if "[" not in self.text:
             return []
         found = [parse_link(self.text, use, use) for use in INLINE_LINK.finditer(self.prose)]
@@ -777,7 +819,7 @@ class Markdown:
 
     @cached_property
     def names(self) -> list[Link]:
-        """The bare, backticked and imported filenames of notes, outside links."""
+        """The filenames of notes that the text gives outside links, be they bare, in backticks or in an `@` import."""
         taken = {link.at + len(link.target) for link in self.links}
         ends = {match.end() for match in NOTE_SUFFIX.finditer(self.text)} - taken
         if not ends:
@@ -807,7 +849,7 @@ class Markdown:
         return Outline(self).blocks
 
     def block_at(self, offset: int) -> int:
-        """The position in `blocks` of the last one that starts by an offset; -1 if there is none."""
+        """Return the position in `blocks` of the block in which an offset lies, or -1 if it is before the first."""
         return bisect_left(self.blocks, (offset + 1,)) - 1
 
     def text_of(self, *blocks: Block) -> str:
@@ -816,17 +858,17 @@ class Markdown:
 
 @lru_cache(maxsize=KEPT_VIEWS)
 def prose_of(markdown: Markdown) -> str:
-    """A text with its code and comments filled in."""
+    """Return a Markdown text with its code and its comments blanked out."""
     return markdown.without(COMMENT, BLOCK, SPAN)
 
 
 def line_around(text: str, start: int, end: int) -> tuple[str, str]:
-    """What stands before and after a match on its line."""
+    """Return what stands before a match on its line, and what stands after it."""
     return text[max(0, start - CONTEXT) : start].rpartition("\n")[2], text[end : end + CONTEXT].partition("\n")[0]
 
 
 def word_around(text: str, offset: int) -> tuple[int, int]:
-    """The start and end of the run without spaces in which an offset lies."""
+    """Return the start and the end of the run of characters without a space in which an offset lies."""
     first = max(0, offset - CONTEXT)
     last = offset + CONTEXT
     start = text.rfind(" ", first, offset)
@@ -835,7 +877,7 @@ def word_around(text: str, offset: int) -> tuple[int, int]:
 
 
 def link_path(origin: str, target: str) -> str:
-    """The path from the store's folder that a link in the file `origin` means."""
+    """Return the path, from the store's folder, of the file that a link's target means in the file `origin`."""
     target = ESCAPED_BRACKET.sub("", target).replace("\\", "/")
     if "%" in target:
         from urllib.parse import unquote
@@ -847,13 +889,13 @@ def link_path(origin: str, target: str) -> str:
 
 
 def path_between(folder: str, path: str) -> str:
-    """The way from a folder to a path. Both are given from one place, and may lead out of it."""
+    """Return the relative path from a folder to a path. Both are given from one place, and may lead out of it."""
     base = "/_" * MAX_DEPTH
     return posixpath.relpath(f"{base}/{path}", f"{base}/{folder}")
 
 
 def link_target(origin: str, file: str) -> str:
-    """How a link in the file `origin` must spell `file`."""
+    """Return the target that a link in the file `origin` needs to reach `file`, with odd characters escaped."""
     path = path_between(posixpath.dirname(origin), file)
     unsafe = r"[\x00-\x20\x7f-\x9f%()<>#\[\]`\\\"'|:*${}~]"
     return re.sub(unsafe, lambda match: "".join(f"%{byte:02X}" for byte in match[0].encode()), path)
@@ -879,7 +921,7 @@ ITEM_RANK = 9
 
 
 class Outline:
-    """Reads a text line by line into blocks. Code blocks and comments count as part of the line they start on."""
+    """Splits a Markdown text into blocks, and works out which headings, labels and items each block stands under."""
 
     def __init__(self, markdown: Markdown) -> None:
         self.blocks: list[Block] = []
@@ -896,7 +938,7 @@ class Outline:
                 self.add(*line.span(), kind, rank)
 
     def classify(self, line: Match) -> tuple[str, int]:
-        """The kind and the rank of a block that starts with this line."""
+        """Return the kind and the rank that a block would have if it started with this line."""
         words = line["words"]
         if line.start() in self.levels:
             return "heading", self.levels[line.start()]
@@ -912,7 +954,7 @@ class Outline:
         return "text", LABEL_RANK if follows_list or words.startswith("**") else LEAD_RANK
 
     def continued_as(self, line: Match, kind: str) -> str:
-        """The kind of the last block with this line in it; empty if the line starts a block."""
+        """Return the kind of the last block once this line is joined to it, or "" if the line starts a block."""
         last = self.blocks[-1]
         is_words = kind in ("text", "label")
         if is_words and last.kind == "item" and line["indent"]:
@@ -926,7 +968,7 @@ class Outline:
         return self.wrapped_as(last, line["words"], kind) if is_words else ""
 
     def wrapped_as(self, last: Block, words: str, kind: str) -> str:
-        """The kind of a block that the words of the very next line go on with; empty if they do not."""
+        """Return the kind of a block if the words on the very next line continue it, or "" if they do not."""
         if last.kind == "item":
             return "item" if words[0].islower() and not FILENAME.match(words) else ""
         is_list = BARE_ENTRY.match(words) and BARE_ENTRY.match(self.text, last.start)  # One without bullets.
@@ -935,7 +977,10 @@ class Outline:
         return kind if is_paragraph and not is_list and not has_ended else ""
 
     def add(self, start: int, end: int, kind: str, rank: int) -> None:
-        """A paragraph governs only a list that it leads into."""
+        """Append a block, together with the blocks that it stands under.
+
+        A paragraph counts as one of those only for a list that it leads into.
+        """
         parents: list[Block] = []
         if self.blocks:
             last = self.blocks[-1]
@@ -957,13 +1002,17 @@ LONGEST_LEAD = 100  # More characters than these before a link make a sentence, 
 
 
 def parse_entries(markdown: Markdown) -> list[IndexEntry]:
+    """Return an entry for each link and each filename in an index."""
     links = sorted(markdown.links_and_names, key=attrgetter("start"))
     items = grouped(links, lambda link: markdown.block_at(link.start))
     return [entry for nth, own in items.items() for entry in split_item(markdown.text, own, markdown.blocks[nth])]
 
 
 def split_item(text: str, links: list[Link], item: Block) -> Iterator[IndexEntry]:
-    """Share an item among its links: each listed one owns the text up to the next listed one."""
+    """Yield an entry for each link in one list item.
+
+    A link that heads the item owns the text up to the next such link.
+    """
     first = links[0]
     end = item.end - text.endswith("\n", 0, item.end)
     lead = text[item.start : first.start]
@@ -978,15 +1027,15 @@ def split_item(text: str, links: list[Link], item: Block) -> Iterator[IndexEntry
     stops = iter([link.start for link, head in zip(links[1:], heads[1:]) if head])
     for link, head in zip(links, heads):
         stop = next(stops, end) if head else link.end
-        hook = " ".join(text[link.end : stop].split()).lstrip("*_]").lstrip(DECORATION).rstrip(SEPARATORS)
-        yield IndexEntry(link.start, link, head, listed and not head, len(links) == 1, hook, item)
+        summary = " ".join(text[link.end : stop].split()).lstrip("*_]").lstrip(DECORATION).rstrip(SEPARATORS)
+        yield IndexEntry(link.start, link, head, listed and not head, len(links) == 1, summary, item)
 
 
 GAP = pattern(r".*\n*")
 
 
 class IndexLoad(NamedTuple):
-    """An index measured as Claude Code measures it."""
+    """The size of an index as Claude Code measures it, and how much of it is loaded."""
 
     lines: int
     units: int
@@ -995,6 +1044,7 @@ class IndexLoad(NamedTuple):
 
     @property
     def fullness(self) -> float:
+        """The share that the index uses of whichever limit it is closer to. Above 1, some of it is not loaded."""
         return max(self.lines / LOADED_LINES, self.units / LOADED_UNITS)
 
     @property
@@ -1007,7 +1057,10 @@ def utf16_length(text: str) -> int:
 
 
 def unloaded_lines(text: str) -> set[int]:
-    """The lines that Claude Code drops from an index: frontmatter, and a lone comment with the blank lines after it."""
+    """Return the numbers of the lines that Claude Code drops from an index before it measures it.
+
+    Those are the frontmatter, and each comment on a line of its own with the blank lines after it.
+    """
     markdown = Markdown(text)
     lines: set[int] = set()
     if text.startswith("---"):
@@ -1022,7 +1075,10 @@ def unloaded_lines(text: str) -> set[int]:
 
 
 def measure_load(index: Document) -> IndexLoad:
-    """Trim the ends of what is left, and apply both caps. A CR counts as a unit."""
+    """Measure an index as Claude Code does, and work out where loading stops.
+
+    A carriage return counts as a character.
+    """
     dropped = unloaded_lines(index.text)
     source = enumerate(re.sub("\r(?!\n)", "\n", index.source).split("\n"), 1)
     kept = {number: line for number, line in source if number not in dropped}
@@ -1054,6 +1110,8 @@ LONGEST_VALUE = 4000  # Characters of a value that are looked at.
 
 
 class Field(NamedTuple):
+    """One key of a note's frontmatter, with the lines of its value."""
+
     line: int
     key: str  # Empty for a line that belongs to no key.
     lines: list[str]  # Of its value.
@@ -1067,7 +1125,7 @@ class Frontmatter(NamedTuple):
 
 
 def parse_value(raw: str) -> tuple[str, str]:
-    """The text that the author of a YAML value meant, and what YAML would hold against it."""
+    """Return the text that the author of a YAML value meant, and the fault that YAML would find in it, if any."""
     if quoted := QUOTED.fullmatch(raw[:LONGEST_VALUE]):
         if quoted[1] is None:
             return quoted[2].replace("''", "'"), ""
@@ -1091,6 +1149,7 @@ def unescape(match: Match) -> str:
 
 
 def split_fields(lines: list[str], first_line: int) -> Iterator[Field]:
+    """Yield the fields in the lines of some frontmatter. A line that belongs to no key becomes a field without one."""
     field = Field(0, "", [])
     depth = -1
     for number, line in enumerate(lines, first_line):
@@ -1111,6 +1170,7 @@ def split_fields(lines: list[str], first_line: int) -> Iterator[Field]:
 
 
 def parse_frontmatter(text: str) -> Frontmatter:
+    """Read the frontmatter at the top of a text. Faults are recorded in the result, and never raised."""
     opener = FRONT_OPEN.match(text)
     if not opener:
         return Frontmatter({}, {}, [])
@@ -1135,6 +1195,7 @@ def parse_frontmatter(text: str) -> Frontmatter:
 
 
 def flaws_of_block(text: str, front: Frontmatter, opening_line: int, is_empty: bool) -> Iterator[Finding]:
+    """Yield a finding if frontmatter is blank, or stands where Claude Code does not read it."""
     if is_empty or front.meta.get("name") == front.meta.get("description", "") == "":
         yield malformed(opening_line, "---", "The frontmatter is blank, so recall has nothing to go by.")
     elif opening_line > 1 or ("description" not in front.meta and SECOND_FRONT.match(text, front.end)):
@@ -1150,6 +1211,7 @@ def flaw_of_value(field: Field, fault: str) -> Finding:
 
 
 def add_field(front: Frontmatter, field: Field) -> None:
+    """Add one field's value to some frontmatter, and record any fault in it."""
     key = field.key
     raw = " ".join(field.lines).strip()
     if not key:
@@ -1214,7 +1276,10 @@ DATE_HEADS = (
 
 
 def last_day(year: int, parts: dict[str, Any], may_swap: bool) -> date | None:
-    """The latest day that the parts of a date can mean, so that nothing is due early."""
+    """Return the latest day that the parts of a written date can mean, or None if they are no date.
+
+    Taking the latest ensures that nothing is called overdue too early.
+    """
     month = MONTHS.get(parts.get("name", "").lower(), int(parts.get("month", 0)))
     if "quarter" in parts:
         month = 3 * int(unicodedata.numeric(parts["quarter"]))
@@ -1230,7 +1295,7 @@ def last_day(year: int, parts: dict[str, Any], may_swap: bool) -> date | None:
 
 
 def find_dates(text: str) -> Iterator[tuple[date, int, int]]:
-    """Yield each date with its start and end."""
+    """Yield each date that a text gives, with the offsets of its start and its end."""
     for year in YEAR.finditer(text):
         start, end = year.span()
         tails = (form.match(text, end) for form in DATE_TAILS)
@@ -1244,6 +1309,7 @@ def find_dates(text: str) -> Iterator[tuple[date, int, int]]:
 
 @lru_cache(maxsize=4096)
 def parse_date(text: str) -> date | None:
+    """Return the first date in a text, or None if it has none."""
     return next((day for day, _, _ in find_dates(text[:CONTEXT])), None)
 
 
@@ -1340,7 +1406,7 @@ def meanings_by_cue(*meanings: str) -> dict[str, str]:
 
 
 def times_said(text: str, *meanings: str) -> int:
-    """How often a text holds a cue with any of these meanings."""
+    """Return how often a text uses a cue word that has any of these meanings. The meanings are the keys of `CUES`."""
     words = cue_words(text)
     known = cues_by_first_word(*meanings)
     possible = [cue for word in known.keys() & words for cue in known[word]]
@@ -1348,11 +1414,12 @@ def times_said(text: str, *meanings: str) -> int:
 
 
 def says(text: str, *meanings: str) -> bool:
+    """Whether a text uses a cue word that has any of these meanings."""
     return times_said(text, *meanings) > 0
 
 
 def last_meaning(text: str, meanings: Sequence[str], filler: str = "filler") -> str:
-    """Which of some meanings the cue has that ends a text, fillers aside, or "" if none does."""
+    """Return which of some meanings the cue word at the end of a text has, or "" if none. Filler words are skipped."""
     words = cue_words(text)
     for start in range(max(0, len(words) - LONGEST_CUE), len(words)):
         meaning = meanings_by_cue(*meanings, filler).get(between_spaces(words[start:]))
@@ -1373,6 +1440,8 @@ class Secret(NamedTuple):
 
 
 class SecretForm(NamedTuple):
+    """One way in which a secret can appear in a text."""
+
     kind: str
     signs: Sequence[str]  # In lower case. A text without any of these is not searched, which is most of them.
     form: Pattern  # Its first group is the secret.
@@ -1521,7 +1590,7 @@ LEAST_WITHOUT_DIGIT = 12  # A shorter run of letters cannot be told from an abbr
 
 
 def looks_random(value: str) -> bool:
-    """Tell a password from a word, a path or an identifier."""
+    """Whether a value looks random, as a password does, rather than like a word, a path or an identifier."""
     if KNOWN_SHAPE.fullmatch(value) or PLACEHOLDER.search(value.lower()):
         return False
     if len(value) < LEAST_WITHOUT_DIGIT and not re.search(r"\d", value):
@@ -1531,7 +1600,10 @@ def looks_random(value: str) -> bool:
 
 
 def telling_places(lowered: str) -> Iterator[Secret]:
-    """The values that are secrets if they are random."""
+    """Yield the values that stand where a secret would, such as after `password:`.
+
+    They count only if they look random.
+    """
     for place in SECRET_PLACES:
         yield from place.find(lowered, lowered)
     for table in TABLE.finditer(lowered):
@@ -1544,7 +1616,7 @@ def telling_places(lowered: str) -> Iterator[Secret]:
 
 
 def find_secrets(text: str) -> Iterator[Secret]:
-    """Known formats come first. A secret may be found twice, by its format and by its place."""
+    """Yield each secret in a text. One may be yielded twice: once for its format, and once for where it stands."""
     lowered = text.replace("İ", "I").lower()  # That letter alone grows in lower case, which would shift the offsets.
     for form in SECRET_FORMATS:
         for found in form.find(text, lowered):
@@ -1564,7 +1636,7 @@ REGION_FLAG = pattern("(?<=\U0001f3f4)[\U000e0030-\U000e0039\U000e0061-\U000e007
 
 
 def find_hidden_text(text: str) -> Iterator[tuple[int, int]]:
-    """The start and end of each run of characters that make a model read other words than a person sees."""
+    """Yield the start and end of each run of characters that make a model read other words than a person sees."""
     if not text.isascii():
         matches = HIDDEN_TEXT.finditer(text)
         yield from (match.span() for match in matches if not REGION_FLAG.fullmatch(text, *match.span()))
@@ -1579,7 +1651,7 @@ LONG_WORD = pattern(rf"\S{{{PIECE},}}")
 
 
 def mask_secrets(text: str) -> str:
-    """Star out each secret. The length stays, so a whole text can be masked before parts of it are quoted."""
+    """Return a text with stars in place of each secret. Its length stays the same, so offsets into it still hold."""
     for _, start, end in list(find_secrets(text)):
         text = text[:start] + blank(text[start:end], "*") + text[end:]
     return text
@@ -1590,7 +1662,7 @@ def secret_values(texts: Iterable[str]) -> list[str]:
 
 
 class Mask:
-    """Stars out known secrets wherever they stand, in any letter case, whole or in part."""
+    """A function that replaces known secrets in any text with stars, whether they stand there whole or in part."""
 
     def __init__(self, secrets: list[str]) -> None:
         self.secrets = secrets
@@ -1604,6 +1676,7 @@ class Mask:
         return LONG_WORD.sub(self.masked_word, text) if self.pieces else text
 
     def hides(self, text: str) -> bool:
+        """Whether a text holds any of the secrets, or a part of one."""
         return self(text) != text
 
     def masked_word(self, match: Match) -> str:
@@ -1616,18 +1689,19 @@ class Mask:
 
 
 def escaped(line: str) -> str:
-    """Without terminal escapes or characters that reorder text."""
+    """Return a line with its control characters spelled out, so that it cannot steer a terminal or reorder text."""
     return UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], line)
 
 
 def printable(text: str) -> str:
+    """Return a user's text in a form that is safe to print: with secrets masked and control characters spelled out."""
     return escaped(mask_secrets(text))
 
 
 def code_span(text: str, limit: int = 200) -> str:
-    """Users' text as a code span, in which it cannot be a heading, a link or HTML. All of it is quoted this way.
+    """Return a user's text as a Markdown code span, in which it cannot act as a heading, a link or HTML.
 
-    Some ids hash such a span, so its form is stored data.
+    Secrets are masked, and a long text is cut. Some ids hash such a span, so its form must not change.
     """
     text = printable(text[: limit + LONGEST_VALUE].replace("\n", " ").replace("\t", " ").strip()).replace("`", "'")
     return f"`{cut_to(text, limit)}`" if text else "(empty)"
@@ -1659,7 +1733,7 @@ def in_a_row(phrases: Sequence[str]) -> str:
 
 
 def with_line(file: str, line: int) -> str:
-    """`a.md:3`, or for line 0 only the file."""
+    """Return a file and a line number in the form `a.md:3`. For line 0, return only the file."""
     return f"{file}:{line}".removesuffix(":0")
 
 
@@ -1679,7 +1753,7 @@ def command_span(*words: str) -> str:
 
 
 def singulars(words: str) -> frozenset[str]:
-    """A list of words as `wording` spells them."""
+    """Return a set of words, each without a final "s", which is how `wording` spells them."""
     return word_set(re.sub(r"s\b", "", words))
 
 
@@ -1719,7 +1793,10 @@ WORD_BYTES = NAME_BYTES[:128] + bytes(range(128, 256))
 
 
 def character_pairs(match: Match) -> str:
-    """Scripts that put no spaces between words are compared by overlapping pairs of characters."""
+    """Return text in a script without spaces, such as Chinese, as overlapping pairs of characters.
+
+    They act as its words.
+    """
     run, negations = UNSPACED_NEGATION.subn("", match[0])
     run = MOOD.sub("", run)
     pairs = " ".join(map(add, run, run[1:]))
@@ -1729,7 +1806,7 @@ def character_pairs(match: Match) -> str:
 
 @lru_cache(maxsize=4096)
 def spell_out(run: bytes) -> bytes:
-    """The words in a run of characters from outside ASCII."""
+    """Return the words in a run of non-ASCII characters, in lower case and with spaces between them."""
     text = unicodedata.normalize("NFKC", run.decode()).lower()
     if not text.isalpha():
         text = "".join(char if unicodedata.category(char)[0] in "LMN" else " " for char in text)
@@ -1737,7 +1814,7 @@ def spell_out(run: bytes) -> bytes:
 
 
 def wording(text: str) -> str:
-    """The words of a text in lower case and without a final "s", with spaces between them."""
+    """Return the words of a text in the form in which they are compared: in lower case, and without a final "s"."""
     data = text.replace("’", "'").encode(errors="replace").lower().replace(b"n't", b" not")
     parts = NOT_ASCII.split(b" " + data + b" ")
     parts[1::2] = map(spell_out, parts[1::2])
@@ -1745,10 +1822,12 @@ def wording(text: str) -> str:
 
 
 def content_words(text: str) -> frozenset[str]:
+    """Return the words of a text that carry meaning, which leaves out words such as "the"."""
     return frozenset(wording(text).split()) - STOP_WORDS
 
 
 def word_runs(words: Sequence[str], step: int = 1) -> Iterator[tuple[str, str, str]]:
+    """Return the runs of three consecutive words, starting at every `step`-th word."""
     return zip(words[::step], words[1::step], words[2::step])
 
 
@@ -1765,7 +1844,10 @@ FACT = pattern(
 
 
 def find_facts(text: str) -> list[tuple[int, str]]:
-    """What a reader could not make up again: code, URLs, paths and numbers with units, each with its offset."""
+    """Return the offset and text of each detail that a reader could not make up again.
+
+    Those are code, URLs, paths and numbers with units.
+    """
     markdown = Markdown(text)
     facts = markdown.spans() + [(match.start(), match[0]) for match in FACT.finditer(markdown.prose)]
     for _, start, end in markdown.hidden(BLOCK):
@@ -1788,8 +1870,8 @@ HASH_COMMENT = r"#(?<!\S.).*"
 # Each pattern finds the comments of some languages. Its group is quoted text, in which no comment can start.
 COMMENT_FORMS = {
     rf"({LONG_QUOTED_TEXT}|{QUOTED_TEXT})|#.*": "py pyi",
-    rf"({QUOTED_TEXT})|{HASH_COMMENT}": """rb sh bash zsh pl r yml yaml toml nix ex exs ps1 ini cfg conf mk cmake env envrc
-        properties service gd makefile dockerfile gitignore dockerignore""",
+    rf"({QUOTED_TEXT})|{HASH_COMMENT}": """rb sh bash zsh pl r yml yaml toml nix ex exs ps1 ini cfg conf mk cmake
+        env envrc properties service gd makefile dockerfile gitignore dockerignore""",
     SLASH_COMMENTS: """js jsx mjs cjs ts tsx mts cts go rs c h cc cpp hpp cs java kt kts swift m scala dart php proto
         gradle groovy scss less jsonc prisma""",
     f"{SLASH_COMMENTS}|{HASH_COMMENT}": "tf hcl",
@@ -1906,6 +1988,7 @@ def places_in(tokens: str, probe: Probe) -> list[int]:
 
 @lru_cache(maxsize=MAX_FILES)
 def holds_comment(text: str, language: str) -> bool:
+    """Whether a text has anything that would be a comment in a language."""
     return without_comments(text, language) != text
 
 
@@ -1997,9 +2080,10 @@ class Sieve:
 
 
 class Memory:
-    """What every format is read into. Each format has a subclass, which fills in what applies and adds its own fields.
+    """One thing that an agent remembers: a note, a typed entry, a mneme cell or a mem0 record.
 
-    A plain one stands for any other text that is compared with memories. Two that say the same are still two.
+    Each format has a subclass, which fills in what applies to it. A plain `Memory` stands for any other text that is
+    compared with memories, such as CLAUDE.md. Two memories with the same text are still not equal.
     """
 
     meta: Mapping[str, str] = {}
@@ -2038,10 +2122,11 @@ class Memory:
         return self.markdown.visible[self.body_start :].strip()
 
     def line_at(self, offset: int) -> int:
+        """Return the line of the memory's file for an offset into its text, or 0 if it has no lines."""
         return self.line and self.line + self.markdown.line_at(offset) - 1
 
     def related(self, kind: str) -> list[str]:
-        """The targets of its relations of one kind."""
+        """Return the names of the memories to which this one has a relation of some kind, such as "supersedes"."""
         return [relation.target for relation in having(self.relations, kind=kind)]
 
     @property
@@ -2050,23 +2135,23 @@ class Memory:
 
     @property
     def recency(self) -> tuple[date, object]:
-        """What sorts it after the memories that were recorded earlier."""
+        """A sort key that puts memories in the order in which they were recorded."""
         return self.recorded or date.min, ""
 
     @cached_property
     def record_signs(self) -> list[RecordSign]:
-        """What makes it read as a record of what happened, or not."""
+        """The signs that speak for or against this memory being a record of what happened."""
         return [sign for sign in NOTE_SIGNS if sign.test(self)]
 
 
 class IndexText(Memory):
-    """What an index says by itself, with its entries blanked out."""
+    """The text that an index has apart from its entries, as one memory."""
 
     type = "project"
 
 
 class IndexFact(IndexText):
-    """One item or paragraph of what an index says by itself. It has no key of its own, and goes by its words."""
+    """One item or paragraph of an index that is no entry, as a memory. Its words serve as its identity."""
 
     def __init__(self, index: Memory, block: Block) -> None:
         markdown = index.markdown
@@ -2075,7 +2160,7 @@ class IndexFact(IndexText):
 
 
 class MainFile(NamedTuple):
-    """What a store's main file holds, apart from index entries."""
+    """The memories that a store's main file holds itself, as a file of typed entries or a mem0 export does."""
 
     memories: Sequence[Memory] = ()
     summary: str = ""
@@ -2086,7 +2171,7 @@ class MainFile(NamedTuple):
 
 
 def normalised(text: str) -> Markdown:
-    """A text with its accents composed and its spaces plain, so that it compares equal however it was typed."""
+    """Return a text with composed accents and plain spaces, so that it compares equal however it was typed."""
     return Markdown(nfc(text).replace("\xa0", " ").replace("\u202f", " "))
 
 
@@ -2113,6 +2198,7 @@ RETIRED_BANNER = pattern(
 
 
 def stem(file: str) -> str:
+    """Return a file's name without its folder and without `.md`."""
     name = file.rpartition("/")[2]
     return name[: -len(".md")] if is_markdown(name) else name
 
@@ -2122,7 +2208,7 @@ def without_type(name: str) -> str:
 
 
 def loose_name(name: str) -> str:
-    """A name without its letter case, separators and type prefix."""
+    """Return a note's name without its letter case, its separators and its type prefix, for matching it loosely."""
     return without_type(nfc(stem(name))).casefold().replace("_", "").replace("-", "").replace(" ", "")
 
 
@@ -2138,7 +2224,7 @@ def parse_relations(meta: Mapping[str, str], lines: Mapping[str, int]) -> list[R
 
 
 class Note(Memory):
-    """A Markdown file, with or without frontmatter."""
+    """A memory that is one Markdown file, with or without frontmatter."""
 
     is_note = True
 
@@ -2165,6 +2251,7 @@ class Note(Memory):
 
 
 def why_retired(note: Memory) -> str:
+    """Return "archived" or "marked superseded" if a note is no longer meant to be followed, and otherwise ""."""
     status = note.meta.get("status", "").lower()
     if ARCHIVE_FOLDER.search(note.file) or note.meta.get("archived", "").lower() == "true" or status == "archived":
         return "archived"
@@ -2174,7 +2261,7 @@ def why_retired(note: Memory) -> str:
 
 
 def why_unlisted(note: Memory) -> str:
-    """Why a note may be out of the index on purpose."""
+    """Return the reason why a note may be left out of the index on purpose, or "" if there is none."""
     return first_reason(
         {
             "it is a README": stem(note.file).lower().partition(".")[0] == "readme",
@@ -2196,7 +2283,7 @@ COPY_MARK = pattern(r"[ .~(\[@]|(?<=MEMORY)[-_](?!(?i:archive|history))|-(?:DESK
 
 
 def original_of(file: str, files: Collection[str]) -> str:
-    """The file of which some tool made this copy, to go by its name; empty if it is no such copy."""
+    """Return the file of which this one is a sync tool's copy, going by its name, or "" if it is no such copy."""
     if CONFLICT_MARK.search(file):
         return CONFLICT_MARK.sub("", file)
     originals = (f"{file[:at]}.md" for at in range(len(file) - len("x.md"), 0, -1) if COPY_MARK.match(file, at))
@@ -2204,7 +2291,10 @@ def original_of(file: str, files: Collection[str]) -> str:
 
 
 def comparable_content(document: Document) -> tuple[str, ...]:
-    """What a note says, without its line ends and Claude Code's bookkeeping."""
+    """Return a note's body and fields, without the differences that do not matter between two copies of it.
+
+    Those are line ends, and the keys that Claude Code adds by itself.
+    """
     text = nfc(document.text)
     front = parse_frontmatter(text)
     fields = (f"{key}: {value}" for key, value in front.meta.items() if value and key not in BOOKKEEPING_KEYS)
@@ -2252,7 +2342,10 @@ COMMAND = pattern(r"\[ \]|(?<![a-z,] )\b(?i:always|never|do not|don't)\b")  # A 
 
 
 class Passage(NamedTuple):
-    """What the signs read of one place in a memory. Code is hidden in all but `line`."""
+    """The text around one place in a memory, from which signs tell whether it records the past.
+
+    Code is blanked out in every field but `line`.
+    """
 
     heading: str  # With the label that leads into the list, if the place is in one.
     line: str
@@ -2262,6 +2355,8 @@ class Passage(NamedTuple):
 
 
 class RecordSign(NamedTuple):
+    """One hint that a text is a record of what happened, rather than guidance for the present."""
+
     name: str
     test: Callable[[Any], object]
     weight: int
@@ -2316,6 +2411,7 @@ PLACE_SIGNS = (  # and here the Passage.
 
 
 def passage_at(markdown: Markdown, start: int, end: int) -> Passage:
+    """Return the heading, the line and the clause around a place in a text."""
     prose = markdown.prose
     block = markdown.blocks[markdown.block_at(start)]
     before = prose[max(block.start, start - CONTEXT) : start].replace("\n", " ")
@@ -2328,16 +2424,17 @@ def passage_at(markdown: Markdown, start: int, end: int) -> Passage:
 
 
 def record_score(note: Memory) -> int:
-    """How much a memory reads as a record: see RECORD."""
+    """Return how strongly a memory reads as a record of what happened. From `RECORD` up, it counts as one."""
     return sum(sign.weight for sign in note.record_signs)
 
 
 def is_record(note: Memory) -> bool:
+    """Whether a memory tells what happened, rather than how things are."""
     return record_score(note) >= RECORD
 
 
 def open_work(text: str, meanings: Sequence[str] = (*OPEN_CUES, "unsettled")) -> int:
-    """How often a text speaks of work that is still to do, or only hints at it."""
+    """Return how often a text speaks of work that is still to do, or hints at such work."""
     return times_said(NOTHING_OPEN.sub("", text), *meanings)
 
 
@@ -2389,7 +2486,7 @@ COMPOUND = pattern(r"[a-z0-9][A-Z]|[A-Za-z0-9]_[A-Za-z0-9]")  # A name of one wo
 
 
 class Mention(NamedTuple):
-    """Something that a memory names, and that the project may hold."""
+    """One place where a memory names something that the project may have, such as a path or a function."""
 
     memory: Memory
     kind: str  # Of a path: "span", "word" or "link". Of a name: "symbol", or a key of RUNNERS.
@@ -2399,7 +2496,7 @@ class Mention(NamedTuple):
     path: str = ""  # What it means from the project's root, or the end of such a path.
 
     def signs(self) -> list[RecordSign]:
-        """What makes this place read as a record, whatever its memory is as a whole."""
+        """Return the signs that the sentence around this mention tells of the past."""
         passage = passage_at(self.memory.markdown, self.start, self.end)
         return [sign for sign in PLACE_SIGNS if sign.test(passage)]
 
@@ -2410,7 +2507,10 @@ def is_file_name(path: str) -> bool:
 
 
 def path_mentions(memory: Memory) -> Iterator[Mention]:
-    """What could be a path: a whole code span, a link's target, or a word with a folder in a sentence or a command."""
+    """Yield everything in a memory that could be a path.
+
+    That is a whole code span, a link's target, or a word with a folder in a sentence or a command.
+    """
     markdown = memory.markdown
     text = memory.markdown.visible
     whole = set()
@@ -2459,7 +2559,10 @@ PLACES_READ = 20  # Of one note's mentions of one thing.
 
 
 def is_guidance(mentions: Sequence[Mention], head_start: int = 0) -> bool:
-    """Whether a memory first presents something as current, and nowhere says plainly that it is not."""
+    """Whether a memory presents what these mentions name as current, and nowhere says plainly that it is gone.
+
+    `head_start` is added to the weight of the signs against that.
+    """
     first, *later = sorted(mentions, key=attrgetter("start"))[:PLACES_READ]
     score = head_start + record_score(first.memory)
     if score >= RECORD or score + sum(sign.weight for sign in first.signs()) >= RECORD:  # The signs are costly.
@@ -2496,13 +2599,16 @@ TELLING_FIELDS = frozenset(("insight", "confidence"))  # No other kind of file h
 
 
 def section_name(title: str) -> str:
-    """The typed-entry section that a heading names, in any case or number; else the heading itself."""
+    """Return the section of typed entries that a heading names, such as "Pitfalls", or else the heading itself."""
     name = re.sub(r"\(.*|[\W\d_]", "", title[:CONTEXT]).lower().rstrip("s")
     return first_that(lambda section: section.lower().rstrip("s") == name, SECTIONS, title)
 
 
 def parse_typed_entries(file: str, markdown: Markdown) -> MainFile:
-    """A file holds typed entries if any block under a `###` heading has an insight or a confidence."""
+    """Read the typed entries of a file.
+
+    It has none unless a block under a `###` heading has an insight or a confidence.
+    """
     entries = []
     section = ""
     for (start, level, title), end in markdown.sections(ENTRY_LEVEL):
@@ -2522,7 +2628,7 @@ def parse_typed_entries(file: str, markdown: Markdown) -> MainFile:
 
 
 def entry_lines(markdown: Markdown, start: int, end: int, in_section: bool) -> list[str]:
-    """The lines of the entry under a heading, up to any index lines that follow it; none if it is no entry."""
+    """Return the lines of the typed entry under a heading, or none if what stands there is no entry."""
     seen = markdown.prose[start:end].split("\n")
     fields = {match[1].lower(): nth for nth, match in enumerate(map(ENTRY_FIELD.match, seen)) if match}
     after_fields = range(max(fields.values(), default=0), len(seen))
@@ -2534,7 +2640,7 @@ def entry_lines(markdown: Markdown, start: int, end: int, in_section: bool) -> l
 
 
 def entry_fields(lines: list[str]) -> Iterator[tuple[int, str, str]]:
-    """Yield the position, the key and the text of each field, and of each line that continues one.
+    """Yield the position, the key and the text of each field of a typed entry, and of each line that continues one.
 
     Any other line has the key "". So have the further lines of an insight, whose layout must stay.
     """
@@ -2555,7 +2661,7 @@ def entry_fields(lines: list[str]) -> Iterator[tuple[int, str, str]]:
 
 
 def split_files(value: str) -> list[str]:
-    """The items of a `Files` list, which may be set apart by spaces alone."""
+    """Return the items in the `Files` field of a typed entry. Commas or spaces may separate them."""
     files: list[str] = []
     for part in FILE_SEPARATOR.split(value):
         item = part.strip().removesuffix(".").strip("`")
@@ -2564,7 +2670,7 @@ def split_files(value: str) -> list[str]:
 
 
 class TypedEntry(Memory):
-    """A `### key` block. Its text has a line for each of the block's: the insight, and any that belongs to no field."""
+    """A memory that is a `### key` block with fields such as `Insight` and `Confidence`."""
 
     repeated = False  # It was recorded more than once, in the same words.
 
@@ -2606,11 +2712,11 @@ class TypedEntry(Memory):
 
     @property
     def position(self) -> tuple[date, int]:
-        """What sorts the latest entry of a key last."""
+        """A sort key that puts the latest of several entries last."""
         return self.recency[0], self.line
 
     def rank(self, today: date) -> tuple[int, date]:
-        """What sorts the most confident last, and on a tie the newest, once their gaps are filled."""
+        """Return a sort key that puts the most confident entry last, and on a tie the newest."""
         return self.confidence if self.score else DEFAULT_CONFIDENCE, self.recorded or today
 
 
@@ -2634,6 +2740,7 @@ def field_flaw(memory: Memory, line: int, message: str) -> Finding:
 def field_flaws(
     memory: Memory, required: Iterable[str], lines: Mapping[str, int], dates: Iterable[str]
 ) -> Iterator[Finding]:
+    """Yield a finding for the required fields that a memory lacks, and for each date field that holds no date."""
     if missing := [key for key in required if not memory.meta.get(key)]:
         yield field_flaw(memory, memory.line, f"{code_span(memory.key)} lacks {code_spans(missing)}.")
     for key in dates:
@@ -2662,6 +2769,7 @@ EXPORT_AGAIN = "Correct {place}, or export the memories again."
 
 
 def parse_cells(file: str, markdown: Markdown) -> MainFile:
+    """Read the cells of a mneme file."""
     lines = [line.strip() for line in markdown.text.split("\n")]
     starts = [nth for nth, line in enumerate(lines) if line.startswith("@")]
     cells = [Cell(file, start + 1, lines[start:end]) for start, end in zip(starts, [*starts[1:], len(lines)])]
@@ -2679,7 +2787,7 @@ def parse_cells(file: str, markdown: Markdown) -> MainFile:
 
 
 def cell_links(rest: str) -> list[tuple[str, str]]:
-    """The relation and each target of a `link` line. A remark may follow; prose that starts "Link" has none."""
+    """Return the relation and the target of each link in the rest of a cell's `link` line. Prose has none."""
     kind, *words = re.split(r"\s+", rest)
     kind = kind.lower().replace("_", "-")
     if kind not in CELL_RELATIONS and len(words) > 1:
@@ -2689,14 +2797,14 @@ def cell_links(rest: str) -> list[tuple[str, str]]:
 
 
 def cell_fields(line: str) -> list[tuple[str, str]]:
-    """The keys and values on a line of fields. Prose may start with such a key too, but in upper case."""
+    """Return the keys and values on one line of a mneme cell, or none if the line is prose."""
     fields = line.partition(" #")[0]
     is_fields = CELL_FIELD.match(line) and (line[0].islower() or not CELL_FIELD.sub("", fields).strip())
     return CELL_FIELD.findall(fields) if is_fields else []
 
 
 class Cell(Memory):
-    """The lines from one `@` to the next."""
+    """A memory in the mneme format, which is the lines from one `@` to the next."""
 
     def __init__(self, file: str, first_line: int, lines: list[str]) -> None:
         # Two spaces or more and then a topic leave a gap where the id should be.
@@ -2748,7 +2856,7 @@ def cell_flaws(cell: Cell, lines: Mapping[str, int]) -> Iterator[Finding]:
 
 
 def lower_keys(value: Any) -> JsonObject:
-    """An object with its keys in one spelling: `createdAt` is `created_at`."""
+    """Return a JSON object with its keys in snake case, so that `createdAt` becomes `created_at`."""
     if not isinstance(value, dict):
         return {}
     return {re.sub("(?<=[a-z])(?=[A-Z])", "_", key).lower(): item for key, item in value.items()}
@@ -2763,24 +2871,25 @@ def parse_json(file: str, text: str) -> Any:
     try:  # An agent may save a reply with its code fence.
         return json.loads(text.strip().removeprefix("```json").strip("`"))
     except RecursionError:
-        raise Refusal(f"{file} is nested too deeply to be a mem0 listing; export it again") from None
+        raise Refusal(f"{file} is nested too deeply to be a mem0 export; export it again") from None
     except ValueError as error:
-        raise Refusal(f"{file} is not complete JSON ({error}); export the mem0 listing again") from None
+        raise Refusal(f"{file} is not complete JSON ({error}); export the mem0 records again") from None
 
 
-def listing_object(file: str, text: str) -> JsonObject:
-    """A listing in any of its shapes, with its records under "results"."""
+def export_object(file: str, text: str) -> JsonObject:
+    """Parse a mem0 export in any of its shapes, and return it with its records under the key "results"."""
     whole = parse_json(file, text)
     top = {"results": whole} if isinstance(whole, list) else lower_keys(whole)
     if "results" not in top:  # The `count` of mem0's command line is only the length of its page.
         top = {"results": top.get("data"), "total": top.get("total")}
     if not isinstance(top["results"], list):
-        raise Refusal(f'{file} is not a mem0 listing: it has no "results" list; save the whole reply of the list call')
+        raise Refusal(f'{file} is not a mem0 export: it has no "results" list; save the whole reply of the list call')
     return top
 
 
-def parse_listing(file: str, markdown: Markdown) -> MainFile:
-    top = listing_object(file, markdown.text)
+def parse_export(file: str, markdown: Markdown) -> MainFile:
+    """Read the records of a mem0 export, and work out whether the export may be incomplete."""
+    top = export_object(file, markdown.text)
     records = {}  # By id. Pages that overlap repeat a record, which would hide a gap and be its own duplicate.
     flaws = []
     for nth, fields in enumerate(map(lower_keys, top["results"]), 1):
@@ -2806,7 +2915,7 @@ def parse_listing(file: str, markdown: Markdown) -> MainFile:
 
 
 def timestamp(value: Any) -> str:
-    """A time in UTC that sorts as text, from an ISO string or from seconds since 1970; empty from anything else."""
+    """Return an ISO date or a number of seconds as a UTC time that sorts as text. Anything else gives ""."""
     with suppress(ValueError, TypeError, OverflowError, OSError):
         if isinstance(value, str):  # Python 3.9 reads only whole seconds and an offset with a colon.
             written = re.sub(r"[.,]\d+|(?<=\d) (?=[+-])", "", value.strip().upper()).replace("Z", "+00:00")
@@ -2847,12 +2956,14 @@ def is_newer(one: Memory, other: Memory) -> bool:
 
 
 def newer_wins(one: Memory, other: Memory) -> str:
+    """Return the advice for a conflict if the first memory wins by being newer, and otherwise ""."""
     if is_newer(one, other) and not other.pinned:
         return f"is newer, so it probably wins: check, then correct or drop {code_span(other.key)}."
     return ""
 
 
 def surer_and_newer_wins(one: Memory, other: Memory) -> str:
+    """Return the advice for a conflict of typed entries if the first is both surer and newer, and otherwise ""."""
     if not isinstance(one, TypedEntry) or not isinstance(other, TypedEntry):  # A note may stand beside the entries.
         return ""
     if one.key.lower() == other.key.lower():
@@ -2863,6 +2974,10 @@ def surer_and_newer_wins(one: Memory, other: Memory) -> str:
 
 
 def surer_then_newer_wins(one: Memory, other: Memory) -> str:
+    """Return the advice for a conflict of mneme cells if the first is surer, or as sure and newer.
+
+    Otherwise return "".
+    """
     ours = CELL_CONFIDENCES.get(one.meta.get("conf", "").lower(), 1)
     theirs = CELL_CONFIDENCES.get(other.meta.get("conf", "").lower(), 1)
     if ours > theirs:
@@ -2871,7 +2986,7 @@ def surer_then_newer_wins(one: Memory, other: Memory) -> str:
 
 
 class Format(NamedTuple):
-    """All that the rules need to know of a way to keep memories."""
+    """What the rules need to know about one way of keeping memories, such as notes or mem0 records."""
 
     name: str
     wins: Callable[[Memory, Memory], str] = newer_wins  # Why one memory is right in a conflict, and what to do.
@@ -2906,13 +3021,13 @@ def without_frontmatter(text: str) -> Markdown:
 
 
 def parse_main_file(file: str, markdown: Markdown) -> tuple[Format, MainFile]:
-    """Tell a store's format by its main file, and read that."""
+    """Work out a store's format from its main file, and return that format with the memories in the file."""
     if is_markdown(file):
         parsed = parse_typed_entries(file, markdown)
         return ENTRIES if parsed.memories else NOTES, parsed
     if file.lower().endswith(MNEME_SUFFIXES):
         return MNEME, parse_cells(file, markdown)
-    return MEM0, parse_listing(file, markdown)
+    return MEM0, parse_export(file, markdown)
 
 
 # ======================================================================================================================
@@ -2933,7 +3048,10 @@ LINKED_FOLDER = "is a symlink to a folder"
 
 
 def read_file(path: str, limit: int = MAX_FILE_BYTES) -> tuple[bytes, os.stat_result]:
-    """Read a regular file. A FIFO or a device could hang the run."""
+    """Return the bytes and the status of a regular file.
+
+    Anything else is an OSError, since a FIFO could hang the run.
+    """
     status = os.stat(path)
     if not stat.S_ISREG(status.st_mode):
         raise OSError(0, "not a regular file", path)
@@ -2951,6 +3069,7 @@ def read_bytes(path: str) -> bytes | None:
 
 
 def read_document(path: str, limit: int = MAX_FILE_BYTES) -> Document:
+    """Read a file as text. If that fails, the document's `problem` says why."""
     try:
         data, status = read_file(path, limit)
     except OSError as error:
@@ -2964,7 +3083,7 @@ def read_document(path: str, limit: int = MAX_FILE_BYTES) -> Document:
 
 
 def read_json(path: str) -> JsonObject:
-    """The object in a JSON file; empty if there is no such file."""
+    """Return the object in a JSON file, or an empty one if there is no such file."""
     if not os.path.lexists(path):
         return {}
     import json
@@ -2987,45 +3106,45 @@ def paths_in_folder(folder: str) -> list[str]:
 
 
 def inside(path: str, folder: str) -> bool:
-    """Nothing is inside a folder that is not known, and so is given as empty."""
+    """Whether a path is in a folder, or is that folder. An unknown folder is given as "", and holds nothing."""
     return bool(folder) and os.path.normcase(path + os.sep).startswith(os.path.normcase(os.path.join(folder, "")))
 
 
 def relative(path: str, folder: str) -> str:
-    """The path from a folder, with `/`. On Windows it may be on another drive, and then stays as it is."""
+    """Return a path as seen from a folder, with `/` as the separator. One on another Windows drive stays as it is."""
     with suppress(ValueError):
         return re.sub(r"\A\.\Z", "", os.path.relpath(path, folder)).replace(os.sep, "/")
     return path
 
 
 def path_within(path: str, folder: str) -> str:
-    """The path from a folder that holds it; empty if the folder does not."""
+    """Return a path as seen from a folder that holds it, or "" if the folder does not hold it."""
     return relative(path, folder) if inside(path, folder) else ""
 
 
 def prefix_of(path: str, folder: str) -> str:
-    """What the paths of a folder's files start with, as seen from another. If that does not hold it, none does."""
+    """Return what the paths of the files in `path` start with when they are seen from `folder`, such as `src/`."""
     return posixpath.join(relative(path, folder), "")
 
 
 def below(prefix: str, by_path: Mapping[str, T]) -> dict[str, T]:
-    """Those of some files that are in a folder, by their paths from there."""
+    """Return those entries of a mapping whose paths start with a prefix, with that prefix taken off."""
     return {path[len(prefix) :]: value for path, value in by_path.items() if path.startswith(prefix)}
 
 
 def starting_with(ordered: list[str], prefix: str) -> list[str]:
-    """Those of some sorted paths that start with a prefix."""
+    """Return those of some sorted paths that start with a prefix."""
     return ordered[bisect_left(ordered, prefix) : bisect_left(ordered, f"{prefix}\U0010ffff")]
 
 
 def numbered_names(path: str) -> Iterator[str]:
-    """`a.md`, `a-2.md`, `a-3.md` and so on."""
+    """Return an endless series of names for a file: `a.md`, `a-2.md`, `a-3.md` and so on."""
     base, suffix = os.path.splitext(path)
     return chain([path], (f"{base}-{number}{suffix}" for number in count(2)))
 
 
 def path_and_parents(path: str) -> Iterator[str]:
-    """The path and each folder above it."""
+    """Yield a path, and then each folder above it."""
     yield path
     while os.path.dirname(path) != path:
         path = os.path.dirname(path)
@@ -3033,7 +3152,10 @@ def path_and_parents(path: str) -> Iterator[str]:
 
 
 def walk(folder: str, skip: Callable[[str], bool]) -> Iterator[tuple[str, str]]:
-    """Yield each file and symlink by its relative path; and each folder that cannot be entered, with the reason."""
+    """Yield the relative path of each file below a folder, with "".
+
+    A folder that cannot be entered comes with the reason.
+    """
     errors: list[OSError] = []
     for parent, folders, files in os.walk(folder, onerror=errors.append):
         prefix = prefix_of(parent, folder)
@@ -3051,7 +3173,7 @@ def walk(folder: str, skip: Callable[[str], bool]) -> Iterator[tuple[str, str]]:
 
 
 def is_note_path(file: str) -> bool:
-    """Whether a path from a store's folder is that of a Markdown file, outside hidden folders and those of logs."""
+    """Whether a path in a store can be a note's: a Markdown file outside hidden folders and folders of logs."""
     return is_markdown(file) and not NOT_A_NOTE.search(file)
 
 
@@ -3060,7 +3182,7 @@ def is_dot_name(name: str) -> bool:
 
 
 def note_named(name: str, files: Iterable[str]) -> str:
-    """The one file that a user means by its path from the store, or by its bare filename; empty if there is none."""
+    """Return the one file that a user means by a path or a bare filename, or "" if there is none."""
     matches = sorted(file for file in files if nfc(f"/{file}").endswith(nfc(f"/{name}")))
     if len(matches) > 1 and name not in matches:
         raise Refusal(f"{name} could be {' or '.join(matches)}; give one of those")
@@ -3072,28 +3194,29 @@ def notes_below(folder: str) -> Iterator[str]:
 
 
 def has_any(folder: str, *names: str) -> bool:
+    """Whether a folder holds anything with one of these names."""
     return any(os.path.lexists(os.path.join(folder, name)) for name in names)
 
 
 def is_shared(folder: str) -> bool:
-    """Whether a folder is a project's own, in which not every Markdown file is a note."""
+    """Whether a folder also holds a project, so that not every Markdown file in it is a note."""
     return has_any(folder, ".git") or (not is_dedicated(folder) and has_any(folder, ".claude", "CLAUDE.md"))
 
 
 def is_dedicated(folder: str) -> bool:
-    """Whether a folder's path is that of a store, whatever is in it."""
+    """Whether a folder is named like a store, such as `memory`, whatever it holds."""
     parent, name = os.path.split(folder)
     return name.lower() == "memory" or os.path.basename(parent) in SUBAGENT_FOLDERS
 
 
 def is_folder_link(path: str) -> bool:
-    """Whether a path leads to a folder, or is a dead symlink named like one: its drive may not be mounted."""
+    """Whether a path leads to a folder. A dead symlink without a suffix counts, since its drive may not be mounted."""
     is_dead = os.path.islink(path) and not os.path.exists(path)
     return os.path.isdir(path) or (is_dead and "." not in os.path.basename(path))
 
 
 def read_folder(place: StorePlace) -> Documents:
-    """Every Markdown file of a store. Links to folders are not followed, nor links to files outside the project."""
+    """Read every Markdown file of a store. Symlinks to folders, and to files outside the project, are not followed."""
     is_flat = bool(place.file) and not is_dedicated(place.folder)
     skipped = GENERATED.union(NOT_NOTE_FOLDERS) if is_shared(place.folder) else NOT_NOTE_FOLDERS
 
@@ -3107,17 +3230,17 @@ def read_folder(place: StorePlace) -> Documents:
     for file, problem in sorted(found):
         path = place.at(file)
         if problem:
-            documents[file] = Document(problem=problem)
+            documents[file] = closed_folder(problem)
         elif is_note_path(file) or is_folder_link(path):
             documents[file] = read_guarded(place, file) if os.path.islink(path) else read_document(path)
     return documents
 
 
 def read_guarded(place: StorePlace, file: str) -> Document:
-    """Read what may be a symlink, or lie behind one."""
+    """Read a file of a store that may be a symlink, unless it leads to a folder or out of the project."""
     path = place.at(file)
     if is_folder_link(path):
-        document = Document(problem=LINKED_FOLDER)
+        document = closed_folder(LINKED_FOLDER)
     elif leaves_project(place, file) and file.lower() != INDEX.lower() and os.path.isfile(path):
         document = Document(problem=OUTSIDE)
     else:
@@ -3131,20 +3254,20 @@ def leaves_project(place: StorePlace, file: str) -> bool:
     return not inside(target, place.folder) and not inside(target, place.root)
 
 
-def read_listing(place: StorePlace) -> Document:
+def read_export(place: StorePlace) -> Document:
     if place.file != "-":
-        document = read_document(place.path, MAX_LISTING_BYTES)
-    elif len(data := sys.stdin.buffer.read(MAX_LISTING_BYTES + 1)) > MAX_LISTING_BYTES:
-        document = Document(problem=f"is over the limit of {MAX_LISTING_BYTES >> 20} MiB")
+        document = read_document(place.path, MAX_EXPORT_BYTES)
+    elif len(data := sys.stdin.buffer.read(MAX_EXPORT_BYTES + 1)) > MAX_EXPORT_BYTES:
+        document = Document(problem=f"is over the limit of {MAX_EXPORT_BYTES >> 20} MiB")
     else:
         document = decode(data)
     if document.problem:
-        raise Refusal(f"{place.path} {document.problem}; export the mem0 listing again")
+        raise Refusal(f"{place.path} {document.problem}; export the mem0 records again")
     return document
 
 
 def read_with_links(place: StorePlace) -> Documents:
-    """One Markdown file, what it links, and its neighbours, which a `[[link]]` may mean. See `Memories.notes`."""
+    """Read a store that is one named Markdown file, along with the files beside it and the files that it links to."""
     documents = {**read_folder(place), place.file: read_document(place.path)}
     documents[place.file].symlink = os.path.islink(place.path)
     pending = [place.file]
@@ -3158,17 +3281,18 @@ def read_with_links(place: StorePlace) -> Documents:
 
 
 def read_documents(place: StorePlace) -> Documents:
+    """Read the files of a store, whatever its format."""
     if not place.file:
         return read_folder(place)
     if is_markdown(place.file):
         return read_with_links(place)
     if place.file.lower().endswith(MNEME_SUFFIXES):
         return {place.file: read_document(place.path)}
-    return {place.file: read_listing(place)}
+    return {place.file: read_export(place)}
 
 
 class Instruction(NamedTuple):
-    """A file that tells the agent how to work."""
+    """A file that tells the agent how to work, such as CLAUDE.md, a rule or a skill."""
 
     name: str  # From the project's root, or from `~`: ids hash it, so it holds no path of this machine.
     path: str
@@ -3177,7 +3301,7 @@ class Instruction(NamedTuple):
 
 
 def markdown_below(folder: str) -> list[str]:
-    """Claude Code follows symlinks among rules and skills."""
+    """Return the Markdown files below a folder. Symlinks are followed, as Claude Code does for rules and skills."""
     found: list[str] = []
     seen: set[str] = set()
     for parent, folders, files in os.walk(folder, followlinks=True):
@@ -3203,14 +3327,20 @@ def instruction_name(path: str, root: str) -> str:
 
 
 def project_instruction_paths(root: str) -> list[str]:
-    """The CLAUDE.md files from a project's root upwards, or if it has none, its AGENTS.md."""
+    """Return the paths where a project's CLAUDE.md files may be, from its root upwards.
+
+    If it has none, return its AGENTS.md.
+    """
     paths = list(starmap(os.path.join, product(path_and_parents(root), ("CLAUDE.md", "CLAUDE.local.md"))))
     has_one = any(map(os.path.isfile, [*paths, os.path.join(root, ".claude", "CLAUDE.md")]))
     return paths if has_one else [os.path.join(root, "AGENTS.md")]
 
 
 def with_imports(paths: list[str], root: str) -> dict[str, Instruction]:
-    """Instruction files and what they import, by path. A rule that is only for some `paths:` imports nothing."""
+    """Read some instruction files and the files that they import.
+
+    A rule that is only for some `paths:` imports nothing.
+    """
     found: dict[str, Instruction] = {}
     for hop in range(IMPORT_HOPS + 1):
         imports: list[str] = []
@@ -3225,7 +3355,7 @@ def with_imports(paths: list[str], root: str) -> dict[str, Instruction]:
 
 
 def read_instructions(root: str) -> list[Instruction]:
-    """The project's and the user's CLAUDE.md files, what those import, their rules and their skills."""
+    """Read the CLAUDE.md files of a project and of the user, with their imports, their rules and their skills."""
     homes = [config_folder()]
     paths = []
     if root:
@@ -3245,7 +3375,7 @@ def read_instructions(root: str) -> list[Instruction]:
 
 # --- Git --------------------------------------------------------------------------------------------------------------
 
-# Every other GIT_ variable is dropped: a hook's would aim git at another repo, and some make it write or run things.
+# Every other GIT_ variable is dropped: some would aim git at another repo, and some make it write or run things.
 GIT_KEPT = ("GIT_CONFIG_GLOBAL", "GIT_CONFIG_SYSTEM", "GIT_CONFIG_NOSYSTEM", "GIT_EXEC_PATH")
 GIT_SET = {
     "GIT_NO_LAZY_FETCH": "1",
@@ -3266,7 +3396,7 @@ RETIRED_FOLDER = pattern(
 
 
 class Removal(NamedTuple):
-    """How a path went."""
+    """How a file left its path: the commit that deleted or renamed it, and its new path if it has one."""
 
     commit: str  # Empty if it is not committed yet.
     day: str
@@ -3280,7 +3410,7 @@ class Removal(NamedTuple):
         return f"{'deleted or renamed' if self.gap else 'deleted'} {self.when}"
 
     def cause(self) -> str:
-        """The same for every path that went this way in this commit."""
+        """Return the words that all the paths which one commit deleted, or which it renamed, have in common."""
         return f"They were {'renamed' if self.new_path else 'deleted'} {self.when}."
 
     @property
@@ -3291,7 +3421,7 @@ class Removal(NamedTuple):
 
     @property
     def successor(self) -> str:
-        """The path to use in its place. One in a folder of retired things is none."""
+        """The new path that a note should use, or "" if the file was deleted or went into an archive folder."""
         return "" if RETIRED_FOLDER.search(self.new_path) else self.new_path
 
 
@@ -3299,7 +3429,7 @@ UNCOMMITTED_DELETION = Removal("", "")
 
 
 def git_top(path: str) -> str:
-    """The top folder of the repo that holds a path; empty if none does."""
+    """Return the top folder of the git repo that holds a path, or "" if none does."""
 
     def is_top(folder: str) -> bool:
         return os.path.isfile(os.path.join(folder, ".git")) or os.path.lexists(os.path.join(folder, ".git", "HEAD"))
@@ -3320,7 +3450,7 @@ class Commit(NamedTuple):
 
 
 def trusted_folders() -> Iterator[str]:
-    """The options for each `safe.directory` in the environment, where CI containers and `git -c` put it."""
+    """Yield the git options that pass on each `safe.directory` setting in the environment, as CI containers set it."""
     import shlex
 
     settings = []
@@ -3349,7 +3479,7 @@ LISTED = pattern(r"\S (?:[0-7]{6} (\w+) \d\t)?([^\0]*[^\0/])/?\0")
 
 
 class Git:
-    """The one way to git. It runs only commands that read, and they cannot fetch or start a configured helper."""
+    """Runs git on one repo. It uses only commands that read, and they cannot fetch or start a configured helper."""
 
     is_present = True
 
@@ -3360,7 +3490,10 @@ class Git:
         self.loose: dict[str, bytes] = {}  # Contents that git may not have, by the blob ids that `remember` gave them.
 
     def run(self, *arguments: str, stdin: str = "") -> GitReply:
-        """Names from a store go in on stdin or after `--`, never as options."""
+        """Run a git command, and return its output or why it failed.
+
+        A name from a store must go in on standard input or after `--`, so that it cannot act as an option.
+        """
         import subprocess
 
         kept = {key: value for key, value in os.environ.items() if key in GIT_KEPT or not key.startswith("GIT_")}
@@ -3380,11 +3513,14 @@ class Git:
 
     @cached_property
     def head(self) -> list[str]:
-        """Whether the clone is shallow, as "true" or "false", and then its last commit if it has one."""
+        """Up to two words: "true" or "false" for whether the clone is shallow, and the id of its last commit."""
         return self.run("rev-parse", "--is-shallow-repository", "--verify", "--quiet", "HEAD").text().split()
 
     def ignored(self, paths: Iterable[str]) -> set[str]:
-        """Those of the paths that git ignores. It gives up on a path through a symlink, so none is passed."""
+        """Return those of some paths that git ignores.
+
+        A path through a symlink is skipped, since git would give up on it.
+        """
         plain = filterfalse(NOT_FOR_GIT.search, paths)
         asked = [path for path in plain if not is_behind_symlink(self.top, posixpath.dirname(path))]
         if not asked:
@@ -3395,20 +3531,23 @@ class Git:
         return {path for path, matched in zip(asked, patterns) if re.match(r"(?!!)\s*\S", matched)}
 
     @cached_property
-    def listing(self) -> GitReply:
+    def ls_files(self) -> GitReply:
         untracked = () if self.is_tracked_only else ("--others", "--exclude-standard")
         return self.run("ls-files", "-z", "-t", "--stage", *untracked)
 
     @cached_property
     def listed_rows(self) -> list[tuple[str, str]]:
         """Each file that git lists: its blob if it is tracked, and its name."""
-        return LISTED.findall(self.listing.text())
+        return LISTED.findall(self.ls_files.text())
 
     @cached_property
     def files(self) -> dict[str, str]:
-        """Each file's spelling on the disk, by its path with the accents composed. Without git, the folder is walked."""
+        """Each file's spelling on the disk, by its path with the accents composed.
+
+        Without git, the files are found by walking the folder.
+        """
         names = [name for _, name in self.listed_rows]
-        if self.listing.error or (self.top and not self.is_present):
+        if self.ls_files.error or (self.top and not self.is_present):
             names = list(dict(islice(walk(self.top, GENERATED.__contains__), MAX_FILES)))
         return {nfc(name): name for name in names}
 
@@ -3419,7 +3558,7 @@ class Git:
 
     @cached_property
     def notes_ever(self) -> set[str] | None:
-        """Every Markdown file that any commit of any branch has had; None if they cannot all be read."""
+        """The path of every Markdown file that any commit of any branch has had, or None if they cannot all be read."""
         if self.head == ["false"]:
             return set()
         fetched = self.run("config", "--get-regexp", r"^remote\..*\.fetch$").data
@@ -3432,7 +3571,7 @@ class Git:
         return {path.strip("\x01\n") for path in nfc(reply.text()).split("\0")}
 
     def cat_file(self, mode: str, names: Iterable[str]) -> bytes:
-        """Ask about objects by id. In a partial clone, git gives up on all of them for one that it lacks."""
+        """Return what `git cat-file` prints about some objects. Any that a partial clone lacks are left out."""
         stdin = "\n".join(dict.fromkeys(names))
         if not stdin:
             return b""
@@ -3443,12 +3582,12 @@ class Git:
         return reply.data
 
     def sizes(self, blobs: Iterable[str]) -> dict[str, int]:
-        """The size of each blob that this clone has."""
+        """Return the size of each of some blobs. Those that this clone lacks are left out."""
         answers = re.findall(r"(\w+) blob (\d+)", self.cat_file("--batch-check", blobs).decode())
         return {blob: int(size) for blob, size in answers}
 
     def blobs(self, names: Iterable[str]) -> dict[str, bytes]:
-        """The contents of the blobs that this clone has."""
+        """Return the contents of each of some blobs. Those that this clone lacks are left out."""
         output = self.cat_file("--batch", names)
         found = {}
         start = 0
@@ -3486,6 +3625,7 @@ class Git:
         return self.run(*options, "diff-index", *RAW_DIFF, commit, "--")
 
     def commit_named(self, revision: str, remedy: str) -> str:
+        """Return the id of the commit that a revision names, or refuse with a remedy if git does not know it."""
         answer = self.run("cat-file", "--batch-check", stdin=revision.replace("\n", " ") + "^{commit}").text().split()
         if answer[1:2] != ["commit"]:
             raise Refusal(f"git knows no revision {revision} in {self.top}; {remedy}")
@@ -3500,13 +3640,13 @@ class Git:
         return current if defaults and current not in defaults else ""
 
     def files_at(self, commit: str, prefix: str) -> dict[str, str]:
-        """The blob of each file that a folder held."""
+        """Return the blob of each file that a folder held at a commit, by its path from that folder."""
         tree = self.run("ls-tree", "-r", "-z", commit, "--", f":(literal){prefix}" if prefix else ".").text()
         return {path[len(prefix) :]: blob for blob, path in re.findall(r"100\d+ blob (\w+)\t([^\0]+)\0", tree)}
 
 
 class NoGit(Git):
-    """Stands in for git around a folder that is in no repo, or with --no-git. It knows of no file and no commit."""
+    """Stands in for git where a folder is in no repo, and under --no-git. It knows of no commit."""
 
     is_present = False
 
@@ -3613,12 +3753,17 @@ def read_commits(git: Git) -> tuple[list[Commit], str]:
 
 
 class Version(NamedTuple):
+    """One version of a file in the history."""
+
     commit: Commit
     blob: str  # What the file held after the commit; after a removal, what it last held.
 
 
 class History:
-    """One walk through the commits. Renames are costly to find, so they are sought only for the paths asked about."""
+    """The commits of a repo, and what they did to its files.
+
+    Renames are costly to find, so they are sought only for the paths that are asked about.
+    """
 
     def __init__(self, git: Git, work: Work | None = None) -> None:
         self.git = git
@@ -3636,7 +3781,7 @@ class History:
 
     @cached_property
     def removals(self) -> dict[str, Version]:
-        """The last removal of each file, be it by deletion or by a rename."""
+        """The last commit that deleted or renamed each file, with what the file then held."""
         removals = {}
         for commit in reversed(self.commits):
             if "D\0" in commit.diff:
@@ -3649,7 +3794,7 @@ class History:
         return sorted(self.removals)
 
     def touches(self, prefix: str) -> dict[str, list[Version]]:
-        """The versions of each file that a folder has held, newest first."""
+        """Return the versions of each file that a folder has ever held, the newest first."""
         in_folder = re.compile(f"\0{re.escape(prefix)}([^\0:][^\0]*)")
         touches = defaultdict(list)
         for commit in self.commits[1:]:
@@ -3660,10 +3805,11 @@ class History:
 
     @property
     def gap(self) -> str:
+        """The reason why the commits are not the whole history, or "" if they are."""
         return self.log[1]
 
     def read(self, blobs: Iterable[str]) -> tuple[dict[str, bytes], str]:
-        """The contents of the blobs that are not large, in order up to the bound; and why any other is left out."""
+        """Return the contents of some blobs, up to a bound on their total size, and the reason if any was left out."""
         asked = dict.fromkeys(blobs)
         loose = part_of(self.git.loose, among(asked, self.git.loose))
         sizes = self.git.sizes(all_but(asked, loose))
@@ -3678,7 +3824,7 @@ class History:
         return self.git.blobs(islice(small, fitting)) | loose, first_reason(gaps)
 
     def rename_candidates(self, file: str, added: dict[str, str]) -> dict[str, str]:
-        """Those that could be a removed file, of the paths and blobs that were added with its removal."""
+        """Return those of the files that a commit added which could be a removed file under a new name."""
         name = posixpath.basename(file)
         stem, suffix = posixpath.splitext(name)
         unchanged = grouped(added, added.get).get(self.removals[file].blob, [])
@@ -3687,7 +3833,7 @@ class History:
         return part_of(added, namesakes or unchanged or alike)
 
     def files_of(self, path: str) -> list[str]:
-        """The removed file of this name, or else the last files to leave the folder of this name."""
+        """Return the removed files that a path means: the file of that name, or the last to leave that folder."""
         if path in self.removals:
             return [path]
         files = starting_with(self.removed_in_order, f"{path}/")
@@ -3697,7 +3843,10 @@ class History:
         return self.removals[self.files_of(path)[0]].commit
 
     def last_steps(self, files: Iterable[str]) -> dict[str, Removal]:
-        """How each removed file went. It was renamed if just one added file has the most of its text, and enough."""
+        """Return whether each of some removed files was deleted or renamed when it left its path.
+
+        It was renamed if exactly one added file has the most of its text, and has enough.
+        """
         candidates_by_file = {}
         edited = []
         for depth, removed in grouped(files, lambda file: self.removals[file].commit.depth).items():
@@ -3723,7 +3872,7 @@ class History:
     def follow(
         self, files: Iterable[str], exists: Callable[[str], bool], hops: int = RENAME_HOPS
     ) -> dict[str, Removal]:
-        """The last commit to rename or delete each removed file, and its path if it still has one."""
+        """Follow each of some removed files through its renames, and return where it is now or when it was deleted."""
         ends = self.last_steps(files)
         onward = {file: end for file, end in ends.items() if end.new_path and not exists(end.new_path)}
         if hops == 1:
@@ -3737,7 +3886,7 @@ class History:
         return ends
 
     def fates(self, paths: Iterable[str], exists: Callable[[str], bool]) -> dict[str, Removal]:
-        """What became of removed files and folders. A folder went where most of its files went."""
+        """Return what became of some removed files and folders. A folder went where most of its files went."""
         members = {path: self.files_of(path) for path in paths}
         ends = self.follow(chain.from_iterable(members.values()), exists)
         fates: dict[str, Removal] = {}
@@ -3756,7 +3905,7 @@ class History:
 
 
 def shared_text(one: str, other: str, lines: dict[str, set[bytes]]) -> float:
-    """The share of the longer of two blobs that is in lines which both have."""
+    """Return how alike two blobs are, from 0 to 1, going by the lines that they have in common."""
     if one == other:
         return 1
     ours = lines.get(one, set())
@@ -3778,7 +3927,7 @@ NOT_A_FILE = pattern(
 
 
 class Repo:
-    """A repo as seen from one of its folders: its files, and with git their past."""
+    """A repo as seen from one of its folders. It knows the files, and with git their history."""
 
     def __init__(self, root: str, history: History) -> None:
         self.root = root
@@ -3795,8 +3944,8 @@ class Repo:
 
     @cached_property
     def sparse(self) -> set[str]:
-        """The paths that a sparse checkout leaves out."""
-        return set(SPARSE_FILE.findall(nfc(f"\0{self.git.listing.text()}")))
+        """The paths that a sparse checkout leaves off the disk."""
+        return set(SPARSE_FILE.findall(nfc(f"\0{self.git.ls_files.text()}")))
 
     @cached_property
     def by_name(self) -> dict[str, list[str]]:
@@ -3824,33 +3973,42 @@ class Repo:
 
     @cached_property
     def events(self) -> dict[str, list[Version]]:
-        """The versions of each file that the folder has ever held, newest first."""
+        """The versions of each file that this folder has ever held, the newest first."""
         return self.history.touches(self.prefix)
 
     def has(self, path: str) -> bool:
-        """Whether the path exists from the root, or ends a path in the project. One in a submodule is given credit."""
+        """Whether the project has a path, from its root or as the end of a longer path.
+
+        A path in a submodule is taken to exist.
+        """
         if self.on_disk(self.prefix + path) or f"{self.prefix}{path}/".startswith(self.submodules):
             return True
         return any(known in self.sparse or self.on_disk(known) for known in ending_in(path, self.by_name))
 
     def ignored(self, paths: Iterable[str]) -> set[str]:
-        """Those that git ignores as a file or as a folder."""
+        """Return those of some paths from this folder that git ignores, as a file or as a folder."""
         asked = {posixpath.normpath(self.prefix + path) + slash: path for path, slash in product(paths, ("", "/"))}
         return {asked[path] for path in self.git.ignored(asked)}
 
     def last_change(self, file: str) -> Commit | None:
-        """The first commit of a shallow clone only seems to add every file, and does not count."""
+        """Return the last commit that changed a file, or None if none is known.
+
+        The first commit of a shallow clone only seems to add every file, so it does not count.
+        """
         versions = self.events.get(nfc(file))
         if not versions or (self.history.gap and versions[0].commit is self.history.commits[-1]):
             return None
         return versions[0].commit
 
     def has_committed(self, file: str, data: bytes) -> bool:
-        """Whether the history has a version of a file with these bytes."""
+        """Whether any commit has a version of a file with exactly these bytes."""
         return self.git.blob_id(data) in map(attrgetter("blob"), self.events.get(nfc(file), ()))
 
     def fates(self, paths: Iterable[str]) -> dict[str, Removal]:
-        """What git saw happen to absent files and folders. Ask for many at once: that takes no more processes."""
+        """Return how each of some missing files and folders was deleted or renamed, where git saw that happen.
+
+        Asking about many at once starts no more processes than asking about one.
+        """
         asked = {path: posixpath.normpath(self.prefix + path) for path in paths}
         found = self.history.fates(asked.values(), self.on_disk)
         fates = {}
@@ -3860,13 +4018,19 @@ class Repo:
         return fates
 
     def versions(self, files: Iterable[str], most: int) -> dict[str, list[Document]]:
-        """The versions of files, the newest first. One that was not read has no text, and a `problem`."""
+        """Return the committed versions of some files, the newest first.
+
+        Only the first `most` of each are read, and the others have a `problem`.
+        """
         blobs = {file: [version.blob for version in self.events.get(nfc(file), ())] for file in files}
         contents = self.git.blobs(chain.from_iterable(own[:most] for own in blobs.values()))
         return {file: [decode(contents.get(blob, b"\0")) for blob in own] for file, own in blobs.items()}
 
     def texts(self, store: str, suffix: str | tuple[str, ...] = "", holding: str = "") -> Iterator[tuple[str, str]]:
-        """The path and text of each file, but for the store's and for what this tool printed about it."""
+        """Yield the path and text of each file of the repo, leaving out the store's files and this tool's own output.
+
+        Only files that end in `suffix` and have the text `holding` are yielded.
+        """
         own = prefix_of(store, self.top)
         for file in self.files:
             if file.endswith(suffix) and not f"{file}/".startswith(own):
@@ -3884,7 +4048,7 @@ class Repo:
         return time.monotonic() > self.git.deadline
 
     def path_of_token(self, token: str) -> str:
-        """The path from the project's root that a token means; empty if it is no relative path, or is generated."""
+        """Return the path from the project's root that a word in a note means, or "" if it means no source file."""
         path = LOCATION.sub("", token[: 2 * CONTEXT]).replace("\\", "/")
         if not RELATIVE_PATH.fullmatch(path) or NOT_A_FILE.search(path):
             return ""
@@ -3895,7 +4059,7 @@ class Repo:
 
 
 class NoProject(Repo):
-    """Stands in for the project of a store that has none that is known. It has no files."""
+    """Stands in for the project of a store when no project is known. It has no files."""
 
     def __init__(self) -> None:
         super().__init__("", History(NoGit("")))
@@ -3909,7 +4073,7 @@ class NoProject(Repo):
 
 
 def paths_by_name(files: Collection[str]) -> dict[str, list[str]]:
-    """The files and all their folders, by last name."""
+    """Return some files and all of their folders, grouped by the last part of their paths."""
     found = defaultdict(list)
     seen = set(files)
     pending = list(files)
@@ -3923,6 +4087,7 @@ def paths_by_name(files: Collection[str]) -> dict[str, list[str]]:
 
 
 def ending_in(path: str, by_name: dict[str, list[str]]) -> list[str]:
+    """Return the known paths that end in a given path."""
     return [known for known in by_name.get(path.rpartition("/")[2], ()) if f"/{known}".endswith(f"/{path}")]
 
 
@@ -3951,6 +4116,8 @@ DECLARED = pattern(r"(?!=[^\n(\[]*,\r?\n) *(?:=(?!=)|:(?!:)|\([^(\n]*\)[^()=\n]*
 
 
 class Name(NamedTuple):
+    """An identifier, an npm script or a slash command."""
+
     kind: str  # As of a Mention.
     text: str
 
@@ -3961,7 +4128,7 @@ class Source(NamedTuple):
 
 
 class FormerFile(NamedTuple):
-    """An older version of a file."""
+    """An older version of a code file, with the stretch of history for which it stood."""
 
     path: str
     blob: str
@@ -3969,7 +4136,7 @@ class FormerFile(NamedTuple):
     since: float  # The depth of the change before that one.
 
     def stood_at(self, depths: Sequence[int]) -> bool:
-        """Whether the file had this version at any of some depths of the history, which are in order."""
+        """Whether the file had this version at any of some commits, which are given by their sorted depths."""
         return bisect_right(depths, self.until.depth) < bisect_right(depths, self.since)
 
 
@@ -3983,7 +4150,10 @@ def symbols_among(names: Iterable[Name]) -> set[bytes]:
 
 @lru_cache(maxsize=MAX_FILES)
 def kind_of_code(path: str) -> str:
-    """The kind of name that a file gives; empty for documents, data and what is generated."""
+    """Return the kind of names that a file can define: "symbol", "script" or "command".
+
+    Documents, data and generated files give "".
+    """
     *folders, name = path.split("/")
     kinds = {
         "": GENERATED.intersection(folders) or re.search(r"\.min\.|-lock\.", name),
@@ -3996,12 +4166,12 @@ def kind_of_code(path: str) -> str:
 
 @lru_cache(maxsize=MAX_FILES)
 def kind_defined(path: str) -> str:
-    """A name that only a test has is not the project's."""
+    """Return the kind of names that a file defines for the project. A test defines none, and gives ""."""
     return "" if TEST_FILE.search(path) else kind_of_code(path)
 
 
 def commands_defined(source: Source) -> set[Name]:
-    """The npm scripts or the slash command that a file defines."""
+    """Return the npm scripts, or the slash command, that a file defines."""
     kind = kind_of_code(source.path)
     names = []
     if kind == "script":
@@ -4013,7 +4183,7 @@ def commands_defined(source: Source) -> set[Name]:
 
 
 def words_in(data: bytes, words: set[bytes]) -> set[bytes]:
-    """Those of the words that stand whole in some code."""
+    """Return those of some words that stand in some code as whole words."""
     if len(words) > FEW_WORDS:
         return words.intersection(data.translate(NAME_BYTES).split())
     parts = list(filter(data.__contains__, words))
@@ -4022,7 +4192,7 @@ def words_in(data: bytes, words: set[bytes]) -> set[bytes]:
 
 
 def names_missing_from(names: set[Name], sources: Iterable[Source]) -> set[Name]:
-    """Those of the names that no source has. It stops reading when none is left."""
+    """Return those of some names that none of some files has. Reading stops as soon as all have been found."""
     symbols = symbols_among(names)
     for source in sources:
         if not names:
@@ -4039,7 +4209,7 @@ def code_written_by(commit: Commit) -> dict[str, str]:
 
 
 def is_defined(word: str, text: str) -> bool:
-    """Whether some code declares a name or gives it a value."""
+    """Whether some code declares a name or gives it a value, rather than only using it."""
     for use in re.finditer(rf"{word}\b", text):
         before = text[max(0, use.start() - CONTEXT) : use.start()].rpartition("\n")[2].lstrip()
         after = text[use.end() : use.end() + CONTEXT]
@@ -4049,7 +4219,7 @@ def is_defined(word: str, text: str) -> bool:
 
 
 def is_own_name(data: bytes, name: Name) -> bool:
-    """Whether a name is a file's own. One that it only uses may be a library's, and outlive that use."""
+    """Whether a file defines a name itself. A name that it only uses may be a library's, which outlives that use."""
     is_setting = name.text.isupper()  # A variable of the environment is only ever used.
     return name.kind != "symbol" or is_setting or is_defined(name.text, data.decode("latin-1"))
 
@@ -4068,7 +4238,7 @@ def present_code(project: Repo, paths: Iterable[str]) -> Iterator[Source]:
 
 
 def code_in_submodules(project: Repo) -> Iterator[Source]:
-    """What was deleted along with a change of submodules may live on in one, where it cannot be seen."""
+    """Yield the code that was deleted in the commits which changed the submodules, since it may live on in one."""
     history = project.history
     if project.submodules:
         moves = (commit for commit in history.commits if SUBMODULES_CHANGED in commit.diff)
@@ -4077,7 +4247,7 @@ def code_in_submodules(project: Repo) -> Iterator[Source]:
 
 
 def former_files(commits: Sequence[Commit]) -> Iterator[FormerFile]:
-    """The versions of the code that these commits replaced, oldest first. No other file can have lost a name."""
+    """Yield the versions of code files that some commits changed or deleted, the oldest first."""
     last_changes: dict[str, float] = {}
     for commit in reversed(commits):
         for blob, path in RAW_FORMER.findall(commit.diff):
@@ -4091,7 +4261,7 @@ def first_middle_last(items: Sequence[T]) -> set[T]:
 
 
 def dropped_names(old: Source, now: bytes, symbols: set[bytes]) -> dict[Name, bytes]:
-    """What an older version of a file had, and in what text. Symbols are sought only in the lines that went."""
+    """Return the names that stood in the lines which a file has lost since an older version, each with those lines."""
     if kind_of_code(old.path) != "symbol":
         return dict.fromkeys(commands_defined(old), old.data)
     went = old.data
@@ -4103,7 +4273,7 @@ def dropped_names(old: Source, now: bytes, symbols: set[bytes]) -> dict[Name, by
 def former_holders(
     project: Repo, olds: list[FormerFile], contents: dict[str, bytes], names: set[Name]
 ) -> dict[Name, list[FormerFile]]:
-    """Those of the names that older files defined and that none of those files has now, each with the files."""
+    """Return each of some names that older files defined and that none of those files has now, with the older files."""
     by_path = grouped(olds, attrgetter("path"))
     changed = defaultdict(bytes, present_code(project, by_path))
     symbols = symbols_among(names)
@@ -4162,7 +4332,7 @@ def stamps_of(folder: str, names: Mapping[str, str]) -> dict[str, Stamp]:
 
 
 def without_secrets(text: str) -> str:
-    """Mask a text that is to be kept. Not even the length of a secret stays."""
+    """Return a text with its secrets masked, so that it can be stored. Not even the length of a secret stays."""
     return STARS.sub("*" * 6, mask_secrets(text)).encode("utf-8", "replace").decode()
 
 
@@ -4201,10 +4371,13 @@ class Tree:
 
     @cached_property
     def inner_trees(self) -> dict[str, Tree]:
-        """The submodules and other repos inside this one, by their folders. Each has its own rules on what to ignore."""
+        """The submodules and other repos inside this one, by their folders.
+
+        Each has its own rules on what to ignore.
+        """
         git = self.git
         if git.is_present:
-            folders = INNER_REPO.findall(git.listing.text())
+            folders = INNER_REPO.findall(git.ls_files.text())
         else:
             folders = list(chain.from_iterable(paths_by_name(set(map(posixpath.dirname, git.files))).values()))
         found: dict[str, Tree] = {}
@@ -4232,7 +4405,7 @@ class Tree:
         """Those of the listed files that are private. If git cannot say which they are, all are."""
         files = self.git.files
         attributes = self.git.run("check-attr", "-z", "--stdin", "filter", stdin="\0".join(files))
-        if self.git.listing.error or attributes.error:
+        if self.git.ls_files.error or attributes.error:
             return set(self.names)
         untracked = files.keys() - self.git.tracked
         private = {*filter(CREDENTIAL_FILE.search, untracked), *ENCRYPTED.findall(f"\0{attributes.text()}")}
@@ -4301,7 +4474,7 @@ def has_ledger(folder: str) -> bool:
 
 
 def read_ledger(folder: str) -> Documents:
-    """The files of a store's ledger, by their paths from the store. A folder that cannot be read is one of them."""
+    """Read the files of a store's ledger, by their paths from the store. An unreadable folder is listed as a file."""
     files = [CHECKS_FILE]
     try:
         found = walk(os.path.join(folder, LEDGER), is_dot_name)
@@ -4317,7 +4490,7 @@ def read_ledger(folder: str) -> Documents:
 def work_on_branch(git: Git, revision: str) -> Work:
     """Return what was done since HEAD's history and a revision's last met."""
     if not git.is_present:
-        raise Refusal("--changed needs a project that is in git; give --root, or leave it out")
+        raise Refusal("--changed needs a project that is in git; name one with --root, or run without --changed")
     base = ""
     if git.head[1:]:
         remedy = "fetch the whole history, as with `fetch-depth: 0`"
@@ -4397,18 +4570,23 @@ def resolved_path(path: str) -> str:
         raise Refusal("the working folder no longer exists; change to another, or give a full path") from None
 
 
-def shown_path(path: str) -> str:
-    """Return a full path in its shortest form: from the working folder, from `~`, or as it is."""
+def from_nearest_folder(path: str) -> tuple[str, str]:
+    """Split a full path's shortest form into its lead, which is `~/` or nothing, and the rest."""
     for lead, folder in (("", resolved_path(".")), ("~/", resolved_path("~"))):
         if inside(path, folder):
-            return lead + (relative(path, folder) or ".")
-    return path
+            return lead, posixpath.normpath(relative(path, folder))
+    return "", path
+
+
+def shown_path(path: str) -> str:
+    """Return a full path in its shortest form: from the working folder, from `~`, or as it is."""
+    return "".join(from_nearest_folder(path))
 
 
 def short_path(path: str) -> str:
-    """Return a full path as a short word for the shell."""
-    home, _, rest = shown_path(path).partition("~/")
-    return f"~/{shell_word(rest)}" if not home and os.name != "nt" else shell_word(os.path.expanduser(shown_path(path)))
+    """Return a full path as a short word for the shell. A leading `~/` stays outside the quotes, so that it expands."""
+    lead, rest = from_nearest_folder(path)
+    return lead + shell_word(rest) if os.name != "nt" else shell_word(os.path.expanduser(lead + rest))
 
 
 def as_typed(program: str) -> str:
@@ -4435,7 +4613,10 @@ def config_folder(*names: str) -> str:
 
 
 def slug(path: str, composed: bool = True) -> str:
-    """The name that Claude Code gives to a project's folder under `projects`. Only on macOS does it compose accents."""
+    """Return the name that Claude Code gives to a project's folder under `projects`.
+
+    Only on macOS does Claude Code compose the accents first.
+    """
     units = memoryview((nfc(path) if composed else path).encode("utf-16", "surrogatepass")).cast("H")[1:]
     name = re.sub("[^A-Za-z0-9]", "-", "".join(map(chr, units)))
     if len(name) <= SLUG_LENGTH:
@@ -4452,7 +4633,7 @@ def slug(path: str, composed: bool = True) -> str:
 
 
 def main_checkout(folder: str) -> str:
-    """The folder that a project's slug comes from: the git root, or for a linked worktree that of the main checkout."""
+    """Return the top of the repo that holds a folder. For a linked worktree, return that of the main checkout."""
     top = git_top(folder) or folder
     private = os.path.join(top, read_document(os.path.join(top, ".git")).text.removeprefix("gitdir:").strip())
     if common := read_document(os.path.join(private, "commondir")).text.strip():
@@ -4462,7 +4643,7 @@ def main_checkout(folder: str) -> str:
 
 
 def in_worktree(project: str, visited: Iterable[str]) -> str:
-    """A project's folder in the first worktree of its repo that holds one of some folders; else the project itself."""
+    """Return a project's folder in the worktree where an agent is working, or the project itself if that is in none."""
     for folder in map(resolved_path, visited):
         if git_top(project) and main_checkout(folder) == main_checkout(project):
             return os.path.normpath(os.path.join(git_top(folder), relative(project, git_top(project))))
@@ -4470,7 +4651,10 @@ def in_worktree(project: str, visited: Iterable[str]) -> str:
 
 
 def has_notes(folder: str) -> bool:
-    """Claude Code makes an empty `memory` folder at start-up, which proves nothing."""
+    """Whether a folder holds any note.
+
+    Claude Code makes an empty `memory` folder at start-up, which is no store yet.
+    """
     try:
         return any(is_note_path(file) for file, _ in islice(walk(folder, is_dot_name), MAX_FILES))
     except OSError:
@@ -4478,17 +4662,17 @@ def has_notes(folder: str) -> bool:
 
 
 def profile_stores() -> dict[str, str]:
-    """Where each project that Claude Code knows would have its store, by the project's slug."""
+    """Return the folder of the profile store for each project that Claude Code knows, by the project's slug."""
     return {os.path.basename(path): os.path.join(path, "memory") for path in paths_in_folder(config_folder("projects"))}
 
 
 def worktree_slug(root: str) -> str:
-    """What the slug of each worktree that Claude Code makes starts with."""
+    """Return what the slug of each worktree that Claude Code makes for a project starts with."""
     return slug(os.path.join(root, ".claude", "worktrees", ""))
 
 
 def worktree_stores(root: str) -> list[str]:
-    """The profile stores that some versions of Claude Code gave to this project's worktrees."""
+    """Return the separate profile stores that some versions of Claude Code gave to a project's worktrees."""
     main_folder = main_checkout(root)
     slugs = set()
     for record in paths_in_folder(os.path.join(main_folder, ".git", "worktrees")):
@@ -4506,7 +4690,7 @@ WORKING_FOLDER = pattern(r'"cwd": ?("(?:[^"\\\n]|\\.){1,4096}")')
 
 
 def recorded_projects(store: str) -> list[str]:
-    """The folders that the transcripts beside a profile store name, if they give the store's slug again."""
+    """Return the project folders that a profile store belongs to, going by the transcripts beside it."""
     import json
 
     name = os.path.basename(os.path.dirname(store))
@@ -4523,7 +4707,10 @@ def recorded_projects(store: str) -> list[str]:
 
 
 def folders_with_slug(name: str) -> list[str]:
-    """The folders on this machine that give a slug. It cannot be decoded, but it can be followed down from the top."""
+    """Return the folders on this machine that have a given slug.
+
+    A slug cannot be decoded, so the disk is searched from the top.
+    """
     found: list[str] = []
     pending = [f"{name[0].upper()}:\\" if os.name == "nt" else os.sep]
     for folder in pending:
@@ -4540,13 +4727,14 @@ OFF_SWITCHES = {"autoMemoryEnabled": ["false"], "CLAUDE_CODE_DISABLE_AUTO_MEMORY
 
 
 def chosen_store(settings: JsonObject) -> str:
-    """The folder that `autoMemoryDirectory` names, if Claude Code would heed it."""
+    """Return the folder that the setting `autoMemoryDirectory` names, or "" if Claude Code would not heed it."""
     folder = str(settings.get("autoMemoryDirectory"))
     is_full_path = os.path.isabs(folder) or re.match("~/+[^/]", folder)
     return resolved_path(folder) if is_full_path and "\0" not in folder else ""
 
 
 def default_store(main: str) -> str:
+    """Return where Claude Code keeps a project's profile store when no setting says otherwise."""
     names = [os.environ.get("CLAUDE_CODE_PROJECT_DIR_NAME", "")]
     if not os.environ.get("CLAUDE_CONFIG_DIR") or not re.fullmatch(r"[A-Za-z0-9_-]{1,64}", names[0]):
         names = [slug(main), slug(main, composed=False)]
@@ -4555,19 +4743,20 @@ def default_store(main: str) -> str:
 
 
 def named_folder(path: str, source: str) -> str:
+    """Return the full path of a folder that an option or a variable names, or refuse it if it is no folder."""
     if not os.path.isdir(resolved_path(path)):
         raise Refusal(f"{source} names {path}, which is not a folder; correct it")
     return resolved_path(path)
 
 
 def with_companions(places: list[StorePlace]) -> list[StorePlace]:
-    """Some stores, with the companions of the first as stores in their own right."""
+    """Return some stores as a flat list, in which the companions of the first are stores in their own right."""
     first = places[0]
     return [first._replace(is_main=False, companions=()), *first.companions, *places[1:]]
 
 
 class ProjectFinder:
-    """Works out which project is meant, what Claude Code's settings are there, and which profile store it has."""
+    """Works out which project is meant, which settings Claude Code has there, and where its profile store is."""
 
     def __init__(self, root: str | None = None, profile: str | None = None, use_git: bool = True) -> None:
         self.root = named_folder(root, "--root") if root else ""
@@ -4584,6 +4773,7 @@ class ProjectFinder:
         return Git(top) if (top := self.top_of(folder)) else NoGit(folder)
 
     def read(self, *path: str) -> JsonObject:
+        """Read a JSON file of settings. One that is damaged counts as empty, and is noted in `gaps`."""
         try:
             return read_json(os.path.join(*path))
         except Refusal as refusal:
@@ -4591,7 +4781,7 @@ class ProjectFinder:
             return {}
 
     def settings(self, root: str) -> JsonObject:
-        """Claude Code's settings for a project, and among them those in `env`. A later file overrules an earlier."""
+        """Return Claude Code's settings for a project, merged with the variables in their `env`. A later file wins."""
         launch = resolved_path(os.environ.get("CLAUDE_PROJECT_DIR") or root)
         if not inside(launch, root):
             launch = root
@@ -4605,6 +4795,10 @@ class ProjectFinder:
         return main_checkout(root) if self.use_git else root
 
     def with_settings(self, place: StorePlace) -> StorePlace:
+        """Return a store's place with what Claude Code's settings say about it.
+
+        They may switch memory off, or leave an old store behind.
+        """
         settings = self.settings(place.root or place.folder)
         for name, values in OFF_SWITCHES.items():
             if str({**os.environ, **settings}.get(name)).lower() in values:
@@ -4614,6 +4808,7 @@ class ProjectFinder:
         return place._replace(gaps=self.gaps)
 
     def named_projects(self) -> Iterator[tuple[str, str]]:
+        """Yield each project that an option, a variable or a file names, with that source. The first has priority."""
         yield self.root, "--root"
         yield os.environ.get("CLAUDETOOLS_ROOT", ""), "CLAUDETOOLS_ROOT"
         for folder in path_and_parents(resolved_path(self.working_folder)):
@@ -4627,12 +4822,15 @@ class ProjectFinder:
             yield project, "the installed skill"
 
     def enter(self, working_folder: str, visited: str) -> None:
-        """Go by where an agent is. When it enters a worktree, `CLAUDE_PROJECT_DIR` does not follow."""
+        """Look for the project from where an agent is working.
+
+        `CLAUDE_PROJECT_DIR` does not follow it into a worktree.
+        """
         self.working_folder = working_folder
         self.visited = [visited or working_folder, working_folder]
 
     def project(self) -> tuple[str, str]:
-        """The current project, and what said so."""
+        """Return the current project's folder, and the option, variable or file that gave it."""
         for named, source in self.named_projects():
             if named:
                 return in_worktree(named_folder(named, source), self.visited), source
@@ -4641,6 +4839,7 @@ class ProjectFinder:
         return in_worktree(self.project_around(started_in), self.visited), source
 
     def project_around(self, folder: str) -> str:
+        """Return the nearest folder at or above this one that has a store or is the top of a repo."""
         top = self.top_of(folder)
         settings = self.read(folder, ".claude", "settings.json") | self.read(folder, ".claude", "settings.local.json")
         chosen = chosen_store(settings)
@@ -4665,7 +4864,10 @@ class ProjectFinder:
         return top if is_shared_with_top else project
 
     def project_using(self, store: str, root: str = "") -> str:
-        """A project, by default the current one, if this is its profile store; else empty."""
+        """Return the project whose profile store a folder is, or "".
+
+        Only `root`, or else the current project, is tried.
+        """
         with suppress(Refusal):
             project = root or self.project()[0]
             if self.profile_of(project) == store:
@@ -4674,9 +4876,10 @@ class ProjectFinder:
 
 
 class Finder(ProjectFinder):
-    """Works out which stores are meant, and which project and profile store go with each."""
+    """Works out which stores the user means, and which project and profile store go with each."""
 
     def main_store(self, project: str, source: str) -> StorePlace:
+        """Return a project's repo store, or else its profile store, or else its typed entries."""
         root = self.root or project
         whose = "this project" if source in ("the working folder", "the path") else f"the project given by {source}"
         store = repo_store(project)
@@ -4695,7 +4898,7 @@ class Finder(ProjectFinder):
         raise NoStore(" ".join([f"there is no memory store in {store} or {profile}.", remedy, *unread]))
 
     def in_project(self, project: str, source: str) -> list[StorePlace]:
-        """A project's main store, or if it has none, those of its subagents."""
+        """Return a project's main store with its companions. If it has no main store, return its subagents' stores."""
         others = self.subagent_stores(*(os.path.join(project, ".claude", name) for name in SUBAGENT_FOLDERS))
         try:
             main = self.main_store(project, source)
@@ -4713,7 +4916,10 @@ class Finder(ProjectFinder):
         return [self.at_store(store, "a subagent's store")._replace(in_overview=True) for store in stores]
 
     def at_store(self, folder: str, why: str, file: str = "") -> StorePlace:
-        """Go by the path as it was given first: `.claude/memory` may be a symlink to somewhere else."""
+        """Return the place of the store in a folder, with its kind and its project worked out.
+
+        The path counts as it was given, since `.claude/memory` may be a symlink to somewhere else.
+        """
         store = resolved_path(folder)
         place = StorePlace(store, why, "subagent", self.root, file=file)
         if PROFILE_PATH.search(folder) and (".claude" in folder.split(os.sep) or inside(store, config_folder())):
@@ -4729,7 +4935,7 @@ class Finder(ProjectFinder):
         return place._replace(kind="repo", profile="" if file else profile)
 
     def owner_of(self, folder: str) -> str:
-        """The project that a store lies in, if it lies in one."""
+        """Return the project in which a store's folder lies, or "" if it lies in none."""
         for path in path_and_parents(folder):
             if os.path.basename(path) in (".claude", LEARNINGS[0]):
                 return resolved_path(os.path.dirname(path))
@@ -4738,7 +4944,10 @@ class Finder(ProjectFinder):
         return self.top_of(store) or (store if is_project else project_holding(store))
 
     def at_profile(self, folder: str, why: str) -> StorePlace:
-        """Its project is the current one, or is named by a transcript, or is the only folder that gives its slug."""
+        """Return the place of a profile store, with its project if that can be found.
+
+        That is the current project, the one that a transcript names, or the only folder with the store's slug.
+        """
         store = resolved_path(folder)
         root = self.root or self.project_using(store) or next(iter(recorded_projects(folder)), "")
         if not root and len(fitting := folders_with_slug(os.path.basename(os.path.dirname(folder)))) == 1:
@@ -4748,7 +4957,7 @@ class Finder(ProjectFinder):
         return StorePlace(store, why, "profile", stranded_from=root)
 
     def at_path(self, path: str | None) -> list[StorePlace]:
-        """The stores that PATH means."""
+        """Return the stores that the PATH argument means. With no PATH, return those of the current project."""
         if path is None:
             return self.in_project(*self.project())
         if path == "-":
@@ -4766,8 +4975,11 @@ class Finder(ProjectFinder):
         raise NoStore(f"{path} {cause}; give a project folder, a store folder or a memory file")
 
     def at_file(self, path: str) -> StorePlace:
+        """Return the store that a named file means: the one around a note, or a file that holds memories itself."""
         if not path.lower().endswith((".md", ".json", *MNEME_SUFFIXES)):
-            raise Refusal(f"{path} is not a MEMORY.md, a .mneme file or a .json listing; name one, or a folder")
+            raise Refusal(
+                f"{path} is not a MEMORY.md, a .mneme file or a .json export from mem0; name one, or a folder"
+            )
         folder, name = os.path.split(path)
         if is_note_path(name) and name.lower() != INDEX.lower():
             note = Note(name, read_document(path).text)
@@ -4778,7 +4990,7 @@ class Finder(ProjectFinder):
         return self.at_store(folder, "the file that was named", name)
 
     def at_note(self, path: str) -> StorePlace | None:
-        """The nearest store around a file."""
+        """Return the nearest store around a Markdown file, narrowed to that one note, or None if it is in no store."""
         for folder in path_and_parents(os.path.dirname(path)):
             place = self.at_store(folder, f"for {code_span(relative(path, folder))} alone")
             has_index = os.path.isfile(place.at(INDEX)) and not is_shared(folder)
@@ -4787,13 +4999,18 @@ class Finder(ProjectFinder):
         return None
 
     def at_folder(self, folder: str) -> list[StorePlace]:
-        """A folder may be a project or a part of one, a store, a folder of stores, or the home of one mneme file."""
+        """Return the stores that a named folder means.
+
+        It may be a project or a part of one, a store, a folder of stores, or the home of one mneme file.
+        """
         if os.path.isdir(repo_store(folder)):
             return self.in_project(resolved_path(folder), "the path")
         if os.path.basename(folder) in SUBAGENT_FOLDERS:
             if stores := self.subagent_stores(folder):
                 return stores
-            raise NoStore(f"no memory store in {folder}; give a project folder, a store folder or a memory file")
+            raise NoStore(
+                f"there is no memory store in {folder}; give a project folder, a store folder or a memory file"
+            )
         if os.path.basename(folder) == LEARNINGS[0] and has_any(folder, LEARNINGS[1]):
             return [self.at_store(folder, "the typed entries in the folder that was named", LEARNINGS[1])]
         if looks_like_store(folder):
@@ -4824,6 +5041,7 @@ class Finder(ProjectFinder):
         return [place._replace(profile="", in_overview=len(places) > 1) for place in places]
 
     def find_all(self) -> list[StorePlace]:
+        """Return every store that Claude Code keeps on this machine, and those of the current project."""
         places = []
         project, source = self.project()
         with suppress(Refusal):
@@ -4833,7 +5051,7 @@ class Finder(ProjectFinder):
         for folder in filter(has_notes, profile_stores().values()):
             places.append(others.at_profile(folder, "a profile store"))
         if not places:
-            raise NoStore(f"no memory store in {config_folder()} or {project}; set CLAUDE_CONFIG_DIR, or give a PATH")
+            raise NoStore(f"there is no memory store in {config_folder()} or {project}; give a store's PATH")
         return [place._replace(in_overview=True) for place in distinct(places, attrgetter("folder"))]
 
 
@@ -4885,7 +5103,10 @@ def unread_stores(project: Repo, known: Sequence[str]) -> Iterator[str]:
 
 
 def looks_like_store(folder: str) -> bool:
-    """In a project's own folder it takes an index or memory frontmatter; elsewhere, any note."""
+    """Whether a folder is a store.
+
+    Any note makes it one, but a project's own folder needs an index or memory frontmatter.
+    """
     names = os.listdir(folder)
     if INDEX.lower() in map(str.lower, names) or is_dedicated(folder):
         return True
@@ -4896,6 +5117,7 @@ def looks_like_store(folder: str) -> bool:
 
 
 def is_memory(note: Memory) -> bool:
+    """Whether a Markdown file has the frontmatter that Claude Code gives to a note."""
     return "type" in note.meta and (note.type in HALF_LIVES or {"name", "description"} <= note.meta.keys())
 
 
@@ -4908,7 +5130,7 @@ SERIAL_DIGITS = 6  # A snapshot's name starts with its number.
 
 
 def state_home(*names: str) -> str:
-    """Where this tool keeps what belongs in no project."""
+    """Return a path in the folder where this tool keeps what belongs in no project."""
     homes = [os.environ.get("XDG_STATE_HOME", "")]
     if os.name == "nt":
         homes.append(os.environ.get("LOCALAPPDATA", ""))
@@ -4924,7 +5146,10 @@ def state_folder(place: StorePlace) -> str:
 
 
 def reports_folder(place: StorePlace) -> str:
-    """Claude Code would recall a report in a store that it loads, and load one among its rules or commands."""
+    """Return the folder in which a store's reports are saved.
+
+    It is never one from which Claude Code would load them.
+    """
     is_loaded = place.kind != "repo" or place.profile == place.folder or INSTRUCTION_FOLDER.search(place.folder)
     is_store = not place.file and (is_dedicated(place.folder) or has_any(place.folder, INDEX))
     if is_store and not is_loaded and not place.in_overview:
@@ -4933,7 +5158,7 @@ def reports_folder(place: StorePlace) -> str:
 
 
 def snapshots(place: StorePlace, kind: str) -> list[str]:
-    """The finished snapshots of a kind, "manual" or "automatic", oldest first."""
+    """Return the folders of a store's finished snapshots of one kind, "manual" or "automatic", the oldest first."""
     folders = paths_in_folder(os.path.join(state_folder(place), "snapshots", kind))
     return fnmatch.filter(folders, f"*{os.sep}{'[0-9]' * SERIAL_DIGITS}-????-??-??-??????")
 
@@ -4952,12 +5177,12 @@ REPORT_RUN = pattern(r"(?m)^<!-- memory-dream run ([\w ,-]*) -->$")
 
 
 def store_tag(place: StorePlace) -> str:
-    """What a saved report calls a store. Two stores can have findings with the same id."""
+    """Return the name under which a saved report keeps a store's ids, since two stores can have the same id."""
     return checksum(place.path) if place.in_overview else "store"
 
 
 class SavedReport(NamedTuple):
-    """What the comments at the top of a saved report say, by each store's tag."""
+    """The ids and store sizes that a saved report keeps in the comments at its top, by each store's tag."""
 
     ids: dict[str, dict[str, str]]  # Each with the first letter of its severity.
     sizes: dict[str, str]
@@ -4966,13 +5191,16 @@ class SavedReport(NamedTuple):
 
 
 def read_report(path: str) -> SavedReport:
-    text = read_document(path, MAX_LISTING_BYTES).text
+    text = read_document(path, MAX_EXPORT_BYTES).text
     ids = {tag: dict(re.findall(r"(\w+):(\w)", ids)) for tag, ids in REPORT_IDS.findall(text)}
     return SavedReport(ids, dict(REPORT_MEMORIES.findall(text)), "".join(REPORT_RUN.findall(text)), text)
 
 
 def last_report(folder: str, name: Pattern, run: str) -> SavedReport:
-    """The last report of this kind of run, so that a run by hand takes no news from cron."""
+    """Return the last saved report of the same kind of run.
+
+    So a run by hand does not use up the news that cron would mail.
+    """
     files = filter(os.path.isfile, paths_in_folder(folder))
     paths = [path for path in files if name.fullmatch(os.path.basename(path))]
     for path in sorted(paths, key=lambda path: (os.path.getmtime(path), len(path), path), reverse=True):
@@ -4985,7 +5213,7 @@ def last_report(folder: str, name: Pattern, run: str) -> SavedReport:
 
 # --- Around a store ---------------------------------------------------------------------------------------------------
 
-# The endings of documents, of other agents' rules (`.cursorrules`), and of hooks and scripts that may print a note.
+# The endings of documents, of other agents' rules (`.cursorrules`), and of settings and scripts that may print a note.
 MAY_READ_NOTES = (".md", ".mdc", ".txt", "rules", "settings.json", ".local.json", ".sh", ".ps1", "Makefile", "makefile")
 
 
@@ -5017,7 +5245,7 @@ class Repos:
 
 
 class Disk:
-    """What lies in and around a store's folder, apart from its notes. Each fact is read once, on first use."""
+    """Everything on the disk that concerns a store, apart from its notes. Each fact is read once, on first use."""
 
     def __init__(self, place: StorePlace, repos: Repos) -> None:
         self.place = place
@@ -5026,18 +5254,18 @@ class Disk:
 
     @cached_property
     def repo(self) -> Repo:
-        """The repo that holds the store, seen from the store."""
+        """The repo that holds the store, as seen from the store's folder."""
         folder = self.place.folder
         return Repo(folder, History(NoGit(folder))) if self.place.file == "-" else self.repos.at(folder)
 
     @cached_property
     def project(self) -> Repo:
-        """The repo that the store is about, seen from the project's root."""
+        """The repo whose code the notes are about, as seen from the project's root."""
         return self.repos.at(self.place.root) if self.place.root else NoProject()
 
     @cached_property
     def work(self) -> Work | None:
-        """What --changed asks about."""
+        """The work that --changed asks about, or None without that option."""
         return None if self.settings.changed is None else work_on_branch(self.project.git, self.settings.changed)
 
     def as_committed(self, documents: Documents) -> Documents:
@@ -5057,32 +5285,33 @@ class Disk:
 
     @cached_property
     def patch_folder(self) -> str:
-        """From anywhere but the top of the enclosing repo, `git apply` can exit 0 and do nothing."""
+        """The folder from which a patch must be applied. From any other, `git apply` can succeed and do nothing."""
         return git_top(self.place.folder) or self.place.folder
 
     def has(self, file: str) -> bool:
-        """Whether a name in the store's folder is taken."""
+        """Whether anything in the store's folder has this path."""
         return os.path.lexists(self.place.at(file))
 
     def has_file(self, file: str) -> bool:
         return os.path.isfile(self.place.at(file))
 
     def meanings_of(self, path: str) -> list[str]:
-        """The full paths that one may mean: from the store's folder, and from the project's root."""
+        """Return the full paths that a relative path may mean: from the store's folder, and from the project's root."""
         return [os.path.join(base, path) for base in nonempty([self.place.folder, self.place.root])]
 
     def reaches(self, path: str) -> bool:
+        """Whether a relative path exists, from the store's folder or from the project's root."""
         return any(map(os.path.exists, self.meanings_of(path)))
 
     def store_paths(self, path: str) -> Iterator[str]:
-        """A path that goes out of the store and in again, or starts from the project's root, as the store has it."""
+        """Yield the paths in the store that a path may mean if it starts at the project's root or has a `..`."""
         for full in map(os.path.normpath, self.meanings_of(path)):
             yield path_within(full, self.place.folder)
             yield path_within(os.path.realpath(full), self.place.folder)
 
     @cached_property
     def attachments(self) -> list[str]:
-        """The files of the store that are not read as notes."""
+        """The files of the store that are not notes, such as images and scripts."""
         if self.place.file or self.is_shared:
             return []
         files = store_files(self.place.folder) - {CHECKS_FILE}
@@ -5094,7 +5323,7 @@ class Disk:
 
     @cached_property
     def left_out(self) -> list[str]:
-        """The store's files that exist but are not on this disk: a sparse checkout or iCloud keeps them elsewhere."""
+        """The store's files that are not on this disk, because a sparse checkout or iCloud keeps them elsewhere."""
         repo = self.repo
         sparse = [path_between(repo.prefix, path) for path in sorted(repo.sparse) if not repo.on_disk(path)]
         evicted = re.findall(r"(?m)^(.*/|)\.([^/\n]*)\.icloud$", "\n".join(self.attachments))
@@ -5114,7 +5343,7 @@ class Disk:
 
     @cached_property
     def notes_elsewhere(self) -> dict[str, str]:
-        """The names of notes that the repo has had in any store and on any branch, each with a path."""
+        """The filename of each note that the repo has had, in any store and on any branch, with one of its paths."""
         paths = sorted({*self.project.files, *(self.repo.git.notes_ever or ())})
         folders = {*stores_among(paths), self.repo.prefix.rstrip("/")}
         in_stores = filter(lambda path: folders.intersection(path_and_parents(posixpath.dirname(path))), paths)
@@ -5122,13 +5351,16 @@ class Disk:
 
 
 def store_files(folder: str) -> set[str]:
-    """Every file of a store, outside hidden folders and its reports."""
+    """Return the path of every file in a store, leaving out hidden folders and the reports."""
     found = islice(walk(folder, lambda name: is_dot_name(name) or name == REPORTS), MAX_FILES)
     return {file for file, problem in found if not problem}
 
 
 def read_profile(place: StorePlace) -> tuple[Documents, Unchecked | None]:
-    """The files of the profile store to compare a store with, or why there are none."""
+    """Read the files of the profile store that goes with a store.
+
+    If there is none to compare with, return the reason.
+    """
     where = f"in {code_span(place.profile, 400)}" if place.profile else "known"
     is_the_profile = place.kind == "profile" or place.profile == place.folder
     reasons = {
@@ -5146,7 +5378,7 @@ def read_profile(place: StorePlace) -> tuple[Documents, Unchecked | None]:
 
 
 class Instructions:
-    """The files that tell the agent how to work, and what they and the project's other files say of a store."""
+    """The files that tell the agent how to work, and which notes of a store they and other project files rely on."""
 
     def __init__(self, place: StorePlace, project: Repo) -> None:
         self.folder = place.folder
@@ -5160,13 +5392,13 @@ class Instructions:
 
     @cached_property
     def users_commands(self) -> set[Name]:
-        """The slash commands that work in every project."""
+        """The user's own slash commands, which work in every project."""
         paths = paths_in_folder(config_folder("commands")) + paths_in_folder(config_folder("skills"))
         return {Name("command", os.path.basename(path).removesuffix(".md")) for path in paths}
 
     @cached_property
     def named_notes(self) -> dict[str, str]:
-        """The files of the store that they import, link to or name, each with the first of them that does."""
+        """The notes that an instruction file imports, links to or names, each with the first file that does."""
         found = {}
         for source in reversed(self.files):
             own = path_within(os.path.realpath(source.path), self.folder)  # It is imported, or it is a symlink.
@@ -5174,7 +5406,7 @@ class Instructions:
         return found
 
     def named_in(self, text: str) -> Iterator[str]:
-        """The paths in the store that a file elsewhere may mean."""
+        """Yield the paths in the store that a text from outside the store may refer to."""
         lead = f"{os.path.basename(self.folder)}/"
         for link in Markdown(text).links_and_names:
             target = link_path("", link.target)
@@ -5185,7 +5417,7 @@ class Instructions:
 
     @cached_property
     def needed_notes(self) -> dict[str, str]:
-        """The named notes, and those that any other document or symlink of the project leads to, each with that."""
+        """The notes that any document, script or symlink of the project refers to, each with that file."""
         found = {}
         lead = f"{os.path.basename(self.folder)}/"
         if not is_shared(self.folder):
@@ -5198,7 +5430,7 @@ class Instructions:
         return found | self.named_notes
 
     def dead_imports(self) -> Iterator[tuple[Instruction, Link]]:
-        """The imports in the project's own that load nothing. One from a home folder is each user's choice."""
+        """Yield each `@` import in the project's instructions whose file does not exist, with the file that has it."""
         project = self.project
         for source in having(self.files, always=True):
             if inside(source.path, project.root):
@@ -5211,7 +5443,7 @@ class Instructions:
 
 
 def other_project(place: StorePlace, repo: Repo) -> str:
-    """Who else writes to the profile store; empty if only this project is known to."""
+    """Return the names of the other projects that write to the same profile store, or "" if none is known."""
     if not place.root:
         return ""
     with suppress(Refusal):
@@ -5232,19 +5464,19 @@ def projects_with_one_slug(own: str, profile: str) -> list[str]:
 
 
 def sibling_stores(place: StorePlace, repo: Repo) -> list[str]:
-    """The repo's other stores, if the project is only a part of it: then the profile store is the whole repo's."""
+    """Return the other stores in a repo of which this project is one package. They all share one profile store."""
     stores = re.findall(rf"(?m)^(.*\.claude/memory)/{INDEX}$", "\n".join(repo.files))
     return sorted(set(stores) - {repo.prefix.rstrip("/")}) if repo.has_git and place.root != repo.top else []
 
 
 def project_path(place: StorePlace, origin: str, target: str) -> str:
-    """The path from the project's root that a link out of the store means; empty for any other link."""
+    """Return the path from the project's root to which a link out of the store leads, or "" for any other link."""
     full = os.path.normpath(place.at(link_path(origin, target)))
     return "" if inside(full, place.folder) else path_within(full, place.root)
 
 
 def store_relative(place: StorePlace, path: str) -> str:
-    """How the store must spell a path from the project's root."""
+    """Return a path from the project's root as seen from the store's folder."""
     return relative(os.path.join(place.root, path), place.folder)
 
 
@@ -5479,8 +5711,8 @@ class Codebase:
         if absent and (covered(where, absent) or set(absent).intersection(path_and_parents(where))):
             return f"some of {code_span(where)} is not checked out here"
         if not self.matches(where) and (self.is_hidden(where) or self.project.ignored([where])):
-            return self.project.git.listing.error or f"{code_span(where)} is private, and is never searched"
-        return self.project.git.listing.error
+            return self.project.git.ls_files.error or f"{code_span(where)} is private, and is never searched"
+        return self.project.git.ls_files.error
 
 
 @lru_cache(maxsize=MAX_FILES)
@@ -5583,6 +5815,7 @@ def subject_of(assertion: Assertion) -> Probe:
 
 
 def places_within(assertion: Assertion, code: Codebase) -> int:
+    """Return in how many places an assertion's own files have its text."""
     return sum(code.holders(assertion.where, assertion.probe).values())
 
 
@@ -5785,7 +6018,10 @@ def parse_citation(kind: str, written: str) -> Citation:
 
 
 def cited_text(quotes: Sequence[Quote]) -> str:
-    """Return some lines as the text of an assertion: without comments unless they are all comment, and with no secret."""
+    """Return some lines of code as the text of an assertion.
+
+    Secrets are left out, and so are comments unless there is nothing else.
+    """
     lines = "\n".join(texts_of(quotes))
     code = unwrapped(without_comments(lines, language_of(quotes[0].path)))
     return as_plain_text(max(MASKED_WORD.split(code if code.strip() else lines), key=len))
@@ -5845,7 +6081,10 @@ def at_any_depth(glob: str) -> str:
 
 
 def converted(citation: Citation, code: Codebase) -> list[Assertion]:
-    """Turn a citation into assertions that hold if the code is as it was then. Quotes from private files are dropped."""
+    """Return the assertions that replace a citation, which hold if the code is as it was then.
+
+    Quotes from private files are dropped.
+    """
     path = citation.path
     quotes = [quote for quote in citation.quotes if not code.is_hidden(quote.path)]
     if citation.hashes:
@@ -6258,6 +6497,7 @@ class Claims:
         return verdicts_on(assertions_of(claims_in(checks)), self.code)
 
     def failures(self, *claims: Claim) -> list[Verdict]:
+        """Return the verdict on each assertion of some claims that fails today."""
         tested = part_of(self.verdicts, among(assertions_of(claims), self.verdicts))
         return having(tested.values(), fails=True)
 
@@ -6305,7 +6545,7 @@ class Claims:
 
     @cached_property
     def files(self) -> dict[str, list[str]]:
-        """The notes' files by how they stand. Those that are "checked" are all that are not "due"."""
+        """The files of the notes, grouped by how they stand: "due", "checked", and the three kinds of checked."""
         files: dict[str, list[str]] = {"due": [], "evidence": [], "nothing_to_check": [], "unverified": []}
         for note, status in self.statuses.items():
             files[status.kind].append(note.file)
@@ -6313,7 +6553,10 @@ class Claims:
 
     @cached_property
     def waiting(self) -> dict[str, str]:
-        """In a store with a ledger, the notes that are new or whose check has run out, by ids that saved reports keep."""
+        """The notes that are new or whose check has run out, by ids that saved reports keep.
+
+        A store without a ledger has none.
+        """
         found = {}
         for note, status in self.statuses.items():
             if self.is_kept and status.is_waiting:
@@ -6337,7 +6580,7 @@ def with_places_elsewhere(assertion: Assertion, code: Codebase) -> Assertion:
 def checked_assertion(assertion: Assertion, code: Codebase) -> Assertion:
     """Return an assertion as it is recorded, or refuse it if it does not hold today."""
     if any(find_secrets(assertion.text)):
-        raise Refusal("an assertion cannot hold a secret; use the name beside it")
+        raise Refusal("an assertion cannot hold a secret; use the name of its variable instead")
     if assertion.text and not alternatives_of(assertion.text):
         raise Refusal(f"`{assertion}` has no text to look for")
     problem = code.why_unseen(assertion.where)
@@ -6370,6 +6613,7 @@ class Recording:
         self.said.append("\n    ".join([escaped(f"{with_line(self.lines.note.file, line)}: {sentence}"), *shown]))
 
     def claim_at(self, line: int) -> Claim:
+        """Return the claim on a line of the note, or a new one without evidence if the line has none."""
         return self.claims.get(line, Claim(self.lines.key(line), self.lines.texts[line]))
 
     def change(self, line: int, **fields: Any) -> None:
@@ -6497,12 +6741,12 @@ SHORT_BODY = 40  # Characters. Different notes may well have so short a body in 
 
 
 def identity_text(note: Memory) -> str:
-    """What two files must have in common to be the same note."""
+    """Return the text that two files must have in common to count as the same note."""
     return " ".join((note.text if len(note.body) <= SHORT_BODY else note.body).split())
 
 
 class Files:
-    """What each file of a store says, as its format reads it."""
+    """The files of a store, parsed according to its format."""
 
     def __init__(self, disk: Disk, documents: Documents) -> None:
         self.disk = disk
@@ -6525,23 +6769,26 @@ class Files:
         return self.documents.get(file, Document()).text
 
     def markdown(self, file: str) -> Markdown:
-        """A file at its own offsets, which is how it is edited."""
+        """Return a whole file as Markdown, with the same offsets as its text, so that edits can use them."""
         if file not in self.views:
             self.views[file] = Markdown(self.text(file))
         return self.views[file]
 
     def body(self, file: str) -> Markdown:
-        """A file with its frontmatter blanked out."""
+        """Return a file as Markdown with its frontmatter blanked out."""
         return self.index_markdown if file == self.index_file else without_frontmatter(self.text(file))
 
     @cached_property
     def pages(self) -> dict[str, Memory]:
-        """Each Markdown file but the index. Which of them are notes depends on the links: see `Memories`."""
+        """Each Markdown file other than the index, read as a note.
+
+        `Memories` decides which of them really are notes.
+        """
         return {file: Note(file, self.text(file)) for file in self.page_files}
 
     @cached_property
     def by_path(self) -> dict[str, str]:
-        """Each file by its composed name, and also in lower case."""
+        """A table for looking a file up by its path, with the accents composed, in its own or in lower case."""
         exact = {nfc(file): self.aliases.get(file, file) for file in self.documents}
         return {path.casefold(): file for path, file in exact.items()} | exact
 
@@ -6551,13 +6798,13 @@ class Files:
 
     @cached_property
     def load(self) -> IndexLoad | None:
-        """How much of the index Claude Code loads. The caps apply to no file but MEMORY.md."""
+        """How much of the index Claude Code loads, or None if the store has no readable MEMORY.md."""
         is_index = self.index_file.lower() == INDEX.lower() and self.index_file in self.documents
         return measure_load(self.index) if is_index and not self.index.problem else None
 
     @cached_property
     def former_index(self) -> tuple[str, bool]:
-        """The lines of this index and of each that git has, and whether all of those were read."""
+        """All the lines that the index has now or had in any commit, and whether every version was read."""
         most = 1 + MAX_FILE_BYTES // max(LOADED_UNITS, len(self.index.text))
         versions = self.disk.repo.versions([self.index_file], most)[self.index_file]
         lines = set("\n".join(texts_of(versions)).split("\n"))
@@ -6581,7 +6828,7 @@ LINKING = pattern(r"\[|\.[mM][dD]")
 
 
 def link_items(note: Memory) -> int:
-    """How many list items of a note hold a link or a filename, if those make up most of it."""
+    """Return how many list items of a note hold a link or a filename, or 0 if such items are not most of the note."""
     lines = re.findall(r"(?m)^(?!#)[ |:-]*[^ |:\n-].*", note.body)
     items = [line for line in lines if LINKING.search(line) and ITEM.match(line)]
     is_mixed = 2 * len(items) < len(lines)
@@ -6598,12 +6845,12 @@ def other_titles(memory: Memory) -> list[str]:
 
 
 def relation_links(memory: Memory) -> list[Link]:
-    """The relations whose targets must exist, as links."""
+    """Return as links those of a memory's relations whose targets must exist."""
     return [Link("wiki", relation.target) for relation in memory.relations if relation.required]
 
 
 class Links:
-    """What the names in a store mean, and what its index reaches."""
+    """Resolves the links in a store, and works out which notes its index reaches."""
 
     def __init__(self, files: Files) -> None:
         self.files = files
@@ -6611,7 +6858,10 @@ class Links:
 
     @cached_property
     def by_name(self) -> dict[str, Memory]:
-        """What `[[x]]` means. The better claim to a name is entered last."""
+        """The memory that each name means in a `[[link]]`.
+
+        A `name:` wins over a filename, and a filename over a title.
+        """
         titles: dict[str, Memory] = {}
         keys = {}
         stems = {}
@@ -6633,7 +6883,7 @@ class Links:
         return self.by_name.get(nfc(name)) or self.by_loose_name.get(loose_name(name))
 
     def resolve(self, origin: str, link: Link) -> str:
-        """The key of what a link means, in any letter case; empty if that is nothing in the store."""
+        """Return the key of what a link in the file `origin` leads to, or "" if that is not in the store."""
         by_path = self.files.by_path
         if link.kind == "wiki":
             memory = self.named(link.target)
@@ -6653,10 +6903,10 @@ class Links:
 
     @cached_property
     def closed_folders(self) -> tuple[str, ...]:
-        """The folders that could not be looked into, and the submodules that are not checked out."""
+        """The store's folders whose contents are unknown, because they are unreadable or are absent submodules."""
         repo = self.disk.repo
         absent = below(repo.prefix, dict.fromkeys(filterfalse(repo.on_disk, repo.submodules)))
-        unread = (f"{file}/" for file, document in self.files.documents.items() if "folder" in document.problem)
+        unread = (f"{file}/" for file, document in self.files.documents.items() if document.is_folder)
         return (*unread, *absent)
 
     @cached_property
@@ -6664,7 +6914,7 @@ class Links:
         return set(map(loose_name, self.disk.attachments + self.disk.left_out))
 
     def may_exist(self, origin: str, link: Link) -> bool:
-        """Whether a link that names no note leads to another file, or to a place that cannot be seen."""
+        """Whether a link that leads to no note leads to some other file, or into a folder that cannot be seen."""
         disk = self.disk
         path = link_path(origin, link.target)
         if link.kind == "wiki":
@@ -6675,12 +6925,13 @@ class Links:
         return path.startswith(self.closed_folders) or disk.reaches(path) or path in disk.left_out
 
     def is_to_note(self, origin: str, link: Link) -> bool:
+        """Whether a link is meant for a note, even if that note is missing."""
         is_dead = link.kind == "link" and is_note_path(link.target) and not self.may_exist(origin, link)
         return is_dead or bool(self.resolve(origin, link))
 
     @cached_property
     def sub_indexes(self) -> dict[str, list[IndexEntry]]:
-        """The notes that mostly list other notes, with their entries."""
+        """The notes that mostly list other notes, each with its entries."""
         found = {}
         for file in self.files.page_files:
             has_list = HAS_LIST.search(f"\n{self.files.documents[file].text}")
@@ -6695,7 +6946,7 @@ class Links:
 
     @cached_property
     def entries(self) -> dict[str, list[IndexEntry]]:
-        """The entries of the index and of each sub-index, each with the key of the note that it names."""
+        """The entries of the index and of each sub-index, by file. Each entry has the key of the note that it names."""
         files = self.files
         typed: set[int] = set()
         for memory in files.main.typed_entries:
@@ -6714,7 +6965,7 @@ class Links:
 
     @cached_property
     def listed(self) -> dict[tuple[str, str], list[IndexEntry]]:
-        """The entries that head an item, by the file that lists them and the note that they name."""
+        """The entries that head a list item, by the file that has them and the note that they name."""
         found = defaultdict(list)
         for file, entry in self.all_entries():
             if entry.listed and entry.key:
@@ -6722,13 +6973,14 @@ class Links:
         return dict(found)
 
     def in_index(self, key: str) -> Sequence[IndexEntry]:
-        """The entries that the index itself has for a memory."""
+        """Return the entries that the main index has for a memory."""
         return self.listed.get((self.files.index_file, key), ())
 
-    def hooks_of(self, key: str) -> list[str]:
-        return [entry.hook for entry in self.in_index(key)]
+    def summaries_of(self, key: str) -> list[str]:
+        return [entry.summary for entry in self.in_index(key)]
 
     def reached_from(self, files: Iterable[str]) -> set[str]:
+        """Return the keys of the notes that some indexes list, directly or through sub-indexes."""
         reached: set[str] = set()
         pending = list(files)
         while pending:
@@ -6743,11 +6995,11 @@ class Links:
 
     @cached_property
     def former_names(self) -> dict[str, str]:
-        """The files that git shows the store once had, by what a `[[link]]` would call them."""
+        """The files that git shows the store once had, by the loose name that a `[[link]]` would use."""
         return {loose_name(file): file for file in all_but(self.disk.repo.events, self.files.by_path)}
 
     def fates(self, links: Iterable[tuple[str, Link]]) -> dict[tuple[str, str], Removal]:
-        """What git saw happen to the absent targets of links, by the file and the target of each."""
+        """Return how the missing target of each of some links was deleted or renamed, where git saw that happen."""
         paths = {}
         for origin, link in links:
             path = link_path(origin, link.target)
@@ -6769,7 +7021,7 @@ HUB_LINE_LINKS = 3
 
 
 def outgoing_links(memory: Memory) -> list[Link]:
-    """All that a memory links or names, in its text and in its frontmatter."""
+    """Return every link and filename in a memory, from its text and from its frontmatter."""
     links = memory.markdown.links_and_names + relation_links(memory)
     values = "\n".join({**memory.meta, "description": ""}.values())
     if LINKING.search(values):
@@ -6797,7 +7049,7 @@ class IndexAsNote(Memory):
 
 
 class Memories:
-    """Which of a store's pages are memories, and which of those are current.
+    """Decides which of a store's files and records are memories, and which of those are current.
 
     Most rules start from `current`, from `notes`, or from `links.all_entries()` for the lines of the index.
     """
@@ -6813,7 +7065,10 @@ class Memories:
 
     @cached_property
     def notes(self) -> dict[str, Memory]:
-        """Beside one named file, or in a folder that is a whole repo, not every page is a note."""
+        """The notes, by their files.
+
+        Where the folder has other uses, a Markdown file is a note only if it is indexed or has memory frontmatter.
+        """
         pages = self.files.pages
         if self.disk.place.file:
             return part_of(pages, among(pages, self.links.indexed))
@@ -6823,7 +7078,7 @@ class Memories:
 
     @cached_property
     def own_files(self) -> list[str]:
-        """The notes, and the file that lists or holds the memories, unless that is only an export of them."""
+        """The files that make up the store: its notes, and its index or main file. A mem0 export is not one of them."""
         has_main_file = self.files.index.text and not self.files.format.is_export
         return [*self.notes, self.files.index_file] if has_main_file else list(self.notes)
 
@@ -6833,17 +7088,17 @@ class Memories:
 
     @cached_property
     def counted(self) -> list[Memory]:
-        """Those that count towards health: history cells do not."""
+        """The memories that a report counts: all notes, and all other memories that are not retired."""
         return [*self.notes.values(), *having(self.files.main.memories, retired="")]
 
     @cached_property
     def current(self) -> list[Memory]:
-        """Those that an agent would act on: neither retired nor mere lists of other notes."""
+        """The memories that an agent would act on. Retired ones and sub-indexes are left out."""
         return [memory for memory in having(self.counted, retired="") if memory.key not in self.links.sub_indexes]
 
     @cached_property
     def index_as_note(self) -> list[Memory]:
-        """The index, unless it holds the memories: then they speak for it."""
+        """A list that holds the whole index as one memory. It is empty for formats other than notes."""
         files = self.files
         if files.format is not NOTES:
             return []
@@ -6854,7 +7109,7 @@ class Memories:
 
     @cached_property
     def inline_text(self) -> list[Memory]:
-        """What the index says by itself, as one memory; none if the index holds the memories."""
+        """A list that holds the index's text without its entries, as one memory. It is empty for other formats."""
         file = self.files.index_file
         text = self.files.index_markdown.text
         items = entry_items(self.links)
@@ -6864,7 +7119,7 @@ class Memories:
 
     @cached_property
     def inline_facts(self) -> list[Memory]:
-        """Each item and paragraph of the index that is no entry, and says something."""
+        """Each item and paragraph of the index that is no entry and states something, as a memory of its own."""
         facts: list[Memory] = []
         for index in self.inline_text:
             for block in index.markdown.blocks:
@@ -6874,7 +7129,7 @@ class Memories:
 
     @cached_property
     def instructions(self) -> dict[Memory, Instruction]:
-        """The instructions and the README, to compare memories with. One that is a file of the store does not count."""
+        """The instruction files and the README as memories, so that notes can be compared with them."""
         own = {self.files.documents[file].identity for file in self.own_files}
         found = {}
         for source in distinct(self.disk.instructions.with_readme, attrgetter("document.identity")):
@@ -6885,7 +7140,7 @@ class Memories:
 
     @cached_property
     def referrers(self) -> dict[str, list[tuple[str, int]]]:
-        """For each note, the files that link or name it, each with the offset of the line that does."""
+        """For each note, the files that link to it or name it, each with the offset of the line that does."""
         found = defaultdict(list)
         for memory in [Memory(self.files.index_markdown, self.files.index_file, ""), *self.notes.values()]:
             for link in outgoing_links(memory):
@@ -6894,7 +7149,7 @@ class Memories:
         return found
 
     def in_hubs(self, unlisted: set[str]) -> set[str]:
-        """Those of the unlisted notes that a listed one names together, in whatever layout."""
+        """Return those of some unlisted notes that a listed note names together, and so acts as an index for."""
         groups: dict[tuple[int, object], set[str]] = defaultdict(set)  # By how many it takes, and where they stand.
         for file in unlisted:
             for hub, line in self.referrers[file]:
@@ -6905,7 +7160,10 @@ class Memories:
 
     @cached_property
     def orphans(self) -> list[Memory]:
-        """A sub-index that nothing lists stands for the notes in it. Lists that only list each other are orphans."""
+        """The notes that the index does not reach.
+
+        An unlisted sub-index is the orphan, and not the notes that it lists.
+        """
         if self.files.index.problem:
             return []
         links = self.links
@@ -6921,7 +7179,7 @@ class Memories:
 
     @cached_property
     def replacements(self) -> Collection[tuple[Memory, Memory]]:
-        """Each memory that another says it `supersedes`, with that other. A retired note counts while it is indexed."""
+        """The pairs of an old memory that is still in use and the new one that says it `supersedes` it."""
         pairs = []
         for memory in self.current:
             for old in nonempty(map(self.links.named, memory.related("supersedes"))):
@@ -6932,7 +7190,7 @@ class Memories:
 
     @cached_property
     def dead_files(self) -> set[str]:
-        """The items of typed entries' `Files` lists that are missing, and that git does not ignore. A glob never is."""
+        """The paths in the `Files` lists of typed entries that the project lacks, and that git does not ignore."""
         project = self.disk.project
         items = chain.from_iterable(entry.cited for entry in self.typed_entries)
         paths = {item: project.path_meant(item.partition(" (")[0].strip("` ")) for item in items}
@@ -6945,7 +7203,7 @@ class Memories:
 
 
 class Secrets:
-    """What looks like a credential in a store."""
+    """Finds everything in a store that looks like a credential."""
 
     def __init__(self, memories: Memories) -> None:
         self.files = files = memories.files
@@ -6959,7 +7217,7 @@ class Secrets:
 
     @cached_property
     def values(self) -> list[str]:
-        """Those that were found, and any in the store's other files and in its filenames, which must be hidden too."""
+        """The text of every secret that output must hide, including any in filenames and in other files."""
         values = [markdown.text[secret.start : secret.end] for _, markdown, secret in self.found]
         return values + secret_values(["\n".join(self.files.documents), *map(self.files.text, self.unsearched)])
 
@@ -6970,12 +7228,15 @@ VERSIONS_READ = 30  # Of a note.
 
 
 def content_hash(version: Document) -> str:
-    """A hash of a note's description and body. Tools keep counters and stamps in its other keys."""
+    """Return a hash of a note's description and body.
+
+    Its other keys are left out, since tools keep counters in them.
+    """
     return fingerprint(Note("", version.text).text)
 
 
 class Ages:
-    """When each memory was last written or checked."""
+    """Works out when each memory was last written or checked."""
 
     def __init__(self, files: Files, claims: Claims) -> None:
         self.files = files
@@ -6983,13 +7244,13 @@ class Ages:
         self.today = files.disk.settings.today
 
     def may_be_stamped(self, page: Memory) -> bool:
-        """Whether a note has no date of its own, and keys that a tool may have changed in a later commit."""
+        """Whether a note's last commit may have changed only keys that a tool maintains, and not its text."""
         has_other_keys = page.meta.keys() - {"name", "description", "type"}
         return bool(has_other_keys and not page.recorded and self.files.disk.repo.events.get(nfc(page.file), [])[1:])
 
     @cached_property
     def last_commits(self) -> dict[str, Commit | None]:
-        """For each file, the last commit that changed more than its bookkeeping."""
+        """For each file, the last commit that changed its description or its body."""
         repo = self.files.disk.repo
         found = {file: repo.last_change(file) for file in self.files.documents}
         doubtful = files_of(filter(self.may_be_stamped, self.files.pages.values()))
@@ -7002,7 +7263,7 @@ class Ages:
         return found
 
     def last_written(self, memory: Memory) -> tuple[date, str]:
-        """The day, and what tells it."""
+        """Return the day on which a memory was last written, and the source of that date in words."""
         if memory.recorded:
             return memory.recorded, "its own date"
         if commit := self.last_commits.get(memory.file):
@@ -7016,10 +7277,14 @@ class Ages:
         return max((self.claims.last_checked(memory.file), "its last check"), self.last_written(memory))
 
     def days(self, memory: Memory) -> int:
+        """Return how many days ago a memory was last written or checked."""
         return max(0, (self.today - self.last_touched(memory)[0]).days)
 
     def freshness(self, memories: Sequence[Memory]) -> int | None:
-        """A percentage, which halves with each half-life of the memories' types."""
+        """Return how fresh some memories are on average, as a percentage.
+
+        Each memory's freshness halves with every half-life of its type.
+        """
         halves = [0.5 ** (self.days(memory) / HALF_LIVES.get(memory.type, HALF_LIVES["other"])) for memory in memories]
         return round(100 * math.fsum(halves) / len(halves)) if halves else None
 
@@ -7051,7 +7316,7 @@ TURNING_WORDS = NEGATIONS | word_set("over than")
 
 
 class Pair(NamedTuple):
-    """Two memories that are alike."""
+    """Two memories that share some wording, and how similar they are."""
 
     one: Memory
     other: Memory
@@ -7078,12 +7343,18 @@ def name_words(memory: Memory) -> list[str]:
 
 
 def body_wording(memory: Memory) -> str:
-    """The wording by which a memory's body is compared. Numbers mostly tell when and not what."""
+    """Return the words by which a memory's body is compared with others.
+
+    Numbers are left out, as they are mostly dates.
+    """
     return NUMERAL.sub("", wording(memory.body))
 
 
 class Corpus:
-    """How rare each word is in a store, and which memories are worth comparing. All pairs would take minutes."""
+    """Knows how rare each word is in a store, and picks the pairs of memories that are worth comparing.
+
+    Comparing all pairs would take minutes.
+    """
 
     def __init__(self, memories: list[Memory], vocabulary: Callable[[Memory], frozenset[str]]) -> None:
         self.vocabulary = vocabulary
@@ -7105,7 +7376,7 @@ class Corpus:
                 yield Pair(memory, other, cosine(vector(memory), vector(other)))
 
     def neighbours(self, memory: Memory, filed: dict[str, tuple[Memory, ...]]) -> list[Memory]:
-        """File a memory under its rare words, and return those that were filed under the most of them before."""
+        """Return the memories that share the most rare words with this one, and then file it under those words too."""
         self.word_counts[memory] = len(self.vocabulary(memory))
         words = self.rare_words(self.vocabulary(memory))
         crowds = [filed.get(word, ()) for word in words]
@@ -7117,7 +7388,10 @@ class Corpus:
         return sorted(often, key=met.__getitem__)[-NEIGHBOURS:]
 
     def rare_words(self, words: frozenset[str]) -> list[str]:
-        """Ties go by the alphabet, so that two copies choose alike."""
+        """Return the rarest of a memory's words.
+
+        Ties go by the alphabet, so that two copies of a note choose the same.
+        """
         most = max(RARE_WORDS, FILINGS // self.size)
         if self.size < SAMPLE:  # Every word was counted, so the others are known to lead nowhere.
             words &= self.common
@@ -7126,7 +7400,7 @@ class Corpus:
         return sorted(sorted(words), key=self.holders.__getitem__)[:most]
 
     def weighted(self, memory: Memory) -> Vector:
-        """Each word by its rarity, and twice that if it is also in the name or the description."""
+        """Return a memory's words weighted by their rarity. A word that is in its name or description counts double."""
         words = self.vocabulary(memory)
         weights = dict(zip(words, map(self.rarities.get, words, repeat(self.by_holders[0]))))
         for word in weights.keys() & wording(" ".join([memory.description, *name_words(memory)])).split():
@@ -7135,7 +7409,7 @@ class Corpus:
 
 
 def are_split(one: Memory, other: Memory) -> bool:
-    """Whether two memories are apart on purpose, as `X` and `X_history` are, or the records of two users."""
+    """Whether two memories are kept apart on purpose, as `X` and `X_history` are, or the records of two users."""
     if not one.is_note or not other.is_note:
         return one.meta.get("user_id") != other.meta.get("user_id")
     ours = stem(one.file)
@@ -7152,7 +7426,7 @@ SENTENCE = pattern(r"(?m)^(?![#|]).*\w.*")
 
 
 class Statement(NamedTuple):
-    """A sentence, taken apart into what it is about and what it says of that."""
+    """A sentence, split into the words of its topic, the values that it gives, and whether it is negated."""
 
     memory: Memory
     offset: int
@@ -7162,14 +7436,17 @@ class Statement(NamedTuple):
     negated: bool
 
     def denies(self, other: Statement) -> bool:
-        """Two statements with one frame that differ both by a negation and by a value can both be true."""
+        """Whether this statement contradicts another on the same topic, by a negation or by a value.
+
+        If they differ in both, both can be true.
+        """
         if self.negated != other.negated:
             return self.values == other.values
         return not (self.values <= other.values or other.values <= self.values)
 
 
 def statements(memory: Memory, end: int) -> Iterator[Statement]:
-    """The sentences of a memory's body up to an offset, outside headings, tables and blocks of code."""
+    """Yield the sentences of a memory's body up to an offset, leaving out headings, tables and blocks of code."""
     text = memory.markdown.without(COMMENT, BLOCK)[:end]
     one_a_line = SOFT_BREAK.sub(" ", text).replace(". ", ".\n").replace("。", "\n")
     for match in SENTENCE.finditer(one_a_line, memory.body_start):
@@ -7180,18 +7457,18 @@ def statements(memory: Memory, end: int) -> Iterator[Statement]:
 
 
 def may_differ(one: Memory, other: Memory) -> bool:
-    """Whether two memories are of a series, are split on purpose, or one tells of the past."""
+    """Whether two memories may rightly say different things, because they are of a series or one tells of the past."""
     return in_series(one, other) or are_split(one, other) or is_record(one) or is_record(other)
 
 
 def negations_and_numbers(memory: Memory) -> list[tuple[str, str]]:
-    """Each negation and number with the word after it. In the same words, these can say the opposite."""
+    """Return each negation and each number in a memory, with the word after it."""
     words = wording(memory.body).split()
     return [pair for pair in zip(words, [*words[1:], ""]) if pair[0] in TURNING_WORDS or pair[0].isdigit()]
 
 
 def is_duplicate(pair: Pair, rival: float, size: int) -> bool:
-    """Whether two close memories say the same. `rival` is the closest that either comes to a third."""
+    """Whether two similar memories say the same. `rival` is the highest similarity that either has to a third."""
     one, other, similarity, _ = pair
     is_exported = not one.line  # Such a record is deleted for good, so any doubt counts.
     if in_series(one, other) or (is_exported and negations_and_numbers(one) != negations_and_numbers(other)):
@@ -7204,7 +7481,7 @@ def is_duplicate(pair: Pair, rival: float, size: int) -> bool:
 
 
 def find_copies(memories: list[Memory]) -> dict[Memory, Memory]:
-    """Each exact copy with its first original, so that equal notes cost no more than different ones."""
+    """Return each memory that has exactly the body of an earlier one, with that earlier one."""
     copies = {}
     for first, *others in grouped(memories, lambda memory: (hash(memory.body), memory.meta.get("user_id"))).values():
         for other in others:
@@ -7219,7 +7496,7 @@ PROBES = 20  # The runs that are tried first. Most memories have none of them in
 
 
 class Pairs:
-    """Which memories are alike, which deny each other, and which repeat the instructions."""
+    """Finds the memories that are alike, that contradict each other, or that repeat the instruction files."""
 
     def __init__(self, memories: Memories) -> None:
         self.memories = memories
@@ -7227,7 +7504,10 @@ class Pairs:
 
     @cached_property
     def close(self) -> list[Pair]:
-        """The copies, the entries with one key, and then every other pair that is close, the closest first."""
+        """All pairs of similar memories.
+
+        Exact copies and entries with one key come first, and then the most similar.
+        """
         current = self.memories.current
         copies = find_copies(current)
         pairs = [Pair(copy, original, 1.0, True) for copy, original in copies.items()]
@@ -7238,11 +7518,11 @@ class Pairs:
         return pairs + list(self.judged(sorted(close, key=attrgetter("similarity"), reverse=True), corpus))
 
     def vocabulary(self, memory: Memory) -> frozenset[str]:
-        """The telling words of a memory's description and body."""
+        """Return the words of a memory's description and body that tell what it is about."""
         return frozenset((NUMERAL.sub("", wording(memory.description)) + self.body_words(memory)).split()) - NOT_FRAME
 
     def judged(self, close: list[Pair], corpus: Corpus) -> Iterator[Pair]:
-        """Those pairs that are not close by chance, each with whether it is a duplicate."""
+        """Yield those of some similar pairs that are not alike by chance, each marked as a duplicate or not."""
         ranked = defaultdict(list)
         for pair in close:
             ranked[pair.one].append(pair)
@@ -7256,7 +7536,10 @@ class Pairs:
 
     @cached_property
     def denials(self) -> dict[frozenset[Memory], tuple[Statement, Statement]]:
-        """Each memory whose first sentence is denied by that of another, or by any sentence that always loads."""
+        """The pairs of contradicting sentences, by the two memories that have them.
+
+        Only the first sentence of a memory is compared, but every sentence of an instruction file that always loads.
+        """
         instructions = self.memories.instructions
         said: list[Statement] = []
         for memory in self.memories.current + self.memories.inline_facts:
@@ -7275,7 +7558,10 @@ class Pairs:
 
     @cached_property
     def conflicts(self) -> dict[frozenset[Memory], tuple[Statement, Statement]]:
-        """The denials to report. Notes that open alike but for a number are mostly about different things."""
+        """The contradictions that are worth reporting.
+
+        Two notes that differ only in a number are left out, since they are mostly about different things.
+        """
         found = dict(self.denials)
         for members, (ours, theirs) in self.denials.items():
             is_for_review = self.memories.files.format.has_review and theirs.memory not in self.memories.instructions
@@ -7289,7 +7575,7 @@ class Pairs:
 
     @cached_property
     def restatements(self) -> dict[Memory, Memory]:
-        """Each memory of which most stands in one instruction file. A run of words counts for the first that has it."""
+        """Each memory whose text mostly stands in one instruction file too, with that file."""
         said_by: dict[tuple[str, str, str], Memory] = {}
         for source in reversed(self.memories.instructions):
             said_by.update(zip(word_runs(body_wording(source).split()), repeat(source)))
@@ -7313,7 +7599,10 @@ NO_PLAIN_FILE = pattern(r"\[|\A[A-Za-z]+\.js\Z")  # A pattern, or a library such
 
 
 def paths_in(disk: Disk, memory: Memory) -> Iterator[Mention]:
-    """Each mention that could be a path in the project, with that path. A link to Markdown is left to `broken-link`."""
+    """Yield each mention in a memory that could be a path in the project, with that path filled in.
+
+    A link to a Markdown file is left to the rule `broken-link`.
+    """
     for mention in path_mentions(memory):
         token = mention.token
         if mention.kind == "link":
@@ -7325,7 +7614,10 @@ def paths_in(disk: Disk, memory: Memory) -> Iterator[Mention]:
 
 
 def former_path(mention: Mention, project: Repo) -> str:
-    """The one path that git saw go and that a mention can mean, from the top of the repo."""
+    """Return the removed path that a mention means, from the top of the repo, or "" if there is none or it is unclear.
+
+    Return `LIVES_ON` if the path went behind a symlink or into a submodule.
+    """
     history = project.history
     exact = project.prefix + mention.path
     matches = ending_in(mention.path, project.removed_by_name)
@@ -7343,7 +7635,7 @@ def former_path(mention: Mention, project: Repo) -> str:
 
 
 def is_checkable(mention: Mention) -> bool:
-    """Whether a mention is surely of a file, even if git never saw one."""
+    """Whether a mention is so clearly a file's path that it is worth reporting even if git never saw the file."""
     path = mention.path
     if mention.kind != "span" or NO_PLAIN_FILE.search(path):
         return False
@@ -7351,7 +7643,10 @@ def is_checkable(mention: Mention) -> bool:
 
 
 def is_written_after(repo: Repo, memory: Memory, former: str) -> bool:
-    """A note begun after a path went is more likely to tell of it than to rely on it."""
+    """Whether a note was first committed after a path was removed.
+
+    Such a note more likely tells of the path than relies on it.
+    """
     versions = repo.events.get(nfc(memory.file))
     if not versions or not repo.history.files_of(former):
         return False
@@ -7359,7 +7654,7 @@ def is_written_after(repo: Repo, memory: Memory, former: str) -> bool:
 
 
 def missing_paths(memories: Memories) -> Iterator[Mention]:
-    """The mentions of paths that neither the project nor the store has. In the index, a note's name is an entry."""
+    """Yield the mentions of paths that neither the project nor the store has. Entries of the index are left out."""
     disk = memories.disk
     index_file = memories.files.index_file
     own = memories.links.entries[index_file]
@@ -7372,7 +7667,10 @@ def missing_paths(memories: Memories) -> Iterator[Mention]:
 
 
 def find_absences(memories: Memories) -> dict[Mention, Removal | None]:
-    """Each memory's first mention of each path that guidance names and the project lacks, with how git saw it go."""
+    """Return the mentions of missing paths that notes present as current.
+
+    Each comes with how git saw the path go, or with None.
+    """
     project = memories.disk.project
     former = {}
     for mention in missing_paths(memories):
@@ -7404,7 +7702,7 @@ IN_A_NAME = pattern(r"[_/-][A-Za-z]|\.md")  # and what follows one.
 
 
 class DateMention(NamedTuple):
-    """A date in running text."""
+    """A date that stands in the prose of a memory."""
 
     memory: Memory
     day: date
@@ -7414,7 +7712,7 @@ class DateMention(NamedTuple):
 
     @property
     def before(self) -> str:
-        """The words on its line before it."""
+        """The words that come before the date on its line."""
         return line_around(self.memory.markdown.prose, self.start, self.end)[0]
 
     @property
@@ -7423,18 +7721,19 @@ class DateMention(NamedTuple):
 
     @property
     def opening(self) -> str:
-        """Its clause up to the date, in lower case."""
+        """The start of the date's clause, up to the date, in lower case."""
         return CLAUSE_BOUND.split(self.before)[-1][-NEAR:].lower()
 
 
 def cue_beside(before: str, after: str) -> str:
+    """Return the meaning of the cue word next to a date, such as "deadline", or "" if there is none."""
     if match := CUE_AFTER.match(after):
         return str(match.lastgroup)
     return last_meaning(before[-NEAR:].lower().replace("(updated", "last updated"), DATE_CUES)
 
 
 def find_past_dates(memories: Memories) -> list[DateMention]:
-    """The dates before today, outside code, links and filenames."""
+    """Return the dates in a store's memories that are before today, leaving out those in code, links and filenames."""
     found = []
     for memory in memories.disk.place.asked_about(memories.current + memories.inline_text):
         if YEAR.search(memory.text):
@@ -7465,7 +7764,7 @@ def said_lines(document: Document) -> list[str]:
 
 
 class Drift:
-    """How a repo store and its profile twin differ. Where there is no twin, that has no files."""
+    """Compares a repo store with its profile store. If there is no profile store, an empty one stands in."""
 
     def __init__(self, ours: Files, theirs: Files) -> None:
         self.ours = ours
@@ -7506,7 +7805,10 @@ class Drift:
 
 
 def with_id(finding: Finding, rule: str) -> Finding:
-    """Give a finding its id, which depends on no line number, no clock and no path of this machine."""
+    """Return a finding with its rule and its id filled in.
+
+    The id depends on no line number, no clock and no path of this machine.
+    """
     return finding._replace(rule=rule, id=checksum(rule, *(finding.identity or (finding.file, finding.subject))))
 
 
@@ -7528,6 +7830,8 @@ def seal_to_keep(finding: Finding, mask: Mask) -> str:
 
 
 class Dismissal(NamedTuple):
+    """One line of `.dreamignore`."""
+
     line: int
     name: str  # An id or a rule.
     rest: str  # After a rule, a glob. After an id, nothing; or a rule and the memories that the finding grouped.
@@ -7539,7 +7843,7 @@ class Dismissal(NamedTuple):
         return all(part.startswith(seen) for part in seal_of(finding))
 
     def covers(self, names: Iterable[str]) -> bool:
-        """Whether its glob matches any of some names. A rule without one dismisses all."""
+        """Whether this line's glob matches any of some names. A line without a glob matches them all."""
         return any(fnmatch.fnmatchcase(nfc(name), self.rest or "*") for name in names)
 
 
@@ -7547,7 +7851,7 @@ GROUPING_RULES = ("duplicate", "topic-cluster", "name-mismatch")
 
 
 def members_of(finding: Finding) -> set[str]:
-    """The memories that a finding groups, as `.dreamignore` spells them."""
+    """Return the memories that a finding is about as a group, spelled as in `.dreamignore`. Most findings have none."""
     if finding.rule not in GROUPING_RULES or not finding.related:
         return set()
     first = finding.file if finding.rule == "name-mismatch" else finding.subject
@@ -7555,7 +7859,7 @@ def members_of(finding: Finding) -> set[str]:
 
 
 class Dismissals:
-    """The lines of `.dreamignore`."""
+    """The lines of `.dreamignore`, and which findings they dismiss."""
 
     def __init__(self, text: str) -> None:
         self.lines = []
@@ -7571,6 +7875,7 @@ class Dismissals:
                 self.groups[rule_name, member].append(dismissal)
 
     def matching(self, finding: Finding) -> list[Dismissal]:
+        """Return the lines that dismiss a finding."""
         names = [finding.file, finding.subject]
         if finding.rule in ("duplicate", "conflict"):
             names += finding.related
@@ -7580,7 +7885,7 @@ class Dismissals:
         return [line for line in lines if line.holds_for(finding)]
 
     def covering(self, finding: Finding) -> list[Dismissal]:
-        """The dismissals of a group of which this finding is what is left, or of copies of one original."""
+        """Return the lines that dismissed a group of memories which includes all those that a finding is about."""
         members = members_of(finding)
         if not members or not self.groups:
             return []
@@ -7590,7 +7895,7 @@ class Dismissals:
         return [*whole, *chain(*pairs)] if mates else list(whole)
 
     def reason_for(self, file: str, rule: str) -> str:
-        """Why a rule's fix is not made for a file, if its finding there would be dismissed."""
+        """Return a reason to leave a file alone if a rule's finding on it is dismissed, and otherwise ""."""
         dismissed = self.matching(with_id(Finding(file, 0, file, "", severity=WARNING), rule))
         return f"it is dismissed in `{IGNORE_FILE}`" if dismissed else ""
 
@@ -7601,7 +7906,7 @@ class Dismissals:
 
 
 class Draft:
-    """A store's files as they would be after some fixes."""
+    """A store's files as they would be after some fixes. Nothing is written."""
 
     def __init__(self, memories: Memories, fixes: Sequence[Fix]) -> None:
         self.memories = memories
@@ -7624,7 +7929,10 @@ class Draft:
         return without_frontmatter(self.document(file).text)
 
     def edit(self, file: str, edits: Iterable[Edit]) -> None:
-        """An edit within a part that another one removes is moot. Any other overlap is a clash."""
+        """Apply some edits to a file of the draft.
+
+        An edit inside text that another one removes is dropped, and any other overlap is refused.
+        """
         kept: list[Edit] = []
         for edit in sorted(set(edits), key=lambda edit: (edit.start, edit.start < edit.end, -edit.end, edit.text)):
             if not kept or edit.start >= kept[-1].end:
@@ -7641,11 +7949,12 @@ class Draft:
 
 
 def unlinked(link: Link) -> Edit:
+    """Return the edit that replaces a link with its plain words."""
     return Edit(link.start, link.end, re.sub(r"(?i)\.md\b", "", INLINE_LINK.sub(r"\1", link.label)))
 
 
 def retargeted(origin: str, link: Link, file: str) -> Iterator[Edit]:
-    """Aim a link at a file. A label that spells the end of the old target changes with it."""
+    """Yield the edits that point a link at another file. A label that spells the old target changes with it."""
     target = link_target(origin, file)
     old = link_path("", link.target)
     new = link_path("", target)
@@ -7659,7 +7968,7 @@ def retargeted(origin: str, link: Link, file: str) -> Iterator[Edit]:
 
 
 def is_plain(markdown: Markdown, entry: IndexEntry) -> bool:
-    """Whether an entry is all of one line, which nothing continues or stands under."""
+    """Whether an index entry has one line to itself, with nothing that continues it or stands under it."""
     item = entry.item
     has_lead = has_letter(markdown.text[item.start : entry.start])
     if not entry.listed or not entry.alone or has_lead or "\n" in markdown.text_of(item).rstrip():
@@ -7669,7 +7978,10 @@ def is_plain(markdown: Markdown, entry: IndexEntry) -> bool:
 
 
 def relinked(links: Links, file: str, targets: dict[Link, str]) -> Iterator[Edit]:
-    """Aim links of a file elsewhere. With no target a plain entry goes, and any other link keeps its words."""
+    """Yield the edits that give some links of a file new targets.
+
+    With an empty target, a plain entry is removed, and any other link keeps only its words.
+    """
     entries = {entry.link: entry for entry in links.entries.get(file, ())}
     for link, target in targets.items():
         if target:
@@ -7681,7 +7993,7 @@ def relinked(links: Links, file: str, targets: dict[Link, str]) -> Iterator[Edit
 
 
 def new_targets(draft: Draft) -> dict[str, dict[Link, str]]:
-    """For each file, the links that the fixes aim elsewhere, or with "" nowhere.
+    """Return, for each file, the links that a draft's fixes change, each with its new target or with "" for none.
 
     A link to a merged note passes to the one that is kept, unless that would give it a second entry or link to itself.
     """
@@ -7705,11 +8017,12 @@ def new_targets(draft: Draft) -> dict[str, dict[Link, str]]:
 # --- Index lines ------------------------------------------------------------------------------------------------------
 
 TYPE_HEADING_FILLER = word_set("note memory memorie profile state status context preference rule and the about")
-SHORTEST_HOOK = 60  # Characters that a hook gets, however long its link is.
+SHORTEST_SUMMARY = 60  # The characters that a summary may have, however long its link is.
 LONGEST_TITLE = 60
 
 
 def without_markup(prose: str) -> str:
+    """Return prose without anything that would act as a link, as emphasis, as an import or as HTML."""
     prose = re.sub(r"\[\[|\]\]|\*\*", "", prose)
     prose = re.sub(r"(?<!\S)([*_])(\w[^*_]{0,200})\1(?!\w)", r"\2", prose)
     prose = FILENAME.sub(lambda name: name[0] if "/" in name[0] or stem(name[0]).isupper() else stem(name[0]), prose)
@@ -7717,14 +8030,17 @@ def without_markup(prose: str) -> str:
 
 
 def plain_text(text: str) -> str:
-    """Text for an index line, where it must not become a link, a comment, HTML or an entry. Code stays as it is."""
+    """Return a text that is safe to put in an index line, where it must not act as a link, a comment or HTML."""
     text = " ".join(UNPRINTABLE.sub(" ", INLINE_LINK.sub(r"\1", mask_secrets(text[:LONGEST_VALUE]))).split())
     pieces = re.split("((?<!`)`[^`]+`(?!`))", text)
     return "".join(piece if nth % 2 else without_markup(piece.replace("`", "")) for nth, piece in enumerate(pieces))
 
 
 def shortened(text: str, room: int) -> str:
-    """Cut a text between words, outside code. Without spaces, any two characters of an unspaced script will do."""
+    """Return a text cut to fit some room, between words and outside code.
+
+    A text is never cut before a negation, since its start alone could mislead.
+    """
     if len(text) <= room:
         return text
     gaps = (gap.start() for gap in re.finditer("[ \u3000-\u9fff]", text[: room - len("...") + 1]))
@@ -7734,8 +8050,8 @@ def shortened(text: str, room: int) -> str:
     return text[:end].rstrip(" .,;:—-(") + "..."
 
 
-def draft_hook(note: Memory, room: int) -> str:
-    """The description, else the sentence that the note opens with. One under a label could mean its opposite."""
+def draft_summary(note: Memory, room: int) -> str:
+    """Return the summary for a note's index line: its description, or else its opening sentence."""
     if note.description:
         return shortened(plain_text(note.description), room)
     markdown = Markdown(note.markdown.without(COMMENT, BLOCK)[:LONGEST_VALUE])
@@ -7748,7 +8064,7 @@ def draft_hook(note: Memory, room: int) -> str:
 
 
 def draft_title(note: Memory) -> str:
-    """Its name or its first heading if that is a phrase; otherwise words made from its name or its filename."""
+    """Return the title for a note's index line, made from its `name:`, its first heading or its filename."""
     headings = [heading.title for heading in note.markdown.headings[:1] if HIDDEN not in heading.title]
     name = first_that(bool, [note.meta.get("name", ""), *headings], stem(note.file))
     title = plain_text(re.sub(r"[\[\]`\\]", "", name if " " in name else re.sub("[_-]+", " ", without_type(name))))
@@ -7756,11 +8072,12 @@ def draft_title(note: Memory) -> str:
 
 
 def index_line(note: Memory) -> str:
+    """Return a new line for the index that links to a note."""
     target = link_target(INDEX, note.file)
     title = draft_title(note)
     link = f"- [{shortened(title, LONGEST_TITLE) or title}]({target})"
-    hook = draft_hook(note, max(SHORTEST_HOOK, ENTRY_LENGTH - len(f"{link} — ")))
-    return f"{link} — {hook}" if hook else link
+    summary = draft_summary(note, max(SHORTEST_SUMMARY, ENTRY_LENGTH - len(f"{link} — ")))
+    return f"{link} — {summary}" if summary else link
 
 
 def singular_words(text: str) -> set[str]:
@@ -7768,14 +8085,14 @@ def singular_words(text: str) -> set[str]:
 
 
 def heads_type(title: str, note_type: str) -> bool:
-    """Whether a heading is the one for a type: "References (3)", "User profile" and "Feedback: how to work" are."""
+    """Whether a heading of the index is the one for a type of note, as "References (3)" is for "reference"."""
     first_part = re.split("[(:&,/—]| - | and ", title[:CONTEXT].lower())[0]
     wanted = singular_words(note_type)
     return wanted <= singular_words(first_part) <= wanted | TYPE_HEADING_FILLER
 
 
 def line_insertion(markdown: Markdown, note_type: str, line: str) -> Edit:
-    """Insert a line at the end of the heading for its type, or under a new one at the end."""
+    """Return the edit that adds a line to the index under the heading for a type, making that heading if needed."""
     text = markdown.text
     name = re.sub(r"[\W_]+", " ", mask_secrets(note_type))[:LONGEST_TITLE].strip()
     if not has_letter(name):
@@ -7790,7 +8107,7 @@ def line_insertion(markdown: Markdown, note_type: str, line: str) -> Edit:
 
 
 def paragraph_gap(text: str) -> str:
-    """What a text needs at its end before a new paragraph."""
+    """Return the line breaks that a text needs at its end before a new paragraph can follow."""
     line_ends = len(text) - len(text.rstrip("\n"))
     return "\n" * (2 - line_ends) if text else ""
 
@@ -7802,7 +8119,10 @@ OVERFLOW_HEAD = "---\ndescription: Index entries moved out of the main index to 
 
 
 def must_stay(markdown: Markdown, blocks: list[Block], notes: list[Memory]) -> bool:
-    """Open work must load, and so must what its owner stresses. A reference link would lose its definition."""
+    """Whether an item must stay in the main index, because it is about open work or is marked as important.
+
+    A reference link stays too, since it would lose its definition.
+    """
     labels = " ".join(markdown.text_of(parent) for parent in blocks[0].parents if parent.rank > 1)
     text = markdown.text_of(*blocks)
     about_work = having(notes, is_advice=False)
@@ -7812,12 +8132,12 @@ def must_stay(markdown: Markdown, blocks: list[Block], notes: list[Memory]) -> b
 
 
 def outermost_item(block: Block) -> int:
-    """Where the item starts that a block belongs to."""
+    """Return the offset of the outermost list item that a block belongs to, or the block's own if it is in none."""
     return first_that(lambda above: above.kind == "item", block.parents, block).start
 
 
 def movable_items(markdown: Markdown) -> Iterator[tuple[list[Block], list[IndexEntry]]]:
-    """Each outermost item or row of an index that has entries: its blocks, and those entries."""
+    """Yield the blocks and the entries of each outermost item or row of an index that has entries."""
     entries = grouped(having(parse_entries(markdown), listed=True), attrgetter("item.start"))
     items = grouped(markdown.blocks, outermost_item)
     for blocks in items.values():
@@ -7827,7 +8147,9 @@ def movable_items(markdown: Markdown) -> Iterator[tuple[list[Block], list[IndexE
 
 
 def leaving_order(memories: Memories, ages: Ages, markdown: Markdown) -> list[list[Block]]:
-    """The items that may go to make room: records, then the other notes, then advice, and of each the oldest first.
+    """Return the items that may be moved out of a full index, in the order in which they should go.
+
+    Records go first, then other notes, and advice last.
 
     So a correction does not leave before what it corrects.
     """
@@ -7846,7 +8168,7 @@ def leaving_order(memories: Memories, ages: Ages, markdown: Markdown) -> list[li
 
 
 def enough_to_leave(markdown: Markdown, items: list[list[Block]], load: IndexLoad) -> list[Block]:
-    """The blocks of as many items as must go for the index to be roomy, with its link to where they went."""
+    """Return the blocks of just as many of some items as must be moved for the index to have room again."""
     load = load._replace(lines=load.lines + 2, units=load.units + ENTRY_LENGTH)
     moved: list[Block] = []
     for blocks in items:
@@ -7859,7 +8181,7 @@ def enough_to_leave(markdown: Markdown, items: list[list[Block]], load: IndexLoa
 
 
 def make_room(draft: Draft, ages: Ages) -> None:
-    """Move whole items, word for word and under their labels, into a new sub-index, and link that at the top."""
+    """Change a draft so that some items of the index move, word for word, into a new sub-index that it links to."""
     file = draft.files.index_file
     index = draft.document(file)
     markdown = draft.body(file)
@@ -7872,7 +8194,7 @@ def make_room(draft: Draft, ages: Ages) -> None:
     pointer = Edit(top, top, f"- [More notes]({name}) — other entries of this index: look there too\n\n")
     draft.edit(file, [pointer, *(block.removal() for block in emptied.union(moved) if block.rank > 1)])
     if not moved or measure_load(draft.document(file)).fullness >= NEARLY_FULL:
-        raise Refusal("the index is too full of text other than entries, and of open work")
+        raise Refusal("moving entries would not make enough room, because most of the index is other text or open work")
     text = OVERFLOW_HEAD
     for block in sorted(above.union(moved)):
         text += ("" if block.kind in ("item", "row") else "\n") + markdown.text_of(block)
@@ -7883,12 +8205,12 @@ def make_room(draft: Draft, ages: Ages) -> None:
 
 
 def values_of(entries: Iterable[TypedEntry], key: str) -> list[str]:
-    """The different values that some entries have for a field."""
+    """Return the different values that some typed entries have for one field."""
     return list(dict.fromkeys(entry.meta[key] for entry in entries if key in entry.meta))
 
 
 def merged_prose(twins: list[TypedEntry], chosen: Collection[str]) -> list[str]:
-    """The first entry's insight and detail, then those of the others, and any remarks in their fields."""
+    """Return the prose lines of a merged typed entry: the first entry's insight and detail, and then the others'."""
     insights = values_of(twins, "insight")
     first, *details = dict.fromkeys(entry.detail for entry in twins)
     lines = [f"- **Insight:** {insight}".rstrip() for insight in insights[:1]] + [first]
@@ -7908,7 +8230,10 @@ class TidyEntry(NamedTuple):
 
 
 def tidy_fields(twins: list[TypedEntry], surest: TypedEntry, dead_files: set[str], today: date) -> dict[str, str]:
-    """The fields of one entry made from all those with a key, of which the newest is the first."""
+    """Return the fields of the one typed entry that replaces all those with the same key.
+
+    The newest must come first.
+    """
 
     def joined(key: str, gap: str = "") -> str:
         return ", ".join(nonempty(values_of(twins, key))) or gap
@@ -7924,7 +8249,7 @@ def tidy_fields(twins: list[TypedEntry], surest: TypedEntry, dead_files: set[str
 
 
 def tidy_entry(twins: list[TypedEntry], dead_files: set[str], today: date) -> TidyEntry:
-    """One entry made from all those with a key."""
+    """Merge the typed entries that have the same key into one, in its tidy form."""
     twins = sorted(twins, key=attrgetter("position"), reverse=True)
     newest = twins[0]
     agreeing = grouped(twins, lambda entry: entry.meta.get("insight"))[newest.meta.get("insight")]
@@ -7937,7 +8262,7 @@ def tidy_entry(twins: list[TypedEntry], dead_files: set[str], today: date) -> Ti
 
 
 def tidy_entries(memories: Memories, markdown: Markdown) -> list[Edit]:
-    """Rewrite the entries in their tidy form. Under each heading, they take the places that the old ones had."""
+    """Return the edits that rewrite a file's typed entries in their tidy form and order."""
     text = markdown.text
     entries = parse_typed_entries(memories.files.index_file, markdown).typed_entries
     heading_lines = {markdown.line_at(heading.start) for heading, _ in markdown.sections(ENTRY_LEVEL)}
@@ -7964,21 +8289,24 @@ def tidy_entries(memories: Memories, markdown: Markdown) -> list[Edit]:
 
 
 def said_about(draft: Draft, file: str) -> list[str]:
-    """What a note's frontmatter and its hooks say."""
+    """Return what a note's frontmatter and its summaries in the index say, so that a merge can keep it."""
     meta = parse_frontmatter(draft.document(file).text).meta
     said = [meta.get("description", ""), meta["name"] if " " in meta.get("name", "") else ""]
-    said += [entry.hook for index in draft.links.entries for entry in draft.links.listed.get((index, file), ())]
+    said += [entry.summary for index in draft.links.entries for entry in draft.links.listed.get((index, file), ())]
     return said + [f"{key}: {meta[key]}" for key in all_but(those_that_hold(meta), NOT_CONTENT_KEYS)]
 
 
 def merged_text(draft: Draft, fix: Retire) -> str:
-    """A whole note under a heading of its own: first what its frontmatter and its hooks say, and then its body."""
+    """Return the text that is appended to one note when another is merged into it.
+
+    It has a heading of its own, then what the frontmatter and the index said, and then the body.
+    """
     kept = draft.body(fix.into)
     body = draft.body(fix.file)
     if "]:" in body.text and "]:" in kept.text:
-        raise Refusal("both notes define reference links or footnotes")
+        raise Refusal("both notes define reference links or footnotes, which could clash in one file")
     if posixpath.dirname(fix.file) != posixpath.dirname(fix.into) and having(body.links, kind="link"):
-        raise Refusal(f"the links of {code_span(fix.file)} would start from another folder")
+        raise Refusal(f"the links of {code_span(fix.file)} would break, because the other note is in another folder")
     known = draft.document(fix.into).text
     parts = ["\n\n".join(filterfalse(known.__contains__, dict.fromkeys(said_about(draft, fix.file))))]
     if body.text.strip() != kept.text.strip():
@@ -7988,7 +8316,10 @@ def merged_text(draft: Draft, fix: Retire) -> str:
 
 
 def draft_of(memories: Memories, ages: Ages, fixes: Sequence[Fix]) -> Draft:
-    """Carry fixes out in rounds: edits in place, then merges and removals, then new index lines, then making room."""
+    """Return a draft of the store with some fixes applied.
+
+    Edits in place come first, then merges and removals, then new index lines, and last making room.
+    """
     draft = Draft(memories, fixes)
     for file, targets in new_targets(draft).items():
         draft.declared[file] += relinked(draft.links, file, targets)
@@ -8015,7 +8346,7 @@ def draft_of(memories: Memories, ages: Ages, fixes: Sequence[Fix]) -> Draft:
 
 
 def block_meanings(markdown: Markdown) -> dict[Block, tuple[str, ...]]:
-    """What each block says: its words, and those of all that governs it but the heading of a merge."""
+    """Return the words of each block of a text, together with those of the headings and labels that it stands under."""
     words = {block.start: " ".join(markdown.text[block.start : block.end].split()) for block in markdown.blocks}
     merges = {heading.start for heading in markdown.headings if MERGED.match(heading.title)}
     return {
@@ -8025,7 +8356,7 @@ def block_meanings(markdown: Markdown) -> dict[Block, tuple[str, ...]]:
 
 
 def check_text(draft: Draft, before: dict[str, Markdown], after: dict[str, Markdown]) -> None:
-    """Every block that no fix means to change must still stand somewhere, under the same labels."""
+    """Refuse a draft if text that its fixes do not mean to change would be lost, or come under another label."""
     kept = set(chain.from_iterable(block_meanings(markdown).values() for markdown in after.values()))
     for file, markdown in before.items():
         touched: set[Block] = set()
@@ -8040,7 +8371,7 @@ def check_text(draft: Draft, before: dict[str, Markdown], after: dict[str, Markd
 
 
 def check_links(draft: Draft, before: dict[str, Markdown], after: dict[str, Markdown]) -> None:
-    """No link may still lead to a removed note, and no new one nowhere."""
+    """Refuse a draft if a link would still lead to a removed note, or if a new link would lead nowhere."""
     links = draft.links
     known = {link.target for markdown in before.values() for link in markdown.links}.union(after)
     for file, markdown in after.items():
@@ -8053,7 +8384,7 @@ def check_links(draft: Draft, before: dict[str, Markdown], after: dict[str, Mark
 
 
 def check_files(draft: Draft, mask: Mask) -> None:
-    """Git must be able to apply the patch, and the patch must be safe to print."""
+    """Refuse a draft if git could not apply it, if its patch would print a secret, or if the index would overflow."""
     files = draft.files
     for file in draft.changed:
         old = files.documents.get(file, Document())
@@ -8078,7 +8409,7 @@ def check_files(draft: Draft, mask: Mask) -> None:
 
 
 def quoted_path(path: str) -> bytes:
-    """A path as git writes it in a patch."""
+    """Return a path as git writes it in a patch, in quotes if it has special characters."""
     data = os.fsencode(path)
     if not re.search(rb'[\x00-\x1f"\\\x7f]', data):
         return data
@@ -8086,6 +8417,7 @@ def quoted_path(path: str) -> bytes:
 
 
 def file_diff(path: str, old: Document | None, new: Document | None) -> Iterator[bytes]:
+    """Yield the lines of a git patch for one file. None stands for a file that does not exist."""
     import difflib
 
     def side(prefix: str, document: Document | None) -> tuple[list[bytes], bytes]:
@@ -8106,6 +8438,7 @@ def file_diff(path: str, old: Document | None, new: Document | None) -> Iterator
 
 
 def draft_diff(draft: Draft) -> bytes:
+    """Return the patch that turns a store into a draft of it."""
     disk = draft.files.disk
     prefix = prefix_of(disk.place.folder, disk.patch_folder)
     lines: list[bytes] = []
@@ -8117,7 +8450,7 @@ def draft_diff(draft: Draft) -> bytes:
 
 
 def private_modes(draft: Draft) -> dict[str, int]:
-    """The mode that each patched file must keep, if any of them is private: `git apply` would open them all.
+    """Return the permissions that each patched file must get back, if any is private. `git apply` would reset them.
 
     A note that takes in another becomes as private as that one.
     """
@@ -8151,7 +8484,10 @@ def fixes_of(findings: list[Finding]) -> list[Fix]:
 
 
 def bare_names_in(links: Links, note: Memory) -> list[str]:
-    """The names of several words that a note gives as code or in its frontmatter, where no patch can mend them."""
+    """Return the names that a note gives in code spans or in its frontmatter, where they may mean other notes.
+
+    No patch can mend such a reference.
+    """
     values = (note.meta[key] for key in all_but(note.meta, NOT_CONTENT_KEYS) if "[[" not in note.meta[key])
     names = [*dict(note.markdown.spans()).values(), *re.findall(r"[\w-]+", " ".join(values))]
     related = [stem(links.resolve(note.file, link)) for link in relation_links(note)]
@@ -8159,7 +8495,7 @@ def bare_names_in(links: Links, note: Memory) -> list[str]:
 
 
 class Editor:
-    """Drafts fixes, reads each draft back, and refuses one that would do harm."""
+    """Drafts fixes, checks each draft by reading it back, and refuses one that would do harm."""
 
     def __init__(self, memories: Memories, ages: Ages, mask: Mask, twin: Memories) -> None:
         self.memories = memories
@@ -8170,7 +8506,7 @@ class Editor:
 
     @cached_property
     def bare_names(self) -> dict[str, list[str]]:
-        """For the name of each note, the notes that give it where no patch can mend it."""
+        """For each note's name, the notes that refer to it in a way that no patch can mend."""
         found = defaultdict(list)
         stems = set(map(stem, self.memories.notes))
         for note in self.memories.notes.values():
@@ -8179,7 +8515,7 @@ class Editor:
         return found
 
     def check_removal(self, fix: Retire) -> None:
-        """A note must stay if something leads to it that no patch can mend."""
+        """Refuse to remove a note if something refers to it that no patch can mend."""
         file = fix.file
         disk = self.files.disk
         others = grouped(self.files.aliases, self.files.aliases.get).get(file, [])
@@ -8195,6 +8531,7 @@ class Editor:
             raise Refusal(reason)
 
     def draft(self, fixes: Sequence[Fix]) -> Draft:
+        """Return a checked draft of the store with some fixes applied, or refuse them."""
         by_kind: dict[type, list[Any]] = grouped(fixes, type)
         if InProfile in by_kind:
             return self.profile_draft(by_kind)
@@ -8214,18 +8551,22 @@ class Editor:
         return draft
 
     def profile_draft(self, by_kind: dict[type, list[Any]]) -> Draft:
-        """Draft fixes in the profile store. They only bring the repo's texts there, so none is read back."""
+        """Return a draft of the profile store with some fixes applied.
+
+        They only copy the repo's texts, so they are not read back.
+        """
         if len(by_kind) > 1:
-            raise Refusal("a patch changes one store, and this is for the other; ask again when the first is applied")
+            raise Refusal("one patch cannot change both stores; apply the patch for one, then ask for the other")
         draft = draft_of(self.twin, self.ages, list(chain.from_iterable(each.fixes for each in by_kind[InProfile])))
         draft.is_update = True
         check_files(draft, self.mask)
         return draft
 
     def refused(self, findings: list[Finding], taken: list[Finding] | None = None) -> list[tuple[Finding, str]]:
-        """The findings whose fixes are refused, and why. One draft settles all that do no harm; the rest are halved.
+        """Return those of some findings whose fixes would do harm, each with the reason.
 
-        With `taken`, each must also fit with those that passed before it, and is added to them.
+        All the fixes are tried in one draft, and only if that fails are they tried in halves. If `taken` is given, each
+        fix must also fit with the findings in it, and those that pass are added to it.
         """
         passed = [] if taken is None else taken
         try:
@@ -8267,12 +8608,14 @@ RETIRED_INDEX = pattern(f"(?im){'|'.join(RETIREMENT_FORMS)}")
 
 
 class Plan(NamedTuple):
+    """What --apply-safe would add and hold back, and the index that would result."""
+
     actions: list[Action]
     new_index: Document  # The index with the planned lines in it.
 
 
 def why_index_is_retired(index: Document) -> str:
-    """An index may say, above its first section, that it is no longer kept."""
+    """Return a reason not to add to an index if it says at its top that it is no longer kept, and otherwise ""."""
     opening = "\n".join(index.text.strip().split("\n")[:BANNER_LINES]).partition("\n##")[0]
     if banner := RETIRED_INDEX.search(re.sub(r"(?m)^[-*+|] .*", "", opening)):
         line = "".join(line_around(banner.string, banner.start(), banner.start()))
@@ -8281,13 +8624,13 @@ def why_index_is_retired(index: Document) -> str:
 
 
 def is_of_one_day(note: Memory) -> bool:
-    """Whether a note dates itself in its name or its description, as a hand-off or a status does."""
+    """Whether a note has a date in its name or its description, as a hand-off or a status of one day does."""
     is_dated = DATED_NAME.search(note.file) or parse_date(f"{note.meta.get('name', '')} {note.description}")
     return bool(is_dated) and not note.is_advice and note.type != "reference"
 
 
 def why_spoilt(index: Document, grown: Document) -> str:
-    """Read an index back with one more line. It must load whole, and have just one more link."""
+    """Return why one more line would damage an index, or "" if it would load whole and have just one more link."""
     if not grown.is_encodable():
         return f"the index is saved as {index.encoding}, which cannot hold the line"
     if measure_load(grown).first_lost:
@@ -8299,7 +8642,7 @@ def why_spoilt(index: Document, grown: Document) -> str:
 
 
 def why_index_is_closed(files: Files) -> str:
-    """Why no line is added to a store's index."""
+    """Return the reason why no line at all may be added to a store's index, or "" if lines may be added."""
     index = files.index
     is_in_fence = not Markdown(f"{index.text}\n\nend").prose.endswith("end")
     reasons = {
@@ -8314,7 +8657,7 @@ def why_index_is_closed(files: Files) -> str:
 
 
 def line_for(note: Memory, twin: Links) -> str:
-    """The line that the profile's index has for a note, if it can stand alone; otherwise one in the note's words."""
+    """Return the index line for a note: the profile store's own line if it can stand alone, or else a new one."""
     markdown = twin.files.index_markdown
     for entry in twin.in_index(note.file):
         line = " ".join(markdown.text_of(entry.item).split())
@@ -8327,7 +8670,7 @@ def line_for(note: Memory, twin: Links) -> str:
 
 
 class Additions:
-    """What --apply-safe would add to a store, and why it would hold anything back."""
+    """Works out what --apply-safe would add to a store, and why it would hold anything back."""
 
     def __init__(self, memories: Memories, twin: Links, drift: Drift, dismissals: Dismissals, mask: Mask) -> None:
         self.memories = memories
@@ -8342,13 +8685,13 @@ class Additions:
 
     @cached_property
     def files_by_name(self) -> dict[str, str]:
-        """Of the notes in both stores with one `name:`, that which is indexed, or else has the plainest filename."""
+        """For each `name:` in either store, the file that most likely owns it: an indexed one, or else the shortest."""
         pages = filterfalse(why_unlisted, (self.twin.files.pages | self.files.pages).values())
         ranked = sorted(pages, key=lambda note: (note.file in self.links.indexed, -len(note.file)))
         return {note.meta["name"]: note.file for note in ranked if note.meta.get("name")}
 
     def why_unwanted(self, note: Memory) -> str:
-        """Why a file is no note to keep, and so is neither copied nor indexed."""
+        """Return why a file is not worth copying or indexing, such as being empty, or "" if it is worth it."""
         original = original_of(note.file, ChainMap(self.files.documents, self.twin.files.documents))
         namesake = self.files_by_name.get(note.meta.get("name", ""), note.file)
         reasons = {
@@ -8369,6 +8712,7 @@ class Additions:
         return first_reason(reasons) or why_index_is_retired(self.files.index)
 
     def why_not_copied(self, file: str) -> str:
+        """Return the reason not to copy a note from the profile store to the repo store, or "" if there is none."""
         document = self.twin.files.documents[file]
         if document.symlink or file not in self.twin.files.pages:
             return f"it {document.problem or 'is a symlink'}"
@@ -8400,6 +8744,7 @@ class Additions:
 
     @cached_property
     def copies(self) -> list[Action]:
+        """An action for each note that only the profile store has, which is either planned or held back."""
         actions = []
         planned: dict[str, str] = {}  # Two profile notes can clash with each other as well, by name or by text.
         counterparts = self.drift.counterparts
@@ -8417,12 +8762,13 @@ class Additions:
 
     @cached_property
     def renamed_notes(self) -> set[str]:
-        """The notes that git shows were renamed, and that the index has under their old names."""
+        """The notes that git shows were renamed, and that the index still lists under their old names."""
         file = self.files.index_file
         dead = ((file, entry.link) for entry in having(self.links.listed_in(file), key=""))
         return {fate.new_path for fate in self.links.fates(dead).values()}
 
     def why_not_indexed(self, note: Memory, line: str) -> str:
+        """Return the reason not to add this line for a note to the index, or "" if it may be added."""
         file = note.file
         general = [why_unlisted(note), self.why_closed, self.dismissals.reason_for(file, "orphan")]
         if reason := first_that(bool, general, self.why_unwanted(note)):
@@ -8444,13 +8790,16 @@ class Additions:
         return first_reason(reasons)
 
     def plan_line(self, note: Memory) -> Action:
-        """What would be done about an orphan, if it were the only one."""
+        """Return the action that would index a note that the index lacks, or that holds it back."""
         line = line_for(note, self.twin)
         action = Action("index", note.file, "planned", "no entry names it", line)
         return action.held_if(self.why_not_indexed(note, line))
 
     def plan(self) -> Plan:
-        """All that would be added or held back. With little room in the index, feedback notes go first."""
+        """Return everything that would be added or held back.
+
+        If the index has little room, feedback notes go in first.
+        """
         differing = "it differs between the stores, and a copy never overwrites"
         actions = self.copies + [Action("copy", each.file, "held", differing) for each in self.drift.differences]
         after = self.memories
@@ -8468,7 +8817,7 @@ class Additions:
 
 
 def without_lines(index: Document, lines: Iterable[str], headings: Collection[str]) -> Document:
-    """Take added lines out of an index that was edited since, and added headings that have nothing left under them."""
+    """Return an index without some lines that were added to it, and without added headings that are left empty."""
     forms = [f"(?m)^{re.escape(line)}(?:\n|\\Z)" for line in lines]
     forms += [f"(?:(?<=\n)\n|(?<![^\n])){re.escape(heading)}\n(?=\n*(?:#|\\Z))" for heading in headings]
     for form in forms:
@@ -8482,7 +8831,10 @@ def without_lines(index: Document, lines: Iterable[str], headings: Collection[st
 
 
 class Store:
-    """A store's parts, each built on first use. Rules and commands take the whole, and their helpers take a part."""
+    """One memory store, with all its parts, each built on first use.
+
+    Rules and commands take the whole store, and their helpers take only a part.
+    """
 
     def __init__(self, disk: Disk, documents: Documents, peers: Sequence[Files] = ()) -> None:
         self.disk = disk
@@ -8534,7 +8886,7 @@ class Store:
 
     @cached_property
     def twin(self) -> Store:
-        """The profile store. Where there is none to compare with, it has no files, and `profile` says why."""
+        """The profile store that goes with this one. If there is none, it has no files, and `profile` says why."""
         place = StorePlace(self.place.profile, "", "profile")
         return Store(Disk(place, Repos(self.settings._replace(use_git=False))), self.profile[0])
 
@@ -8552,7 +8904,7 @@ class Store:
 
     @cached_property
     def mask(self) -> Mask:
-        """What hides the secrets of the store, its twin and its companions."""
+        """The mask that hides the secrets of this store, of its twin and of its companions."""
         stores = [self, self.twin, *self.companions] if self.has_twin else [self, *self.companions]
         return Mask(list(chain.from_iterable(store.secrets.values for store in stores)))
 
@@ -8571,7 +8923,7 @@ def open_store(place: StorePlace, repos: Repos, peers: Sequence[Files] = ()) -> 
 
 
 def open_one_of_several(place: StorePlace, repos: Repos, peers: Sequence[Files] = ()) -> Store:
-    """A store that cannot be read becomes a finding, and does not stop the others."""
+    """Open a store so that a failure to read it becomes a finding, and does not stop the run on the other stores."""
     try:
         return open_store(place, repos, peers)
     except (Refusal, OSError) as error:
@@ -8589,6 +8941,8 @@ if TYPE_CHECKING:
 
 
 class Rule(NamedTuple):
+    """One kind of fault that the tool looks for, as `@rule` declares it."""
+
     detector: str
     name: str
     severity: str
@@ -8599,7 +8953,7 @@ class Rule(NamedTuple):
 
     @property
     def manual(self) -> list[str]:
-        """The paragraphs of the function's docstring. The first is the summary."""
+        """The paragraphs that --explain prints, which are those of the rule's docstring."""
         return [" ".join(paragraph.split()) for paragraph in (self.function.__doc__ or "").split("\n\n")]
 
 
@@ -8609,7 +8963,9 @@ RULES: dict[str, Rule] = {}
 def rule(
     detector: str, severity: str, proposal: str | None, step: str, needs: Need | None = None
 ) -> Callable[[Test], Test]:
-    """Declare a rule. Its name is the function's, and its docstring is what --explain prints.
+    """Return the decorator that declares a rule.
+
+    The function's name becomes the rule's, and --explain prints its docstring.
 
     The detector is one of DETECTORS. The severity, the proposal and the step are the defaults of its findings. `needs`
     says why the rule cannot run on a store, as `a_project` does.
@@ -8624,18 +8980,22 @@ def rule(
 
 
 def a_project(store: Store) -> Unchecked | None:
+    """Return why a rule that needs the project's code cannot run on a store, or None if it can."""
     return None if store.place.root else Unchecked("No project is known for this store. Name its folder with `--root`.")
 
 
 def linked_memories(store: Store) -> Unchecked | None:
+    """Return why a rule that needs links cannot run on a store, or None if it can."""
     return Unchecked(f"{store.format.name} records have no links.", is_moot=True) if store.format.is_export else None
 
 
 def a_twin(store: Store) -> Unchecked | None:
+    """Return why a rule that needs a profile store to compare with cannot run, or None if it can."""
     return store.profile[1]
 
 
 def a_folder_of_its_own(store: Store) -> Unchecked | None:
+    """Return why a rule about whole stores cannot run on a single file or a subagent's store, or None if it can."""
     return None if store.place.can_have_twin else a_twin(store)
 
 
@@ -8692,7 +9052,7 @@ def step_of(finding: Finding) -> str:
 
 
 def excerpt(text: str, start: int, end: int) -> str:
-    """The sentence around a match, quoted. The ids of dated claims hash this, so its numbers must not change."""
+    """Return the sentence around a match as a code span. Some ids hash it, so the numbers in here must not change."""
     window = max(0, start - CONTEXT)
     before, after = line_around(SOFT_BREAK.sub(" ", text[window : end + CONTEXT]), start - window, end - window)
     masked = mask_secrets(before + text[start:end] + after)
@@ -8712,17 +9072,20 @@ def left_to_apply_safe(finding: Finding, step: str) -> Finding:
 
 @rule("index", WARNING, INDEX_CLEANUP, "Add {place} to the index, or delete the note if it is no longer wanted.")
 def orphan(store: Store) -> Outcome:
-    """Neither the index nor a sub-index names the note.
+    """A note is not listed in the index, so Claude Code may never find it.
 
-    A sub-index is a note that mostly lists notes; one that the index does not reach is itself the orphan. A README, a
-    template and a retired note are usually left out on purpose, and are only info.
+    A note also counts as listed if a sub-index has it. A sub-index is a note that mostly lists other notes. If the
+    index does not reach a sub-index, that one note is reported, and not all that it lists. A README, a template and a
+    retired note are usually left out on purpose, so they are only info.
 
-    --apply-safe adds the missing line, and keeps every other byte, the encoding and the mode. It holds back for a note
-    that is dismissed, superseded, empty, about one day's work, or another file's twin by filename or `name:`; and for a
-    line that the index once had, or that would not load. Then the patch adds it, if the note is one to keep.
+    --apply-safe adds the missing line, and keeps every other byte of the index, its encoding and its permissions. It
+    holds back a note that is dismissed, superseded, empty, about one day's work, or a likely copy of another. It also
+    holds back a line that the index once had, or that would not load. If such a note is worth keeping, --patch adds its
+    line.
 
-    What Claude Code appends to the index meanwhile is carried over (not on Windows), but a rewrite in the instant
-    before the rename would be lost. --undo leaves what was since edited, committed or linked.
+    Lines that Claude Code appends to the index while --apply-safe runs are kept, except on Windows. A rewrite of the
+    whole index in the instant before it is replaced would be lost. --undo leaves alone whatever has since been edited,
+    committed or linked to.
     """
     additions = store.additions
     for note in store.memories.orphans:
@@ -8751,7 +9114,10 @@ POINT_THERE = "Change the link at {place} so that it points to {other}."
 
 
 def is_absent(links: Links, file: str, entry: IndexEntry) -> bool:
-    """Whether an entry names neither a note nor another file. A `[[link]]` in a sentence is no entry."""
+    """Whether an index entry names a file that does not exist.
+
+    A `[[link]]` in a sentence does not count as an entry.
+    """
     link = entry.link
     if entry.key or (link.kind == "wiki" and not entry.listed):
         return False
@@ -8759,24 +9125,24 @@ def is_absent(links: Links, file: str, entry: IndexEntry) -> bool:
 
 
 def is_missing_note(files: Files, file: str, entry: IndexEntry) -> bool:
-    """Whether a bare filename in an index was meant as a note's. A sentence may name any file."""
+    """Whether a bare filename in an index was meant as a note's, and is nowhere to be found."""
     disk = files.disk
     path = link_path(file, entry.link.target)
-    if not entry.listed and (entry.in_hook or not points_to_a_note(files.markdown(file), entry.link)):
+    if not entry.listed and (entry.in_summary or not points_to_a_note(files.markdown(file), entry.link)):
         return False
     is_shorthand = not disk.reaches(posixpath.dirname(path)) and path not in disk.repo.events  # As `a/b/c.md` may be.
     return not is_shorthand and not disk.project.has(path)
 
 
 def points_to_a_note(markdown: Markdown, link: Link) -> bool:
-    """Whether a sentence sends the reader to a filename as to a note."""
+    """Whether the sentence around a filename sends the reader to it as to a note, as "see a.md" does."""
     before = line_around(markdown.text, link.start, link.end)[0]
     is_sent = last_meaning(before, ["pointer"], "article") or TYPE_PREFIX.match(link.target)
     return bool(is_sent) and "/" not in link.target and not stem(link.target).isupper()
 
 
 def judge_entry(files: Files, file: str, same: list[IndexEntry], fate: Removal | None, ignored: bool) -> Finding:
-    """The finding for the entries of a file that have one absent target."""
+    """Return the finding for the index entries that point to one missing file, with a patch where one is safe."""
     entry = same[0]
     links = [each.link for each in same]
     repo = files.disk.repo
@@ -8803,7 +9169,7 @@ def judge_entry(files: Files, file: str, same: list[IndexEntry], fate: Removal |
         return finding._replace(step=POINT_THERE)
     if entry.link.kind == "name" and not entry.listed:
         return finding._replace(step="Reword the sentence at {place}, so that it no longer names {subject}.", fix=None)
-    if not fate and repo.last_change(file) and len(content_words(f"{entry.link.label} {entry.hook}")) >= FACT_WORDS:
+    if not fate and repo.last_change(file) and len(content_words(f"{entry.link.label} {entry.summary}")) >= FACT_WORDS:
         # Nobody deleted it, and its entry is all there is.
         step = "Restore {subject}, or keep the words at {place} and remove only the link."
         return finding._replace(fix=Replace(file, list(map(unlinked, links))), step=step)
@@ -8811,7 +9177,7 @@ def judge_entry(files: Files, file: str, same: list[IndexEntry], fate: Removal |
 
 
 def mended_target(files: Files, link: Link) -> str:
-    """The file that a dead link would reach but for the folder that it starts from."""
+    """Return the file that a dead link would reach if it started from the right folder, or "" if there is none."""
     if link.kind != "link":
         return ""
     project = files.disk.project
@@ -8824,6 +9190,7 @@ def mended_target(files: Files, link: Link) -> str:
 
 
 def differs_in_case(origin: str, link: Link, key: str) -> str:
+    """Return a message if a link and its file differ only in letter case, and otherwise ""."""
     path = link_path(origin, link.target)
     if link.kind == "link" and path != nfc(key) and path.casefold() == nfc(key).casefold():
         return f"links to {code_span(path)}, but the file is {code_span(key)}. On Linux the letter case must match."
@@ -8832,11 +9199,11 @@ def differs_in_case(origin: str, link: Link, key: str) -> str:
 
 @rule("index", ERROR, INDEX_CLEANUP, "Restore {subject}, or remove its entry at {place}.")
 def missing_target(store: Store) -> Iterator[Finding]:
-    """An index entry's file is absent.
+    """The index lists a file that does not exist.
 
-    The finding says whether git saw the file deleted or renamed. One that was committed to the index but never to git
-    may live on another machine, so the patch keeps what its entry says. One that git ignores is only info. A sentence
-    that points to a missing note counts too, and is never dropped.
+    The finding says whether git saw the file being deleted or renamed. A file that git never had may be on another
+    machine, so the patch then removes only the link and keeps the entry's words. A file that git ignores is only info.
+    A sentence in the index that points to a missing note is reported too, but has no patch.
     """
     absent = defaultdict(list)
     for file, entry in store.links.all_entries():
@@ -8856,6 +9223,7 @@ def anchor_of(text: str, entry: IndexEntry) -> str:
 
 
 def adds_nothing(markdown: Markdown, entry: IndexEntry, first: IndexEntry) -> bool:
+    """Whether a repeated index entry says nothing that the first entry for its note does not."""
     ours = set(wording(markdown.text_of(entry.item)).split())
     theirs = set(wording(markdown.text_of(first.item)).split())
     return is_plain(markdown, entry) and entry.item.parents == first.item.parents and ours <= theirs
@@ -8863,10 +9231,10 @@ def adds_nothing(markdown: Markdown, entry: IndexEntry, first: IndexEntry) -> bo
 
 @rule("index", WARNING, INDEX_CLEANUP, "Keep one entry for {other}, and remove the one at {place}.")
 def duplicate_entry(store: Store) -> Iterator[Finding]:
-    """Two entries of one index name the same note.
+    """An index lists the same note twice.
 
-    A mention inside another entry's text does not count, nor do entries for different `#anchors`. There is a
-    patch only if they are plain lines under the same heading, and the first has all the words of the others.
+    A mention inside another entry's text does not count, and neither do entries for different `#anchors`. There is a
+    patch only if the entries are plain lines under the same heading, and the first has all the words of the others.
     """
     for (file, key), entries in store.links.listed.items():
         markdown = store.files.markdown(file)
@@ -8880,22 +9248,23 @@ def duplicate_entry(store: Store) -> Iterator[Finding]:
             yield entry_finding(store.files, file, entry, message, key, fix=fix)
 
 
-SUMMARY_LENGTH = 1000  # Characters of a hook or a description that are compared.
+SUMMARY_LENGTH = 1000  # The characters of a summary or a description that are compared.
 COUNTED = pattern(r"(?<![\w.#-])(\d[\d.,]{0,12})(?<=\d) ?([a-z]{3,20}|%)")
 
 
 def counted_things(text: str) -> dict[str, str]:
-    """The numbers in a summary, each under the word that follows it."""
+    """Return the numbers in a summary, each under the word that follows it."""
     return {word: number for number, word in COUNTED.findall(text[:SUMMARY_LENGTH].lower())}
 
 
-def hook_fault(markdown: Markdown, entry: IndexEntry, note: Memory) -> str:
-    if not entry.hook:
-        is_bare = is_plain(markdown, entry) and entry.link.kind == "link" and len(entry.link.label) <= SHORTEST_HOOK
+def summary_fault(markdown: Markdown, entry: IndexEntry, note: Memory) -> str:
+    """Return a message if an entry has no summary, or has one with other numbers than the note's description."""
+    if not entry.summary:
+        is_bare = is_plain(markdown, entry) and entry.link.kind == "link" and len(entry.link.label) <= SHORTEST_SUMMARY
         return f"lists {code_span(note.file)} with no summary after the link." if is_bare else ""
     described = counted_things(note.description)
-    for word, number in counted_things(entry.hook).items():
-        if word in described and number not in note.description and described[word] not in entry.hook:
+    for word, number in counted_things(entry.summary).items():
+        if word in described and number not in note.description and described[word] not in entry.summary:
             theirs = f"its description says `{described[word]} {word}`"
             return f"says `{number} {word}` about {code_span(note.file)}, but {theirs}."
     return ""
@@ -8903,23 +9272,26 @@ def hook_fault(markdown: Markdown, entry: IndexEntry, note: Memory) -> str:
 
 @rule("index", INFO, INDEX_CLEANUP, "Read {other}, and make its description and its summary at {place} agree with it.")
 def hook_mismatch(store: Store) -> Iterator[Finding]:
-    """An entry's hook is empty, or has another number than the note's description before the same word.
+    """An index entry has no summary, or its summary gives another number than the note's description.
 
-    The hook is the text after the link. Any other difference is left to --review, which shows each hook with its note.
-    There is no patch, because either side can be the outdated one.
+    The summary is the text after the link. The rule's name comes from Claude Code's own word for it. Any other
+    difference is left to --review, which shows each summary with its note. There is no patch, because either side may
+    be the outdated one.
     """
     for file, entry in store.links.all_entries():
         note = store.memories.notes.get(entry.key)
-        if note and entry.listed and (message := hook_fault(store.files.markdown(file), entry, note)):
-            yield entry_finding(store.files, file, entry, message, note.file, compared=[entry.hook, note.description])
+        if note and entry.listed and (message := summary_fault(store.files.markdown(file), entry, note)):
+            yield entry_finding(
+                store.files, file, entry, message, note.file, compared=[entry.summary, note.description]
+            )
 
 
 @rule("index", INFO, None, "Make the `name:` of {place} agree with its filename.")
 def name_mismatch(store: Store) -> Iterator[Finding]:
-    """A slug-like `name:` differs from the filename, or two notes share a name.
+    """A note's `name:` differs from its filename, or two notes have the same `name:`.
 
-    Letter case, separators and the type prefix do not count. A shared name is a warning, because `[[name]]` can then
-    mean either note.
+    Only a name that looks like a filename is compared. Letter case, separators and a type prefix such as `feedback_` do
+    not count. A shared name is a warning, because `[[name]]` can then mean either note.
     """
     by_name = grouped(store.memories.notes.values(), lambda note: nfc(note.meta.get("name", "")))
     by_name.pop("", None)
@@ -8965,11 +9337,14 @@ def what_takes_the_room(links: Links, load: IndexLoad) -> str:
 
 @rule("index", ERROR, INDEX_CLEANUP, "Shorten {place}: move long text into notes, and old entries into a second list.")
 def over_budget(store: Store) -> Iterator[Finding]:
-    """Lines of MEMORY.md fall past what Claude Code loads.
+    """MEMORY.md is longer than what Claude Code loads, so its last lines are never read.
 
-    It loads 200 lines and 25,000 UTF-16 code units, not counting frontmatter and block comments. From 90% of either
-    cap this is a warning. The patch moves whole items into a linked sub-index: records first, advice last, of each the
-    oldest first, and none that has a word for open work or a mark of importance. Read it before you apply it.
+    Claude Code loads 200 lines and 25,000 characters (UTF-16 code units), not counting frontmatter and comments on
+    lines of their own. From 90% of either limit, this is a warning. The finding says which parts take the most room.
+
+    Where that is enough, a patch moves whole entries into a second list that the index links to. Records of past work
+    go first and advice last, the oldest first. Entries about open work, and those marked as important, stay. Read the
+    patch before you apply it.
     """
     load = store.files.load
     file = store.files.index_file
@@ -9003,7 +9378,7 @@ def double_quoted(value: str) -> str:
 
 
 def set_value(files: Files, note: Memory, key: str, value: str) -> Fix | None:
-    """Put a value in double quotes in place of a field's, or if there is no such field add one."""
+    """Return the fix that sets a frontmatter field to a value in double quotes, adding the field if it is missing."""
     markdown = files.markdown(note.file)
     front = parse_frontmatter(markdown.text)
     if key not in front.fields:
@@ -9016,18 +9391,21 @@ def set_value(files: Files, note: Memory, key: str, value: str) -> Fix | None:
 
 
 def description_faults(links: Links, note: Memory) -> Iterator[Finding]:
-    """A description that is missing, or that YAML has already cut at a ` #`. The index's hook can stand in."""
+    """Yield a finding if a note's description is missing, or was cut off at a ` #`.
+
+    The patch uses the index's summary.
+    """
     said = note.description
-    hook = INLINE_LINK.sub(r"\1", next(iter(links.hooks_of(note.key)), "")).replace("**", "")
+    summary = INLINE_LINK.sub(r"\1", next(iter(links.summaries_of(note.key)), "")).replace("**", "")
     found = partial(line_finding, note, 1, "description", step="Write a full one-line `description:` at {place}.")
-    if said and (hook.startswith(f"{said} #") or STUB.fullmatch(said)):
+    if said and (summary.startswith(f"{said} #") or STUB.fullmatch(said)):
         finding = found(f"has the description {code_span(said)}, which looks cut off at a ` #`.", severity=WARNING)
     elif not said and note.meta and not note.flaws and not why_unlisted(note):
         finding = found("has no description, so Claude Code has only the name to recall the note by.", severity=INFO)
     else:
         return
-    can_stand_in = hook != said and hook.startswith(said)
-    yield finding._replace(fix=set_value(links.files, note, "description", hook) if can_stand_in else None)
+    can_stand_in = summary != said and summary.startswith(said)
+    yield finding._replace(fix=set_value(links.files, note, "description", summary) if can_stand_in else None)
 
 
 @rule(
@@ -9037,12 +9415,14 @@ def description_faults(links: Links, note: Memory) -> Iterator[Finding]:
     "Correct the frontmatter at {place}. Putting a value in double quotes is usually enough.",
 )
 def frontmatter(store: Store) -> Iterator[Finding]:
-    """Claude Code cannot read the frontmatter, or a value in it is cut short.
+    """Claude Code cannot read a note's frontmatter, or a value in it is cut short.
 
-    It picks notes by name and description. It reads only a closed block that starts on the first line, and ends that at
-    the next `---`. The patch quotes a value, or takes the description from the index's hook. No frontmatter, no
-    description, and a value that only strict YAML rejects are info. Malformed typed entries, mneme cells and mem0
-    records are reported here too.
+    Claude Code picks the notes to recall by their names and descriptions. It reads only a closed block that starts on
+    the first line, and ends that block at the next `---`. The patch puts a value in quotes, or takes the description
+    from the note's summary in the index.
+
+    It is only info if a note has no frontmatter, no description, or a value that only strict YAML rejects. Malformed
+    typed entries, mneme cells and mem0 records are reported under this rule too.
     """
     for memory in store.place.asked_about(store.memories.everything):
         for flaw in memory.flaws:
@@ -9057,7 +9437,7 @@ def frontmatter(store: Store) -> Iterator[Finding]:
 
 @rule("index", INFO, None, "Put what matters most at the top of {place}, or split the note.")
 def oversized(store: Store) -> Iterator[Finding]:
-    """A note is past the 4,096 bytes that recall shows."""
+    """A note is longer than the 4,096 bytes that Claude Code shows when it recalls one."""
     for file in store.memories.notes:
         size = len(store.files.text(file).encode("utf-8", "replace"))
         if size > RECALLED_BYTES and file not in store.links.sub_indexes:
@@ -9069,7 +9449,7 @@ def oversized(store: Store) -> Iterator[Finding]:
 
 @rule("index", ERROR, None, "Resolve the merge conflict at {place}, and remove its markers.")
 def merge_marker(store: Store) -> Iterator[Finding]:
-    """A note, the index or the ledger holds git conflict markers, outside code."""
+    """A note, the index or the ledger has the markers of an unresolved merge conflict."""
     for file in store.memories.own_files:
         if marker := store.files.conflict_marker(file):
             line = store.files.markdown(file).line_at(marker.start())
@@ -9083,10 +9463,10 @@ def merge_marker(store: Store) -> Iterator[Finding]:
 
 @rule("index", ERROR, None, "Save {place} as UTF-8 text, or move it out of the store.")
 def unreadable(store: Store) -> Outcome:
-    """A file cannot be read as text.
+    """A file in the store cannot be read as text.
 
-    It may be binary, not UTF-8, UTF-16 or cp1252, over 16 MiB, over 40 folders deep, not a regular file, or closed to
-    this user. The rest of the store is still analysed.
+    It may be binary, in an encoding other than UTF-8, UTF-16 or cp1252, larger than 16 MiB, more than 40 folders deep,
+    not a regular file, or closed to this user. The rest of the store is still checked.
     """
     for file, document in store.files.documents.items():
         if document.problem and (not store.place.file or file == store.files.index_file or file in store.links.indexed):
@@ -9102,11 +9482,11 @@ def unreadable(store: Store) -> Outcome:
 
 @rule("index", ERROR, None, "Revoke the credential at {place}, then remove it from the store and from git's history.")
 def secret(store: Store) -> Iterator[Finding]:
-    """A file of the store holds what looks like a live credential.
+    """A file in the store holds what looks like a password, a key or a token.
 
-    Known key formats count, and so does a random value in a telling place: an assignment, a URL, a header, a command
-    option, a table, or the line after its label. Placeholders, commit hashes and branch names do not. A value that is
-    flagged once is starred out wherever it appears.
+    Known formats of keys count. So does a random-looking value where a secret would stand: in an assignment, a URL, a
+    header, a command's option or a table, or on the line after its label. Placeholders, commit hashes and branch names
+    do not count. Once a value has been found, all output shows stars in its place.
     """
     records = {record.key: record for record in store.memories.exported}
     found: dict[tuple[str, int], Finding] = {}
@@ -9120,10 +9500,10 @@ def secret(store: Store) -> Iterator[Finding]:
 
 @rule("index", WARNING, None, "Find out who wrote {place}, and remove the invisible characters.")
 def hidden_text(store: Store) -> Iterator[Finding]:
-    """A memory holds characters that make a model read other words than a person sees.
+    """A memory has invisible characters that make a model read other words than a person sees.
 
-    These are Unicode tag characters and direction overrides. Joined emoji, flags and the marks of right-to-left
-    scripts are fine. --apply-safe does not copy such a note.
+    These are Unicode tag characters and overrides of the writing direction. Joined emoji, flags and the marks of
+    right-to-left scripts are fine. --apply-safe does not copy such a note.
     """
     message = "holds invisible characters that make a model read other words than a person sees."
     for file in store.memories.own_files:
@@ -9136,15 +9516,16 @@ def hidden_text(store: Store) -> Iterator[Finding]:
 
 @rule("index", INFO, INDEX_CLEANUP, "Rewrite the entries of {place} in their tidy form.")
 def untidy(store: Store) -> Outcome:
-    """Typed entries are not in their tidy form.
+    """A file of typed entries has missing fields, repeated keys or dead paths, or is out of order.
 
-    They are `### key` blocks with `Insight`, `Confidence`, `Source`, `Date` and `Files`, as in a project's
-    `.superstack/learnings.md`, which is found by itself.
+    Typed entries are `### key` blocks with the fields `Insight`, `Confidence`, `Source`, `Date` and `Files`. A
+    project's `.superstack/learnings.md` is found without being named.
 
-    In that form all five sections are present; gaps are filled with the source `legacy`, the confidence 5/10 and
-    today's date; a key has one entry, with the newest date, the top confidence and all the detail; a `Files` list that
-    has a live path has no dead one; and the most confident entry comes first, on a tie the newest. Where a key has
-    several insights the newest wins, with its own confidence, and the others stay below it as `Replaces`.
+    The patch adds any of the five sections that is missing. It fills empty fields with the source `legacy`, the
+    confidence 5/10 and today's date. It merges the entries of one key, keeping the newest date, the top confidence and
+    all the detail. If their insights differ, the newest wins with its own confidence, and the others stay below it as
+    `Replaces`. It removes dead paths from a `Files` list that also has a live one. Last, it sorts the entries by
+    confidence, and then by date.
     """
     file = store.files.index_file
     edits = tidy_entries(store.memories, store.files.index_markdown)
@@ -9157,10 +9538,11 @@ def untidy(store: Store) -> Outcome:
 
 @rule("index", ERROR, None, "List every page into one `results`, or ask for more records and give that as `--limit`.")
 def partial_view(store: Store) -> Iterator[Finding]:
-    """A mem0 listing is incomplete.
+    """An export from mem0 does not hold all the records.
 
-    It has fewer records than its total, a `next` page, or neither a total nor fewer records than `--limit`. A plan
-    made from part of a store could delete the only copy of a fact, so nothing is proposed.
+    That is so if it has fewer records than its total, or has a `next` page. If it gives no total, it counts as complete
+    only when it has fewer records than --limit. Nothing is proposed from an incomplete export, because a plan made from
+    part of a store could delete the only copy of a fact.
     """
     if store.memories.partial:
         message = f"{store.memories.partial} Nothing is proposed from an incomplete export."
@@ -9174,7 +9556,7 @@ LONG_NAME = 7  # Shorter names differ in one letter by chance.
 
 
 def one_letter_deletions(name: str) -> set[str]:
-    """A name, and each spelling of it that lacks one letter. Two names that share one of these are a typo apart.
+    """Return a name, and each spelling of it that lacks one letter. Two names that share one of these are a typo apart.
 
     No digit is left out, nor the letter after one, since step 4 is neither step 5 nor step 4b.
     """
@@ -9182,7 +9564,7 @@ def one_letter_deletions(name: str) -> set[str]:
 
 
 def nearly_named(known_names: dict[str, Memory], links: Iterable[Link]) -> dict[str, Memory]:
-    """For the targets of dead links, a memory whose name is a typo away."""
+    """Return, for the target of each of some dead links, a memory whose name is only a typo away from it."""
     names = {link.target: loose_name(link.target) for link in links if not link.target.startswith("../")}
     sought: dict[str, str] = {}
     for target, name in names.items():
@@ -9197,7 +9579,10 @@ def nearly_named(known_names: dict[str, Memory], links: Iterable[Link]) -> dict[
 
 
 def dangling_links(memories: Memories) -> Iterator[tuple[Memory, Link]]:
-    """The links that lead nowhere, but for entries and for source files that went, which other rules report."""
+    """Yield each link in a memory that leads nowhere.
+
+    Index entries and links to source files are left to other rules.
+    """
     links = memories.links
     dead = filterfalse(lambda pair: pair[1].key, links.all_entries())
     entries = {(file, nfc(entry.link.target)) for file, entry in dead if entry.listed or entry.link.kind == "link"}
@@ -9230,7 +9615,7 @@ def judge_link(files: Files, memory: Memory, link: Link, fate: Removal | None, n
 
 
 def relink(files: Files, memory: Memory, target: str, to: str) -> Fix | None:
-    """Aim a note's links to one target at another. A record is never rewritten."""
+    """Return the fix that points a note's links to one target at another. There is none for a record of the past."""
     if not memory.is_note or (memory.file != files.index_file and is_record(memory)):
         return None
     return Relink(memory.file, [link for link in files.markdown(memory.file).links if nfc(link.target) == target], to)
@@ -9238,11 +9623,12 @@ def relink(files: Files, memory: Memory, target: str, to: str) -> Fix | None:
 
 @rule("backlinks", WARNING, STALE_REF, "Correct or remove the link to {subject} at {place}.", needs=linked_memories)
 def broken_link(store: Store) -> Iterator[Finding]:
-    """A `[[link]]`, a relative link, a mneme link or an `@import` in the project's instructions leads nowhere.
+    """A link in a note, or an `@` import in the project's instructions, leads nowhere.
 
-    `[[x]]` resolves by `name:`, filename, `title:` or `aliases:`, and then without regard to case, separators and the
-    type prefix. With no deleted, renamed or nearly equal target it is only info, because Claude Code allows links to
-    notes that are not written yet. The patch also mends a link that only has the wrong depth or letter case.
+    `[[x]]` may give a note's `name:`, filename, `title:` or one of its `aliases:`. Letter case, separators and a type
+    prefix do not count. A dead link is a warning if its target was deleted or renamed, or if it looks like a typo.
+    Otherwise it is only info, because Claude Code allows links to notes that are not written yet. The patch also mends
+    a link that has only the wrong folder or letter case.
     """
     dead = distinct(dangling_links(store.memories), lambda pair: (pair[0].key, pair[1].target))
     fates = store.links.fates((memory.file, link) for memory, link in dead)
@@ -9282,9 +9668,9 @@ def links_in_the_wrong_case(links: Links, memory: Memory) -> Iterator[Finding]:
     needs=linked_memories,
 )
 def one_sided_supersede(store: Store) -> Iterator[Finding]:
-    """`supersedes` and `superseded-by` disagree.
+    """One memory says that it replaces another, or was replaced by it, and the other does not say so too.
 
-    A note that is marked as superseded in any way has said enough.
+    The keys are `supersedes` and `superseded-by`. It is enough if the older note is marked as superseded in any way.
     """
     stated = []
     for memory in store.memories.everything:
@@ -9307,13 +9693,13 @@ SAME_FILE = 0.9  # A file that took a new name and kept less of its text may no 
 
 
 def is_unambiguous(mention: Mention, project: Repo) -> bool:
-    """Whether a mention can mean only one removed path. With `./` it may be meant from some other folder."""
+    """Whether a mention can mean only one removed path. One that starts with `./` may be meant from another folder."""
     meanings = ending_in(mention.path, project.removed_by_name)
     return project.prefix + mention.path in meanings or (len(meanings) == 1 and not mention.token.startswith("./"))
 
 
 def new_path_edits(markdown: Markdown, mention: Mention, now: str, place: StorePlace) -> Iterator[Edit]:
-    """Put a new path in place of one mention. A link's label changes only with its target."""
+    """Yield the edits that put a new path in place of one mention of the old one."""
     if mention.kind == "link":
         link = grouped(markdown.links, attrgetter("start"))[mention.start][0]
         yield from retargeted(mention.memory.file, link, store_relative(place, now))
@@ -9324,7 +9710,7 @@ def new_path_edits(markdown: Markdown, mention: Mention, now: str, place: StoreP
 
 
 def new_path_fix(files: Files, mention: Mention, fate: Removal) -> Fix | None:
-    """Use a path's new name wherever a note's guidance has the old one."""
+    """Return the fix that gives a renamed file its new path throughout a note, or None if that would be unsafe."""
     now = fate.new_path
     file = mention.memory.file
     has_new_job = fate.likeness < SAME_FILE and posixpath.basename(now) != posixpath.basename(mention.path)
@@ -9341,6 +9727,7 @@ def new_path_fix(files: Files, mention: Mention, fate: Removal) -> Fix | None:
 
 
 def history_gaps(project: Repo) -> Iterator[Unchecked]:
+    """Return what could not be checked because a project's history or its list of files is incomplete."""
     is_cut_short = not project.has_git and len(project.files) >= MAX_FILES
     gaps = {
         project.history.gap: project.history.gap,
@@ -9373,15 +9760,16 @@ def mention_finding(mention: Mention, subject: str, fate: str, **details: Any) -
     "paths", WARNING, STALE_REF, "Correct {subject} at {place}, or remove what the note says about it.", needs=a_project
 )
 def stale_path(store: Store) -> Outcome:
-    """Guidance names a path that is not there, and git shows that it went.
+    """A note names a path as current, and git shows that it was deleted or renamed.
 
-    The path may be in backticks, in a command, in a sentence or a link's target. It exists if it does from the root or
-    the store, or ends a path in the project. Ignored, generated, absolute and home paths, globs and URLs are never
-    stale, and neither is a path in a record of what happened. Any missing file in a typed entry's `Files` counts.
-    The patch follows a move, and a change of name that left the file's text nearly as it was.
+    The path may be in backticks, in a command, in a sentence or in a link. It counts as existing if it is there from
+    the project's root or from the store, or if any path in the project ends in it. Ignored, generated, absolute and
+    home paths, globs and URLs are never reported. A missing file in a typed entry's `Files` always is. The patch gives
+    the new path after a move, or after a rename that left the file's text nearly as it was.
 
-    Guidance is in the present. A record tells what happened, and is known by signs such as dates, commits and words of
-    removal. Such cue words cover English, German, French, Spanish, Portuguese, Chinese, Japanese and Korean.
+    A path is not reported where the note tells what happened in the past. Dates, commits and words such as "removed"
+    are the signs of that. Such words are known in English, German, French, Spanish, Portuguese, Chinese, Japanese and
+    Korean.
     """
     for mention, fate in store.absences.items():
         if fate:
@@ -9407,9 +9795,9 @@ def stale_path(store: Store) -> Outcome:
     needs=a_project,
 )
 def unverified_path(store: Store) -> Iterator[Finding]:
-    """A relative path or a script's name is not there, with no evidence that it ever was.
+    """A note names a path or a script that the project does not have, and git never saw it.
 
-    It may live on a server or in another repo, so this only asks for a check.
+    The file may be on a server or in another repo, so this only asks you to check.
     """
     for mention, fate in store.absences.items():
         if not fate:
@@ -9417,7 +9805,7 @@ def unverified_path(store: Store) -> Iterator[Finding]:
 
 
 class Citer(NamedTuple):
-    """A memory that names things in the code."""
+    """A memory that names things in the code, with the commits at which it may have been written."""
 
     memory: Memory
     names: Sequence[Name]
@@ -9426,7 +9814,10 @@ class Citer(NamedTuple):
 
 
 def citer_of(files: Files, memory: Memory) -> Citer:
-    """What a memory names, and when it was written. Outside git, any of its lines may be as old as the project."""
+    """Return the code names in a memory, with the commits at which it may have been written.
+
+    A note that git does not have may be as old as the project.
+    """
     repo = files.disk.repo
     history = files.disk.project.history
     names = tuple(dict.fromkeys(map(name_of, name_mentions(memory))))
@@ -9441,7 +9832,7 @@ def citer_of(files: Files, memory: Memory) -> Citer:
 
 
 def files_to_search(history: History, citers: list[Citer]) -> tuple[list[FormerFile], str]:
-    """The code as it stood at each dated writing, or for undated notes a sample of it; and why any is left out."""
+    """Return the older code files in which to look for some memories' names, and the reason if any is left out."""
     if citers[0].is_dated:
         depths = sorted({depth for each in citers for depth in each.depths})
         return [old for old in former_files(history.commits[: max(depths, default=0)]) if old.stood_at(depths)], ""
@@ -9487,7 +9878,7 @@ def lost_name(mention: Mention, holder: FormerFile, commit: Commit | None) -> Fi
 
 
 def suspect_names(citer: Citer, holders: dict[Name, list[FormerFile]]) -> Iterator[tuple[Mention, FormerFile]]:
-    """The names in guidance that a file had at its writing, and has lost. What was read for others does not count."""
+    """Yield each name that a memory presents as current and that a file has lost since, together with that file."""
     if holders.keys().isdisjoint(citer.names):
         return
     for name, mentions in grouped(name_mentions(citer.memory), name_of).items():
@@ -9497,7 +9888,7 @@ def suspect_names(citer: Citer, holders: dict[Name, list[FormerFile]]) -> Iterat
 
 
 def suspects_among(disk: Disk, citers: list[Citer]) -> tuple[list[tuple[Mention, FormerFile]], list[str]]:
-    """The names that went from the files that changed, for memories of one kind; and why any may be missed."""
+    """Return the names in some memories that the files which changed no longer have, and why any may be missed."""
     history = disk.project.history
     olds, unsampled = files_to_search(history, citers)
     contents, unread = history.read(old.blob for old in olds)
@@ -9509,7 +9900,7 @@ def suspects_among(disk: Disk, citers: list[Citer]) -> tuple[list[tuple[Mention,
 
 
 def lost_names(memories: Memories) -> Outcome:
-    """Each name in guidance that went from the code after it was written.
+    """Yield a finding for each name that a memory presents as current, and that has left the code since it was written.
 
     The search narrows in stages: the lines that went, the files that changed, and only then the whole project.
     """
@@ -9543,14 +9934,15 @@ def lost_names(memories: Memories) -> Outcome:
     needs=a_project,
 )
 def stale_symbol(store: Store) -> Outcome:
-    """Guidance names something that the code had when the note was written, and has no longer.
+    """A note uses a name that the code had when the note was written, and has no longer.
 
-    It may be an identifier of several words, a `call()`, an npm script or a slash command, in backticks. A name that
-    the code never defined, or only in tests, is left alone, and so is one beside any sign of a record.
+    The name may be an identifier of several words, such as `retry_count`, in backticks or not. In backticks it may also
+    be a `call()`, an npm script or a slash command. A name is not reported if the code never defined it, if only tests
+    did, or if the note tells of the past there.
 
-    Each note is held against the code at its own first, middle and last commit. For notes that git does not have, three
-    versions of each file are searched, or all if there are under 200. At most 16 MiB is read. The report names these
-    bounds when it reaches them.
+    Each note is compared with the code at the note's first, middle and last commit. For notes that git does not have,
+    all older versions of the code are searched if there are under 200, and otherwise three of each file. At most 16 MiB
+    of older code is read. The report says so when it reaches one of these limits.
     """
     return lost_names(store.memories) if store.project.has_git else history_gaps(store.project)
 
@@ -9585,10 +9977,10 @@ def evidence_changed(store: Store) -> Outcome:
     the files that WHERE matches, or the names directly in a `FOLDER/`. `NOTE:LINE drop` takes the assertions back.
 
     WHERE is `.`, a file, a folder or a glob, in double quotes if it has a space. It starts at the project's root. If
-    nothing is there, it may be the end of a path. In a glob, `*` stays within a folder and `**` does not. Documents,
-    lock files, tests and files of over 2 MiB count only if WHERE covers nothing else. Memory, symlinks, copies of this
-    tool and private files never count. A file is private if git ignores or encrypts it, or if it is untracked and of a
-    kind that holds credentials.
+    nothing is there, it may be the end of a path, unless it starts with `./`. In a glob, `*` stays within a folder and
+    `**` does not. Documents, lock files, tests and files of over 2 MiB count only if WHERE covers nothing else. Memory,
+    symlinks, copies of this tool and private files never count. A file is private if git ignores or encrypts it, or if
+    it is untracked and of a kind that holds credentials.
 
     TEXT is plain text. Letter case, spacing, line breaks, the kind of quotes and trailing commas do not count, and
     comments do not unless TEXT holds one. `has` needs whole words at both ends, while `lacks` and `count` also match
@@ -9625,6 +10017,8 @@ READING = 0.54  # The most close pairs to list for each note of the store.
 
 
 class Merge(NamedTuple):
+    """A proposal to keep one of two memories and to retire the other."""
+
     retired: Memory
     kept: Memory
     why: str
@@ -9632,7 +10026,7 @@ class Merge(NamedTuple):
 
 
 def choose_keeper(links: Links, claims: Claims, pair: Pair) -> Merge:
-    """The first merit in which the two differ decides."""
+    """Decide which of two duplicate memories to keep. The first merit in which they differ decides."""
     repo = links.disk.repo
 
     def merits(memory: Memory) -> dict[str, Any]:
@@ -9694,7 +10088,7 @@ def merge_finding(memories: Memories, merge: Merge) -> Finding:
 
 
 def one_keeper(merges: Iterable[Merge]) -> Iterator[Merge]:
-    """Rework merges so that each cluster of alike records keeps one, which no merge then deletes."""
+    """Yield merges in which each cluster of alike mem0 records keeps exactly one record, so that none deletes it."""
     clusters: dict[Memory, list[Memory]] = {}
     for merge in merges:
         both = [clusters.setdefault(memory, [memory]) for memory in (merge.retired, merge.kept)]
@@ -9709,7 +10103,10 @@ def one_keeper(merges: Iterable[Merge]) -> Iterator[Merge]:
 
 
 def merge_fix(memories: Memories, merge: Merge) -> Fix | None:
-    """The patch for a merge. There is none into a record, nor for notes that are only loosely alike."""
+    """Return the fix that merges one note into another.
+
+    There is none into a record of the past, nor for notes that are only loosely alike.
+    """
     retired, kept, _, similarity = merge
     if not retired.is_note or not kept.is_note or (is_record(kept) and retired.body != kept.body):
         return None
@@ -9719,7 +10116,7 @@ def merge_fix(memories: Memories, merge: Merge) -> Fix | None:
 
 
 def proposed_merges(pairs: Pairs, claims: Claims) -> Iterable[Merge]:
-    """A merge for each replaced memory and each duplicate, but never of two that deny each other."""
+    """Return a merge for each duplicate and each superseded memory, but never for two that contradict each other."""
     memories = pairs.memories
     found = {frozenset(pair): Merge(*pair, "it says that it replaces the other") for pair in memories.replacements}
     for pair in having(pairs.close, is_duplicate=True):
@@ -9730,7 +10127,7 @@ def proposed_merges(pairs: Pairs, claims: Claims) -> Iterable[Merge]:
 
 
 def repeated_elsewhere(memories: Memories, peers: Sequence[Files]) -> Iterator[Finding]:
-    """The notes that another project holds too. A project's own stores are meant to agree."""
+    """Yield a finding for each note that the store of another project has too."""
     step = "If {place} holds in every project, move its text to your own CLAUDE.md."
     others = [peer for peer in peers if not peer.place.root or peer.place.root != memories.disk.place.root]
     for note, peer in product(memories.current, others):
@@ -9743,14 +10140,16 @@ def repeated_elsewhere(memories: Memories, peers: Sequence[Files]) -> Iterator[F
 
 @rule("duplicates", WARNING, MERGE, "Merge {place} into {other}, unless the split is deliberate.")
 def duplicate(store: Store) -> Outcome:
-    """Two memories say the same, or one `supersedes` the other.
+    """Two memories say the same, or one `supersedes` another that is still in use.
 
-    Likeness is by shared words, the rarer the weightier, in any script. `X` beside `X_history`, `X_archive` or
-    `X_detail`, a numbered series and archived notes are not duplicates. The note to keep is the one that is checked,
-    guidance, indexed and fuller, in that order. The patch appends the whole of the other to it, and repoints the links.
-    There is none if they are only loosely alike: read both, and use --retire with --into. A line of the index that
-    repeats another counts too, and with --all a note that several stores hold. From 200 memories up, each is compared
-    only with those that share its rarest words.
+    Memories are compared by the words that they share, in any script, and rare words count the most. `X` beside
+    `X_history`, `X_archive` or `X_detail` is no duplicate, and neither are a numbered series or archived notes. A line
+    of the index that repeats another is reported too, and with --all so is a note that several projects have. From 200
+    memories up, each is compared only with those that share its rarest words.
+
+    The finding says which note to keep. It prefers one that was checked, then one about the present, then one in the
+    index, and then the longer. The patch appends the whole of the other note to it, and updates the links. If the two
+    are only loosely alike there is no patch: read both, and use --retire with --into.
     """
     for merge in proposed_merges(store.pairs, store.claims):
         yield merge_finding(store.memories, merge)
@@ -9766,6 +10165,7 @@ def duplicate(store: Store) -> Outcome:
 
 
 def conflict_advice(memories: Memories, one: Memory, other: Memory, offset: int) -> str:
+    """Return what to do about two memories that contradict each other, or "" if neither can be preferred."""
     if other in memories.instructions:
         sections = other.markdown.sections(ENTRY_LEVEL - 1)
         titles = [heading.title.lower() for heading, end in sections if heading.start <= offset < end]
@@ -9781,10 +10181,11 @@ def conflict_advice(memories: Memories, one: Memory, other: Memory, offset: int)
 
 @rule("duplicates", WARNING, RESOLVE, "Find out whether {place} or {other} is right, and correct the wrong one.")
 def conflict(store: Store) -> Iterator[Finding]:
-    """A memory opens with a sentence that another, or CLAUDE.md, has too but for a negation or a value.
+    """A memory's first sentence is contradicted, almost word for word, by another memory or by CLAUDE.md.
 
-    Between two notes only a negation counts. Facts written in the index are notes here, and your own CLAUDE.md is read
-    too. Neither kind is ever proposed as a merge. Most contradictions are in other words, and take a reader to see.
+    The two sentences must be the same but for a negation or a value. Between two notes, only a negation counts. Facts
+    written in the index are compared too, and so is your own CLAUDE.md. Most contradictions use different words, and
+    only a review finds those.
     """
     for ours, theirs in store.pairs.conflicts.values():
         one = ours.memory
@@ -9797,7 +10198,7 @@ def conflict(store: Store) -> Iterator[Finding]:
 
 
 def name_topic(note: Memory) -> str:
-    """The type and the word after it in a note's name, if that word tells a topic."""
+    """Return the type and first word of a note's filename, such as `feedback_billing`, or "" if they tell no topic."""
     prefix = TYPE_PREFIX.match(stem(note.file))
     word = nfc(name_words(note)[0])
     if not prefix or word.isdigit() or not content_words(word) - NOT_FRAME or SPLIT_SUFFIX.search(stem(note.file)):
@@ -9821,9 +10222,10 @@ def pair_finding(pair: Pair) -> Finding:
     "Read {place} beside {other}. Merge what repeats, and correct what is outdated.",
 )
 def topic_cluster(store: Store) -> Iterator[Finding]:
-    """The closest pairs of notes, then those named alike, as `feedback_billing_*` are.
+    """Some notes are alike in their wording or in their names, such as `feedback_billing_*`.
 
-    Most are distinct facts about one topic, but this is where reworded duplicates and contradictions are.
+    Most such notes give different facts about one topic. But reworded duplicates and contradictions are mostly among
+    them, so they are worth reading side by side.
     """
     notes = having(store.memories.current, is_note=True)
     all_notes = set(notes)
@@ -9847,10 +10249,10 @@ def topic_cluster(store: Store) -> Iterator[Finding]:
     "If Claude always reads {other} when this is needed, move anything more that {place} says there, and delete it.",
 )
 def restated(store: Store) -> Iterator[Finding]:
-    """All or most of a memory stands in CLAUDE.md, a rule, a skill or the README.
+    """All or most of a memory is already said in CLAUDE.md, a rule, a skill or the README.
 
-    Your own CLAUDE.md, rules and skills count too. There is no patch, because settings can keep that other copy from
-    loading. Use --retire once you know that it does.
+    Your own CLAUDE.md, rules and skills count too. There is no patch, because settings can keep that other file from
+    loading. Once you know that it loads, remove the note with --retire.
     """
     for memory, source in store.pairs.restatements.items():
         identity = [memory.file, memory.identity]
@@ -9867,9 +10269,10 @@ BULLET_LENGTH = 200
 
 @rule("duplicates", INFO, PROMOTE, "Move {place} to `## Project Learnings` in CLAUDE.md.")
 def promotable(store: Store) -> Iterator[Finding]:
-    """A typed entry has proved itself, and could move to CLAUDE.md.
+    """A typed entry has proved itself, and could move to CLAUDE.md, where it would always load.
 
-    It has a confidence of 8 or more, is 30 days old or was recorded again, is not about one file, and fits a bullet.
+    Such an entry has a confidence of 8 or more, and is 30 days old or was recorded more than once. It is not about one
+    file alone, and is short enough for one bullet.
     """
     doubted = set(keys_of([*store.pairs.restatements, *store.pairs.disputed]))
     sure = {}
@@ -9897,7 +10300,7 @@ CHECK_ALONE = pattern(r"(?:\A|\()\W*\w+(?: \w\w)?\W*\Z")  # "(verified on", but 
 LABEL_LINE = pattern(r"#+ .{0,120}|\W{0,4}\*\*[^*]{0,100}(?::\*\*|\*\* ?:)")
 
 
-CLAIM_SEVERITIES = {"project": WARNING, "other": INFO}  # By the type of the memory.
+STATUS_SEVERITIES = {"project": WARNING, "other": INFO}  # By the type of the memory.
 EXPIRY_KEYS = ("expires", "expires_at", "expiry", "valid_until", "expiration_date")
 
 
@@ -9910,13 +10313,13 @@ def date_finding(dated: DateMention, says: str, **details: Any) -> Finding:
 
 
 def label_around(dated: DateMention) -> str:
-    """The heading or bold label in which a date stands, or ""."""
+    """Return the heading or the bold label in which a date stands, or "" if it stands in neither."""
     label = LABEL_LINE.match(dated.before + " " * (dated.end - dated.start) + dated.after)
     return FILENAME.sub("", label[0]) if label and label.end() > len(dated.before) else ""
 
 
-def is_claim(dated: DateMention) -> bool:
-    """Whether a date says when something was so, rather than when something happened."""
+def is_dated_status(dated: DateMention) -> bool:
+    """Whether a date says when something was true, as in "as of May", rather than when something happened."""
     opening = dated.opening
     rest = dated.after[: 2 * NEAR]
     if dated.cue == "as of":
@@ -9935,7 +10338,7 @@ def is_claim(dated: DateMention) -> bool:
 
 
 def is_due(dated: DateMention) -> bool:
-    """Whether a date is a deadline or an expiry, and one that was not met, or told as history."""
+    """Whether a date is a deadline or an expiry that the text does not say was met, and does not tell as history."""
     if dated.cue not in ("deadline", "expiry", "until"):
         return False
     opening = dated.opening
@@ -9953,17 +10356,18 @@ def first_on_each_line(findings: Iterable[Finding]) -> list[Finding]:
 
 @rule("dates", WARNING, REVERIFY, "Check whether {place} is still true. Then correct it, or give it today's date.")
 def stale_claim(store: Store) -> list[Finding]:
-    """A `project` memory dates a state of affairs, and that date is over `--stale-days` old.
+    """A note says how things stood on a date that is more than --stale-days ago.
 
-    A state word next to the date ("as of", "Status 2026-03-04:") marks a claim, and so does unfinished work in the same
-    sentence. A dated event never goes stale. A month or a quarter counts from its last day, and where day and month
-    could be swapped the later reading is taken. In a memory with no type this is info.
+    A word such as "as of" or "status" next to the date marks such a line, and so does unfinished work in the same
+    sentence. The date of an event never goes stale. A month or a quarter counts from its last day, and if day and month
+    could be swapped, the later date is taken. This is a warning in a note of the type `project`, and info in a note
+    without a type.
     """
     findings = []
     for dated in store.past_dates:
         age = (store.settings.today - dated.day).days
-        severity = CLAIM_SEVERITIES.get(dated.memory.type)
-        if age > store.settings.stale_days and severity and is_claim(dated) and not is_due(dated):
+        severity = STATUS_SEVERITIES.get(dated.memory.type)
+        if age > store.settings.stale_days and severity and is_dated_status(dated) and not is_due(dated):
             findings.append(
                 date_finding(
                     dated, f"describes how things stood {age:,} days ago, and may be outdated.", severity=severity
@@ -9974,9 +10378,10 @@ def stale_claim(store: Store) -> list[Finding]:
 
 @rule("dates", WARNING, REVERIFY, "Write at {place} how it ended, or give the new date.")
 def expired(store: Store) -> list[Finding]:
-    """A stated deadline or expiry has passed.
+    """A deadline or an expiry date in a memory has passed.
 
-    The whole memory has expired if its frontmatter says `expires` or `valid_until`. Then the patch deletes it.
+    If the date is in the frontmatter key `expires` or `valid_until`, the whole memory has expired, and the patch
+    deletes it.
     """
     findings = []
     for memory in store.memories.current:
@@ -10006,15 +10411,15 @@ IN_PROGRESS = pattern(
 
 @rule("dates", WARNING, PRUNE, "Write in {place} how the work ended, or delete it.")
 def leftover(store: Store) -> Iterator[Finding]:
-    """Work in progress has been untouched for `--stale-days`.
+    """A note describes work in progress, and has not been touched for --stale-days.
 
-    It must call itself that in its status, its description, its hook or its first line, and in none of these say that
-    it is done. A fact in the index is as old as the index. Notes of the types `user` and `feedback` only talk about
-    such work, and are left alone.
+    The note must say so in its status, its description, its summary in the index or its first line, and none of these
+    may say that the work is done. A fact in the index counts as being as old as the index. Notes of the types `user`
+    and `feedback` are never reported.
     """
     for memory in store.memories.current + store.memories.inline_facts:
         first_line = memory.body[:CONTEXT].partition("\n")[0]
-        said = [memory.meta.get("status", ""), memory.description, *store.links.hooks_of(memory.key), first_line]
+        said = [memory.meta.get("status", ""), memory.description, *store.links.summaries_of(memory.key), first_line]
         words = first_that(IN_PROGRESS.search, said, "").replace("**", "")
         if not words or memory.is_advice or memory.pinned or says(" . ".join(said), "done"):
             continue
@@ -10027,9 +10432,9 @@ def leftover(store: Store) -> Iterator[Finding]:
 
 @rule("dates", INFO, PRUNE, "Check that nothing in {place} is still needed. Then delete it, or move it to `archive/`.")
 def finished(store: Store) -> Iterator[Finding]:
-    """A note is only a record of work that is over, with no open task, rule or lesson.
+    """A note only records work that is over, and has no open task, rule or lesson.
 
-    There is no patch: only a reader can tell that nothing in it is still needed.
+    There is no patch, because only a reader can tell that nothing in the note is still needed.
     """
     for note in filter(is_finished, having(store.memories.current, is_note=True)):
         reasons = in_a_row([sign.reason for sign in note.record_signs])
@@ -10038,15 +10443,16 @@ def finished(store: Store) -> Iterator[Finding]:
 
 @rule("dates", INFO, REVERIFY, "Check that {place} is still true.")
 def aged(store: Store) -> Iterator[Finding]:
-    """A memory has been untouched for `--age-threshold` days.
+    """A memory has not been edited or checked for --age-threshold days.
 
-    The oldest comes first. Age comes from the latest of the `last_verified`, `updated`, `modified` and `date` keys,
-    else from the last commit that changed more than bookkeeping, else from the file's time; or from its last check, if
-    that is later. It is a warning for a typed entry of confidence 4 or less that was not recorded again in 90 days, and
-    for a live mneme cell unseen for over 45.
+    Its age comes from the latest date in the keys `last_verified`, `updated`, `modified` and `date`. Without one, it
+    comes from the last commit that changed the text, or else from the file's time. A later check resets the age. This
+    is a warning for a typed entry with a confidence of 4 or less that was not recorded again in 90 days, and for a live
+    mneme cell that was not seen for over 45.
 
-    The report's freshness is the mean of 0.5^(age / half-life), with half-lives of 180 days for user and reference
-    notes, 90 for feedback, 30 for project and 60 for the rest. In JSON it is null for a store with no notes.
+    The report's freshness is the mean of 0.5^(age / half-life) over all notes. The half-life is 180 days for `user` and
+    `reference` notes, 90 for `feedback`, 30 for `project` and 60 for the rest. In JSON, it is null for a store with no
+    notes.
     """
     for memory in sorted(store.memories.current, key=store.ages.days, reverse=True):
         age = store.ages.days(memory)
@@ -10070,9 +10476,9 @@ def aged(store: Store) -> Iterator[Finding]:
 def profile_only(store: Store) -> Outcome:
     """A note is only in the profile store, so no other machine has it.
 
-    --apply-safe copies it into the repo store and indexes it. It holds back a note that is dismissed, empty or another
-    file's twin, that holds a secret, or that the repo may have had, on any branch or in a snapshot; and any note from a
-    profile store that projects share.
+    --apply-safe copies the note and its checks into the repo store, and adds it to the index. It holds back a note that
+    is dismissed, empty or a likely copy of another, one that holds a secret, and one that the repo may have deleted on
+    purpose. It copies nothing from a profile store that several projects share.
     """
     for _, file, status, reason, _ in store.additions.copies:
         says = "is only in the profile store, so no other machine has it."
@@ -10089,13 +10495,13 @@ def profile_only(store: Store) -> Outcome:
 
 
 def own_entry(links: Links, file: str) -> Block | None:
-    """The line that the index has for a note, if that is all that it says of the note, and all that the line says."""
+    """Return the line that the index has for a note, if it is the note's only entry and says nothing else."""
     entries = links.in_index(file)
     return entries[0].item if len(entries) == 1 and is_plain(links.files.index_markdown, entries[0]) else None
 
 
 def profile_update(additions: Additions, note: Memory, copy: str) -> Fix | None:
-    """Give the profile store a note as the repo has it, and its entry too, unless the profile has one of its own."""
+    """Return the fix that gives the profile store the repo's version of a note, and if it is safe its index line."""
     files = additions.files
     twin = additions.twin.files
     text = files.text(note.file)
@@ -10114,7 +10520,7 @@ def profile_update(additions: Additions, note: Memory, copy: str) -> Fix | None:
 
 @rule("drift", INFO, None, "Copy {place} into the profile store.", needs=a_twin)
 def repo_only(store: Store) -> Iterator[Finding]:
-    """A note is only in the repo store, so Claude Code on this machine does not see it.
+    """A note is only in the repo store, so Claude Code does not load it on this machine.
 
     The patch adds it to the profile store, with its line in the index.
     """
@@ -10137,7 +10543,7 @@ def repo_only(store: Store) -> Iterator[Finding]:
     needs=a_twin,
 )
 def differs(store: Store) -> Iterator[Finding]:
-    """A note has one name and two contents.
+    """The repo store and the profile store have different texts for the same note.
 
     Line ends and the keys that Claude Code adds by itself do not count. The profile's copy is behind if git or a
     snapshot shows that the repo's note once had exactly its text. Then the patch updates it, since it is the copy that
@@ -10166,9 +10572,10 @@ def differs(store: Store) -> Iterator[Finding]:
     needs=a_folder_of_its_own,
 )
 def stranded(store: Store) -> Outcome:
-    """A profile store is a worktree's, was left behind by `autoMemoryDirectory`, or has lost its project.
+    """Notes are in a profile store that Claude Code no longer loads.
 
-    Claude Code no longer loads it. --all finds those whose folder is gone, by the transcripts beside them.
+    The store may belong to a worktree, or to a project whose folder is gone, or it was left behind when
+    `autoMemoryDirectory` was set. --all finds the stores whose project is gone, by the transcripts beside them.
     """
     place = store.place
     if place.stranded_from:
@@ -10200,7 +10607,7 @@ class LostFact(NamedTuple):
 
 
 class Comparison(NamedTuple):
-    """What changed in a store since a revision or a snapshot."""
+    """What has changed in a store since a revision or a snapshot."""
 
     label: str
     before: Memories
@@ -10214,6 +10621,8 @@ class Comparison(NamedTuple):
 
 
 class Result(NamedTuple):
+    """Everything that one run found out about one store."""
+
     store: Store
     rules: Sequence[Rule]  # Those that were run.
     findings: list[Finding]
@@ -10231,6 +10640,7 @@ class Result(NamedTuple):
 
     @property
     def is_whole(self) -> bool:
+        """Whether every rule ran on the whole store, and no finding was filtered out."""
         return len(self.rules) == len(RULES) and not self.store.place.note and not self.store.disk.work
 
 
@@ -10239,7 +10649,7 @@ def is_overview(results: list[Result]) -> bool:
 
 
 def selected_rules(names: str | None) -> list[Rule]:
-    """The rules that --select names, by their own names or their detectors'."""
+    """Return the rules that --select names, by their own names or by their detectors'. With no names, return all."""
     wanted = set(DETECTORS) if names is None else set(map(str.strip, names.lower().split(",")))
     if unknown := wanted.difference(RULES, DETECTORS):
         raise Refusal(f"there is no rule or detector called {min(unknown) or '(empty)'}; --explain lists them")
@@ -10255,7 +10665,10 @@ REVISING_RULES = ("stale-path", "stale-symbol", "duplicate", "restated", "stale-
 
 
 def with_defaults(finding: Finding, declared: Rule, memories: Memories) -> Finding:
-    """Fill in what a finding leaves to its rule. Nothing is proposed from part of a store."""
+    """Return a finding with its rule's level, tag and advice wherever it has none of its own.
+
+    Nothing is proposed from an incomplete export.
+    """
     revision = memories.files.format.revision
     if finding.proposal == "":
         finding = finding._replace(proposal=declared.proposal)
@@ -10268,7 +10681,7 @@ def with_defaults(finding: Finding, declared: Rule, memories: Memories) -> Findi
 
 
 def run_rule(store: Store, declared: Rule) -> Outcome:
-    """Run a rule if it can run, and give each finding the rule's defaults and an id of its own."""
+    """Yield the findings of one rule on a store, each with its id and defaults, or the reason why it cannot run."""
     if declared.name in RULES_OF_ONE_FORMAT.difference(store.format.rules):
         return
     if store.memories.partial and declared.detector != "index":
@@ -10291,7 +10704,10 @@ def run_rule(store: Store, declared: Rule) -> Outcome:
 
 
 def with_patches_checked(result: Result) -> Result:
-    """Read back the patches of each rule. A finding whose patch would do harm says why, and offers none."""
+    """Return a result in which each patch has been drafted and checked.
+
+    A patch that would do harm is replaced by the reason.
+    """
     findings = {finding.id: finding for finding in result.findings}
     for same in grouped(filter(attrgetter("fix"), result.findings), attrgetter("rule")).values():
         for finding, reason in result.store.editor.refused(same):
@@ -10299,19 +10715,20 @@ def with_patches_checked(result: Result) -> Result:
     return result._replace(findings=list(findings.values()))
 
 
-def finding_summary(finding: Finding) -> str:
+def finding_in_a_line(finding: Finding) -> str:
     """Return a finding's message with its rule and its id, on one line."""
     return f"{message_of(finding)} ({finding.rule} `{finding.id}`)"
 
 
 def idle_dismissals(dismissals: Dismissals, dismissed: list[Finding]) -> Iterator[str]:
+    """Yield a sentence for each line of `.dreamignore` that dismisses nothing."""
     used = chain.from_iterable(map(dismissals.matching, dismissed))
     for line in all_but(dismissals.lines, used):
         yield f"Line {line.line} of `{IGNORE_FILE}`, {code_span(f'{line.name} {line.rest}')}, matches no finding."
 
 
 def companion_findings(store: Store, other: Store, rules: Sequence[Rule]) -> Iterator[Finding]:
-    """The errors and broken claims in another store of a project, by their full paths and with ids of their own.
+    """Yield the errors and failing claims in another store of the same project, with full paths and ids of their own.
 
     In the profile store, what the repo store has dismissed or watches itself does not count again.
     """
@@ -10342,6 +10759,7 @@ def outcomes(store: Store, rules: Sequence[Rule]) -> Iterator[Finding | Unchecke
 
 
 def analyse(store: Store, rules: Sequence[Rule]) -> Result:
+    """Run some rules on a store, and sort what they yield into findings, dismissed findings and things not checked."""
     result = Result(store, rules, [], [], [], [], [])
     for found in outcomes(store, rules):
         if isinstance(found, Unchecked):
@@ -10370,7 +10788,7 @@ FEW_LOST = 3
 
 
 def memory_counts(store: Store) -> dict[str, int]:
-    """The size of a store by its tag, and that of its twin, unless an overview has that anyway."""
+    """Return the number of memories in a store and in its twin, by the tags under which a saved report keeps them."""
     place = store.place
     counts = {store_tag(place): len(store.memories.counted)}
     if place.profile and not place.in_overview:
@@ -10379,7 +10797,7 @@ def memory_counts(store: Store) -> dict[str, int]:
 
 
 def losses_since(counts: dict[str, int], earlier: dict[str, int]) -> Iterator[str]:
-    """A sentence for a store, and for its twin, that has lost many memories. Each is taken out of `earlier`."""
+    """Yield a sentence if a store, or its twin, has lost many memories. Their old counts are removed from `earlier`."""
     for which, (tag, now) in zip(("store", "profile store"), counts.items()):
         before = earlier.pop(tag, 0)
         if before - now > max(FEW_LOST, LARGE_LOSS * before):
@@ -10387,6 +10805,7 @@ def losses_since(counts: dict[str, int], earlier: dict[str, int]) -> Iterator[st
 
 
 def newly_waiting(claims: Claims, last: SavedReport) -> str:
+    """Return a sentence on the notes that have become due for review since the last report, or "" if none has."""
     known = " ".join(REPORT_WAITING.findall(last.text)).split()
     files = list(part_of(claims.waiting, all_but(claims.waiting, known)).values())
     names = first_few(files, FEW_NAMED)
@@ -10394,7 +10813,7 @@ def newly_waiting(claims: Claims, last: SavedReport) -> str:
 
 
 def with_news(results: list[Result], last: SavedReport, is_quiet: bool) -> list[Result]:
-    """Tell each result what the last report said, and whether many memories, or whole stores, have gone since."""
+    """Return some results with what the last saved report said, and with a warning if many memories have gone since."""
     told = []
     sizes = {tag: int(size) for tag, size in last.sizes.items()}
     for result in results:
@@ -10432,7 +10851,7 @@ def held_facts(facts: Collection[str], texts: Iterable[str]) -> set[str]:
 
 
 def vanished_facts(before: Memories, after: Memories) -> dict[str, LostFact]:
-    """The facts that have left the file that held them. A note's name is no fact."""
+    """Return the facts, such as commands and URLs, that are no longer in the file which held them."""
     now = own_texts(after)
     vanished = {}
     for file, text in own_texts(before).items():
@@ -10452,7 +10871,7 @@ def vanished_facts(before: Memories, after: Memories) -> dict[str, LostFact]:
 
 
 def lost_facts(before: Memories, after: Memories) -> list[LostFact]:
-    """A fact is not lost if it is elsewhere in the store, in the instructions, or in the project, or names a file."""
+    """Return the facts that a store has lost, and that neither the instruction files nor the project have either."""
     project = after.disk.project
     lost = {}
     for fact, where in vanished_facts(before, after).items():
@@ -10464,7 +10883,7 @@ def lost_facts(before: Memories, after: Memories) -> list[LostFact]:
 
 
 def dead_ends(memories: Memories) -> set[tuple[str, str]]:
-    """Every link, entry and relation that leads nowhere, by file and target."""
+    """Return the file and the target of every link, index entry and relation that leads nowhere."""
     ends = {(memory.file, link.target) for memory, link in dangling_links(memories)}
     for file, entry in memories.links.all_entries():
         if is_absent(memories.links, file, entry):
@@ -10477,7 +10896,7 @@ def dead_ends(memories: Memories) -> set[tuple[str, str]]:
 
 
 def newly_broken(before: Memories, after: Memories) -> list[tuple[str, str]]:
-    """The links that led somewhere and no longer do, and the filenames in sentences that meant a note now gone."""
+    """Return the file and the target of each link or filename that used to lead to a note and no longer does."""
     were_broken = {link_path(*end) for end in dead_ends(before)}  # A merge may have moved one to another file.
     broken = {end for end in dead_ends(after) if link_path(*end) not in were_broken}
     for memory in after.counted:
@@ -10493,7 +10912,7 @@ SINCE_REMEDY = "use --snapshot before a clean-up, and --since snapshot after it"
 
 
 class Past(NamedTuple):
-    """A store as it was."""
+    """The files of a store as they were at a revision or in a snapshot."""
 
     label: str
     documents: Documents
@@ -10531,6 +10950,7 @@ def texts_by_key(memories: Memories) -> dict[str, str]:
 
 
 def compare_with_past(after: Memories, since: str) -> Comparison:
+    """Compare a store with its last snapshot or with a git revision, as --since does."""
     past = last_snapshot(after.disk) if since == "snapshot" else at_revision(after.files, since)
     before = Memories(Links(Files(after.disk, past.documents)))
     old = texts_by_key(before)
@@ -10623,7 +11043,10 @@ def size_on_page(claims: Claims, files: Files, note: Memory) -> float:
 
 
 def close_groups(due: list[Memory], pairs: Iterable[Pair], fits: Callable[[list[Memory]], bool]) -> list[list[Memory]]:
-    """Join the closest notes first, as long as they fit on a page."""
+    """Return some notes in groups of similar ones.
+
+    The most similar are joined first, as long as a group fits on a page.
+    """
     groups = {note: [note] for note in due}
     for pair in pairs:
         if pair.members <= groups.keys() and pair.one not in groups[pair.other]:
@@ -10634,7 +11057,10 @@ def close_groups(due: list[Memory], pairs: Iterable[Pair], fits: Callable[[list[
 
 
 def review_pages(claims: Claims, pairs: Pairs) -> list[list[Memory]]:
-    """The due notes, those with a broken claim first and records last. Close ones share a page."""
+    """Split the notes that are due into pages.
+
+    Those with a failing claim come first, and similar notes share a page.
+    """
     files = pairs.memories.files
     sizes = {note: size_on_page(claims, files, note) for note, status in claims.statuses.items() if status.why_due}
 
@@ -10673,13 +11099,13 @@ def no_matches(disk: Disk, notes: list[Memory]) -> dict[Memory, list[str]]:
 
 
 def asides(result: Result, note: Memory, absent: Sequence[str]) -> Iterator[str]:
-    """What stands beside a note, the most useful first."""
+    """Yield the findings and hints that a review page shows below a note, the most useful first."""
     store = result.store
     findings = having(result.of_level(ERROR, WARNING), file=note.file)
-    yield from map(finding_summary, having(findings, failures=()))
+    yield from map(finding_in_a_line, having(findings, failures=()))
     close = files_of(chain.from_iterable(pair.members for pair in store.pairs.close if note in pair.members))
     if checked := among(close, store.claims.files["checked"]):
-        yield f"These similar notes were already checked, and this one should agree with them: {code_spans(checked[:2])}"
+        yield f"This note should agree with these similar ones, which were already checked: {code_spans(checked[:2])}"
     if absent:
         yield f"The code has no match for {code_spans(absent)}"
 
@@ -10688,7 +11114,7 @@ def asides(result: Result, note: Memory, absent: Sequence[str]) -> Iterator[str]
 
 
 def named_findings(findings: list[Finding], names: str) -> dict[str, list[Finding]]:
-    """The findings that each comma-separated name means, be it an id, a group's id or a rule."""
+    """Return the findings that each of some comma-separated names means. A name is an id, a group's id or a rule."""
     known = {name: list[Finding]() for name in RULES}
     for finding in findings:
         for name in nonempty([finding.id, finding.group, finding.rule]):
@@ -10702,7 +11128,7 @@ def named_findings(findings: list[Finding], names: str) -> dict[str, list[Findin
 
 
 def findings_to_patch(findings: list[Finding], names: str) -> list[Finding]:
-    """Those with a patch that --patch names, by id first and then by rule. An id is never passed over."""
+    """Return the findings with a patch that --patch names. An id that has no patch is refused, and not passed over."""
     chosen: list[Finding] = []
     for name, named in sorted(named_findings(findings, names).items(), key=lambda item: item[0] in RULES):
         removals = [finding.id for finding in named if isinstance(finding.fix, Retire)]
@@ -10716,7 +11142,7 @@ def findings_to_patch(findings: list[Finding], names: str) -> list[Finding]:
 
 @contextmanager
 def masking_refusals(mask: Mask, lead: str = "") -> Iterator[None]:
-    """A refusal may quote a note."""
+    """Mask the secrets in any refusal that is raised in this context, since a refusal may quote a note."""
     try:
         yield
     except Refusal as refusal:
@@ -10724,7 +11150,7 @@ def masking_refusals(mask: Mask, lead: str = "") -> Iterator[None]:
 
 
 def chosen_patches(editor: Editor, findings: list[Finding], names: str) -> tuple[Draft, list[str]]:
-    """A draft of the fixes that --patch names and that fit together, and a line on each other."""
+    """Return a draft of those fixes named by --patch that fit together, and a line on each fix that was left out."""
     taken: list[Finding] = []
     left_out = []
     with masking_refusals(editor.mask):
@@ -10736,13 +11162,15 @@ def chosen_patches(editor: Editor, findings: list[Finding], names: str) -> tuple
 
 
 def note_called(memories: Memories, name: str) -> str:
-    """The note that a user means: by its filename, its path from the store or from anywhere above, or its `name:`."""
+    """Return the file of the note that a user means by a filename, a path or a `name:`, or refuse if there is none."""
     links = memories.links
     keys = [note_named(name, memories.notes), links.resolve(links.files.index_file, Link("name", name))]
     keys += keys_of(nonempty([links.by_name.get(nfc(name))]))
     if key := first_that(memories.notes.__contains__, keys, ""):
         return key
-    raise Refusal(f"{links.files.place.path} has no note called {name}; give the path of one Markdown note from there")
+    raise Refusal(
+        f"{links.files.place.path} has no note called {name}; give the path of a Markdown note within that folder"
+    )
 
 
 LINE_SPAN = r"[1-9]\d{0,8}(?:-[1-9]\d{0,8})?"
@@ -10763,7 +11191,7 @@ def lines_meant(record: NoteRecord, match: Match) -> list[int]:
     lines = []
     for span in match.groupdict("0")["lines"].split(","):
         if not (own := among(with_text, line_range(span))):
-            raise Refusal(f"line {span} of {file} is not a line of its description or its text")
+            raise Refusal(f"line {span} of {file} is blank, past the end, or frontmatter other than the description")
         lines += own
     return lines
 
@@ -10831,7 +11259,7 @@ def sorted_requests(
 
 
 def retirement(editor: Editor, note: str, into: str | None) -> Draft:
-    """The draft of --retire."""
+    """Return the draft for --retire, which removes a note or merges it into another."""
     fix = Retire(note_called(editor.memories, note), "" if into is None else note_called(editor.memories, into))
     if fix.file == fix.into:
         raise Refusal(f"{fix.file} cannot be merged into itself; give --into another note")
@@ -10840,7 +11268,10 @@ def retirement(editor: Editor, note: str, into: str | None) -> Draft:
 
 
 def dismissal_lines(result: Result, names: str, reason: str) -> list[str]:
-    """What --dismiss adds to `.dreamignore`. A group's members are kept, so that what is left of it stays dismissed."""
+    """Return the lines that --dismiss adds to `.dreamignore`.
+
+    A group's members are named, so that what is left of the group stays dismissed.
+    """
     named = chain.from_iterable(named_findings(result.findings + result.dismissed, names).values())
     lines = []
     for finding in distinct(filterfalse(result.store.dismissals.matching, named), attrgetter("id")):
@@ -10872,7 +11303,7 @@ HARM = (
 
 
 class ReportSize(NamedTuple):
-    """How much a report shows."""
+    """The limits on how much a report shows."""
 
     items: int  # The most errors and warnings of one rule, and the most lines of any long list.
     info: int  # The most info findings of one rule.
@@ -10907,7 +11338,7 @@ REPORT_SIZES_TO_TRY = [
 
 
 def mask_of(results: list[Result]) -> Mask:
-    """What hides every secret that was found, in the stores as they are and as they were."""
+    """Return the mask that hides every secret found in some stores, as they are now and as they were."""
     secrets = []
     for result in results:
         secrets += result.store.mask.secrets
@@ -10932,13 +11363,14 @@ def tally(findings: Iterable[Finding]) -> str:
 
 
 def new_findings(result: Result) -> list[Finding]:
-    """The findings that the last report lacked, or gave as less severe."""
+    """Return the findings that the last saved report lacked, or gave as less severe."""
     order = [severity[0] for severity in SEVERITIES]
     last = result.last or {}
     return [f for f in result.findings if last.get(f.id) not in order[: order.index(f.severity[0]) + 1]]
 
 
 def loud_news(result: Result) -> list[Finding]:
+    """Return the errors and warnings that are new since the last saved report."""
     return new_findings(result._replace(findings=result.of_level(ERROR, WARNING)))
 
 
@@ -11023,9 +11455,9 @@ class FindingList:
         self.size = size
         self.settings = result.store.settings
         self.new = set(ids_of(new_findings(result))) if result.last is not None else set()
-        by_listing = grouped(sorted(result.findings, key=harm_rank), size.lists)
-        self.listed = by_listing.get(True, [])
-        self.only_counted = by_listing.get(False, [])
+        by_showing = grouped(sorted(result.findings, key=harm_rank), size.lists)
+        self.listed = by_showing.get(True, [])
+        self.only_counted = by_showing.get(False, [])
         self.by_group = grouped(self.listed, attrgetter("group"))
         self.by_decision = grouped(self.listed, decision_key)
         self.shown: list[Finding] = []  # Those that the sections have had room for.
@@ -11117,7 +11549,7 @@ def unverified_line(unverified: tuple[str, Claim]) -> str:
     return f"{code_span(with_line(file, claim.line))}{said} could not be verified: {code_span(claim.unverified)}"
 
 
-def summary_sentence(result: Result) -> str:
+def opening_sentence(result: Result) -> str:
     """Return the report's first sentence: how many notes the store has, and how many findings."""
     store = result.store
     size = plural(len(store.memories.counted), "note" if store.format.has_review else "memory")
@@ -11214,7 +11646,7 @@ def comparison_lines(now: Memories, since: Comparison, size: ReportSize) -> list
 def store_report(result: Result, size: ReportSize, view: str) -> list[str]:
     """Return the lines of one store's report. The views "actions" and "since" leave out the findings."""
     store = result.store
-    summary = [summary_sentence(result)]
+    summary = [opening_sentence(result)]
     if store.format.has_review:
         summary.append(review_sentences(store.claims, store.memories))
     parts = [summary, EVERYTHING.bullets(store_facts(result), max(size.items, 3 * FEW))]
@@ -11236,12 +11668,12 @@ def store_report(result: Result, size: ReportSize, view: str) -> list[str]:
 
 
 def store_name(place: StorePlace) -> str:
-    """A store's project and kind, or else its path."""
+    """Return the name of a store in an overview: its project and its kind, or else its path."""
     root = place.root or place.stranded_from
     return f"{root} ({place.kind})" if root and place.kind != "subagent" else place.path
 
 
-def summary_row(result: Result) -> str:
+def overview_row(result: Result) -> str:
     store = result.store
     counts = level_counts(result.findings)
     cells = [
@@ -11263,7 +11695,7 @@ def overview(results: list[Result], size: ReportSize, view: str) -> list[str]:
         "| Store | Memories | Errors | Warnings | Info | Index | Freshness "
         "| Watched | Nothing to watch | Unverified | Due |",
         "|---" + "|--:" * 10 + "|",
-        *map(summary_row, results[: size.items * 5]),
+        *map(overview_row, results[: size.items * 5]),
         "",
         f"This covers {plural(len(results), 'store')}. A store's own report also says what could not be checked.",
         *nonempty([off]),
@@ -11278,7 +11710,7 @@ def overview(results: list[Result], size: ReportSize, view: str) -> list[str]:
             lines += ["", f"### {code_span(store_name(store.place), 500)}", ""]
             command = command_span(own_program(), shell_word(store.place.path))
             lines += [f"{found} For its report, run {command}", ""]
-            lines += size.bullets(findings, size.info, render=finding_summary)
+            lines += size.bullets(findings, size.info, render=finding_in_a_line)
     if lines[-1] == PROPOSED:
         due = sum(len(result.store.claims.files["due"]) for result in results)
         lines += ["", f"Nothing needs a decision. Notes that are due for review against the code: {due:,}."]
@@ -11286,7 +11718,7 @@ def overview(results: list[Result], size: ReportSize, view: str) -> list[str]:
 
 
 def render_markdown(results: list[Result], view: str) -> str:
-    """Show as much as fits."""
+    """Return the Markdown report on some stores, at the largest size that fits in the length for its view."""
     length = {"everything": sys.maxsize, "actions": BRIEF_LENGTH, "since": BRIEF_LENGTH}.get(view, PAGE_LENGTH)
     for size in [EVERYTHING] if view == "everything" else REPORT_SIZES_TO_TRY:
         lines = overview(results, size, view) if is_overview(results) else store_report(results[0], size, view)
@@ -11297,7 +11729,7 @@ def render_markdown(results: list[Result], view: str) -> str:
 
 
 def with_ids(report: str, results: list[Result], run: str) -> str:
-    """A saved report carries each store's ids and size in comments, from which the next run tells what is new."""
+    """Return a report with each store's ids and size added as comments, from which the next run tells what is new."""
     comments = [f"run {run}"] if run else []
     for result in results:
         tag = store_tag(result.store.place)
@@ -11323,7 +11755,10 @@ WIDE = pattern("[\u1100-\u115f\u2e80-\ua4cf\uac00-\ud7a3\uf900-\ufaff\uff00-\uff
 
 
 def wrapped(line: str, width: int) -> list[str]:
-    """Further lines stand under the first one's text. A wide character is padded meanwhile, as it takes two columns."""
+    """Wrap a line to a width, with the further lines indented under its text.
+
+    A wide character counts as two columns.
+    """
     from textwrap import wrap
 
     margin = cast("Match", MARGIN.match(line)).end()
@@ -11333,7 +11768,7 @@ def wrapped(line: str, width: int) -> list[str]:
 
 
 def as_list(table: Match) -> str:
-    """A table is too wide for a terminal, so each row becomes an item."""
+    """Return a Markdown table as a list with one item for each row, since the table is too wide for a terminal."""
     header, _, *rows = (re.split(r" \| ", row.strip("| ")) for row in table[0].splitlines())
     return "".join(f"- {row[0]}: {', '.join(map(' '.join, zip(header[1:], row[1:]))).lower()}\n" for row in rows)
 
@@ -11380,7 +11815,7 @@ def note_under_review(claims: Claims, links: Links, note: Memory) -> list[str]:
     for file in links.entries:
         for entry in links.listed.get((file, note.file), ())[:1]:
             place = f"{file}:{links.files.markdown(file).line_at(entry.start)}"
-            said = f"{links.files.markdown(file).text[entry.start : entry.link.end]} — {entry.hook}".rstrip("— ")
+            said = f"{links.files.markdown(file).text[entry.start : entry.link.end]} — {entry.summary}".rstrip("— ")
             lines.append(f"Listed at {code_span(place)}: {code_span(said, 400)}")
     for claim in claims.failing(note):
         lines.append(f"Line {claim.line} may now be false:" if claim.line else "The note may now be false:")
@@ -11389,7 +11824,7 @@ def note_under_review(claims: Claims, links: Links, note: Memory) -> list[str]:
 
 
 def render_review(result: Result, page: list[Memory], left: int) -> str:
-    """A page of the review. The room for findings and leads that one note does not use goes to the next."""
+    """Return one page of the review: some notes, each with its findings and hints as far as there is room."""
     store = result.store
     room = max(0, LEAST_ROOM - ASIDE_SHARE * len("".join(texts_of(page))))
     absent = no_matches(store.disk, page) if store.place.root else {}
@@ -11440,7 +11875,7 @@ def finding_notice(place: StorePlace, finding: Finding, mask: Mask, branch: str 
         heading = f"In {code_span(path, 400)}, going by the branch {code_span(branch)}, though all branches share it:"
     version = seal_to_keep(finding, mask)
     if not finding.failures:
-        text = HOOK_SIZE.clip(f"{finding_summary(finding)} {step_of(finding)}")
+        text = HOOK_SIZE.clip(f"{finding_in_a_line(finding)} {step_of(finding)}")
         return Notice(f"{folder} {finding.id}", version, mask(text), heading=mask(heading))
     key = CLAIM_KEY + checksum(finding.file, *(str(verdict.assertion) for verdict in finding.failures), finding.handle)
     detail = list(map(mask, shown_failures(finding.failures)))
@@ -11577,7 +12012,7 @@ def render_json(results: list[Result], **more: Any) -> str:
 
 
 def render_concise(results: list[Result], in_full: bool) -> str:
-    """One line a finding. The file is named from its store; or in full, for cron's mail and among several stores."""
+    """Return one line for each finding, as `--format concise` prints it. With `in_full`, files get their full paths."""
     lines: list[str] = []
     for result in results:
         folder = result.store.place.folder if in_full or is_overview(results) else ""
@@ -11602,7 +12037,10 @@ def annotated_line(disk: Disk, finding: Finding) -> tuple[str, int]:
 
 
 def annotation(result: Result, finding: Finding) -> str:
-    """A workflow command of GitHub Actions. The log shows only its message, so that starts with the note's place."""
+    """Return the GitHub Actions command that shows a finding in a pull request.
+
+    The log shows only its message, so that starts with the note's place.
+    """
 
     def escape(text: str, more: str = "") -> str:
         return re.sub(f"[%\r\n{more}]", lambda match: f"%{ord(match[0]):02X}", result.store.mask(text))
@@ -11626,16 +12064,22 @@ def render_github(results: list[Result]) -> str:
 
 
 ON_SETTLING = """
-A patch is offered only after its draft was read back: all other text stands under the same label, and no link dangles.
-UTF-16 files and symlinks get none, and one that deletes a note must be chosen by its id. Use the printed command: from
-another folder git can succeed and do nothing.
+For the details and the limits of one rule, run --explain RULE.
 
-A line of .dreamignore lapses if its finding's level rises or a compared text changes, unless you delete its `seen:`
-part. You can also write `RULE GLOB` there. The id of an item with one cause stands for all of its findings.
+A patch is offered only if a trial shows that it loses no other text and breaks no link. There are no patches for
+UTF-16 files or symlinks. A patch that deletes a note must be chosen by its id, and not by its rule. Apply a patch with
+the command that is printed with it, because from the wrong folder `git apply` can succeed and do nothing.
+
+--dismiss adds a line to the store's .dreamignore. The finding comes back if it becomes more severe, or if a text that
+it is about changes. To dismiss it for good, delete the `seen:` part of that line. You can also write a line of the
+form `RULE GLOB` there, which dismisses a rule for all the files that match.
+
+Where several findings have one cause, the report gives one id that stands for them all.
 """
 
 
 def render_manual(name: str) -> str:
+    """Return what --explain prints: the manual of one rule, or with no name a table of all rules."""
     from textwrap import fill
 
     if not name:
@@ -11658,7 +12102,7 @@ RETRIES = 5  # Times to plan again when another program changes the index meanwh
 
 
 def make_private(folder: str) -> str:
-    """Make a folder in the state folder. Snapshots and reports quote notes, so both are private."""
+    """Make a folder in the state folder that only its owner can read, since snapshots and reports quote notes."""
     for path in (os.path.dirname(folder), folder):
         os.makedirs(path, 0o700, exist_ok=True)
     return folder
@@ -11693,6 +12137,7 @@ def locked(folder: str) -> Iterator[None]:
 
 
 def write_new(path: str, data: bytes, mode: int = 0o666) -> None:
+    """Write a file that must not exist yet, and flush it to the disk. If writing fails, the file is removed again."""
     descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL | BINARY, mode)
     try:
         try:
@@ -11708,7 +12153,7 @@ def write_new(path: str, data: bytes, mode: int = 0o666) -> None:
 
 @contextmanager
 def staged(path: str, data: bytes, mode: int = 0o666) -> Iterator[str]:
-    """A temporary file that holds the whole of `data`, beside `path`."""
+    """Write some bytes to a temporary file beside a path, yield that file's name, and remove it afterwards."""
     temporary = os.path.join(os.path.dirname(path), TEMPORARY + os.urandom(6).hex())
     try:
         write_new(temporary, data, mode)
@@ -11721,7 +12166,7 @@ def staged(path: str, data: bytes, mode: int = 0o666) -> Iterator[str]:
 
 
 def hand_over(path: str) -> None:
-    """Give what root has made to the owner of its folder, who could not use it otherwise."""
+    """If this run is root's, give a new file or folder to the owner of its folder, who could not use it otherwise."""
     if sys.platform != "win32" and os.geteuid() == 0:
         status = os.stat(os.path.dirname(path))
         with suppress(OSError):
@@ -11735,7 +12180,7 @@ def make_folder(folder: str) -> None:
 
 
 def create(path: str, data: bytes, mode: int = 0o666) -> bool:
-    """Make a file that appears whole or not at all. False if the name is taken."""
+    """Make a new file that appears whole or not at all. Return False if the name is already taken."""
     make_folder(os.path.dirname(path))
     with staged(path, data, mode) as temporary, suppress(FileExistsError):
         hand_over(temporary)
@@ -11748,14 +12193,14 @@ def create(path: str, data: bytes, mode: int = 0o666) -> bool:
 
 
 def overwrite(path: str, data: bytes) -> None:
-    """Replace a file that only this tool writes."""
+    """Write a file that only this tool uses, replacing any earlier version in one step."""
     os.makedirs(os.path.dirname(path), exist_ok=True)
     with staged(path, data) as temporary:
         os.replace(temporary, path)
 
 
 def replace_if_unchanged(path: str, before: bytes | None, after: bytes) -> bool:
-    """Swap in a new index or dot-file, keeping its mode, owner and any symlink. False if it is not `before`.
+    """Replace a user's file, keeping its mode, its owner and any symlink. Return False if it no longer holds `before`.
 
     Claude Code does not take our lock. So the old file is checked just before the rename, and whatever was appended to
     it between the check and the rename is carried over afterwards.
@@ -11781,7 +12226,7 @@ def replace_if_unchanged(path: str, before: bytes | None, after: bytes) -> bool:
 
 
 def sweep(files: Files, copies: Iterable[str]) -> None:
-    """Remove the temporary files of a run that was killed."""
+    """Delete the temporary files that a killed run left in a store and in its state folder."""
     place = files.place
     written = [*copies, os.path.realpath(place.at(files.index_file)), files.index_file]
     folders = {os.path.dirname(place.at(file)) for file in written} | {state_folder(place)}
@@ -11791,7 +12236,7 @@ def sweep(files: Files, copies: Iterable[str]) -> None:
 
 
 def holds_a_last_copy(repo: Repo, snapshot: str, newer: list[str]) -> bool:
-    """Whether a snapshot has a note that no newer one has, and that git does not have either."""
+    """Whether a snapshot has the only copy of a note, which neither a newer snapshot nor git has."""
     for file in notes_below(snapshot):
         is_gone = not any(has_any(folder, file) for folder in newer)
         if is_gone and not repo.has_committed(file, read_document(os.path.join(snapshot, file)).data()):
@@ -11805,12 +12250,15 @@ def saved_patch(place: StorePlace, snapshot: str) -> str:
 
 
 def take_snapshot(memories: Memories, kind: str) -> str:
-    """Copy the store to a plain folder, which gets its name only when it is complete. Call it under the lock."""
+    """Copy a store into a new snapshot folder, delete the oldest snapshots, and return the folder.
+
+    The folder gets its name only when it is complete. Call this under the lock.
+    """
     import shutil
 
     place = memories.disk.place
     if place.file == "-":
-        raise Refusal("standard input cannot be kept as a snapshot; save the listing as a .json file first")
+        raise Refusal("standard input cannot be kept as a snapshot; save the export as a .json file first")
     files = {*memories.own_files, memories.files.index_file, IGNORE_FILE, *read_ledger(place.folder)}
     if not place.file and not is_shared(place.folder):
         visible = filterfalse(lambda file: is_dot_name(posixpath.basename(file)), store_files(place.folder))
@@ -11835,6 +12283,7 @@ def take_snapshot(memories: Memories, kind: str) -> str:
 
 
 def log(place: StorePlace, lines: Iterable[str]) -> None:
+    """Append some lines to the store's log in the state folder, each with the time."""
     with open(os.path.join(state_folder(place), "log"), "a", encoding="utf-8") as stream:
         stream.writelines(f"{time.strftime('%Y-%m-%dT%H:%M:%S%z')} {printable(line)}\n" for line in lines)
 
@@ -11846,7 +12295,10 @@ def sha256_of(data: bytes) -> str:
 
 
 def undo_path(place: StorePlace, pending: bool = False) -> str:
-    """A run writes its record as pending before it changes anything, and that replaces the last one afterwards."""
+    """Return the path of a store's undo record.
+
+    A run first writes a pending record, which replaces the last one once the run has changed something.
+    """
     return os.path.join(state_folder(place), "undo-pending.json" if pending else "undo.json")
 
 
@@ -11865,6 +12317,7 @@ def read_undo_record(path: str) -> JsonObject:
 
 
 def write_undo_record(files: Files, plan: Plan, copies: dict[str, JsonObject]) -> None:
+    """Write the pending record from which --undo can take back a planned run of --apply-safe."""
     import json
 
     lines = {action.file: action.line for action in having(plan.actions, status="planned") if action.line}
@@ -11886,7 +12339,7 @@ def index_bytes(files: Files) -> bytes | None:
 
 
 def check_replaceable(path: str) -> None:
-    """Fail now, before anything is copied, if this user could not replace the index and keep its group."""
+    """Raise a PermissionError if this user could not replace a file and keep its group."""
     if not os.path.exists(path):
         return
     allowed = os.access(path, os.W_OK) and os.access(os.path.dirname(path), os.W_OK)
@@ -11913,7 +12366,10 @@ def checks_to_copy(claims: Claims, twin: Files, plan: Plan) -> dict[str, bytes]:
 def carry_out(
     files: Files, twin: Documents, plan: Plan, copies: dict[str, JsonObject], checks: dict[str, bytes]
 ) -> Iterator[Action]:
-    """Copy first and index second: a kill in between leaves an orphan, which the next run indexes."""
+    """Make the planned copies and index lines, and yield each action that was done.
+
+    Copies come first, so a kill in between only leaves a note that the next run indexes.
+    """
     place = files.place
     planned = grouped(having(plan.actions, status="planned"), attrgetter("kind"))
     lines = planned.get("index", [])
@@ -11937,7 +12393,7 @@ def carry_out(
 
 
 def effects_of_run(place: StorePlace, record: JsonObject) -> tuple[dict[str, JsonObject], bool]:
-    """What there is of a record's run: the copies that it made, and whether the index has its lines."""
+    """Return what is left of the run in an undo record: its copies, and whether the index has its lines."""
     if not record:
         return {}, False
     path = partial(os.path.join, place.folder)
@@ -11947,7 +12403,7 @@ def effects_of_run(place: StorePlace, record: JsonObject) -> tuple[dict[str, Jso
 
 
 def promote_undo_record(place: StorePlace) -> None:
-    """Make a pending record the last run's, if that run changed anything."""
+    """Make a pending undo record the current one if its run changed anything, and otherwise delete it."""
     pending = undo_path(place, pending=True)
     if record := read_undo_record(pending):
         if any(effects_of_run(place, record)):
@@ -11957,7 +12413,7 @@ def promote_undo_record(place: StorePlace) -> None:
 
 
 def add_safely(place: StorePlace, settings: Settings) -> Iterator[Action]:
-    """Plan and add until nothing is left, which takes more than one round only if another program interferes."""
+    """Plan the additions to a store, make them, and yield each one. If another program interferes, plan again."""
     store = open_store(place, Repos(settings))
     killed = read_undo_record(undo_path(place, pending=True))
     sweep(store.files, [*killed.get("copies", ()), *store.drift.counterparts])
@@ -11985,7 +12441,7 @@ def add_safely(place: StorePlace, settings: Settings) -> Iterator[Action]:
 
 
 def apply_safe(place: StorePlace, settings: Settings) -> list[Action]:
-    """Make the additive fixes, and return those that were made."""
+    """Carry out --apply-safe on a store under its lock, and return the actions that were done."""
     applied: list[Action] = []
     with locked(place.folder):
         try:
@@ -11998,6 +12454,7 @@ def apply_safe(place: StorePlace, settings: Settings) -> list[Action]:
 
 
 def why_kept(disk: Disk, file: str, copy: JsonObject) -> str:
+    """Return the reason why --undo must not delete a note that was copied, or "" if it may."""
     path = disk.place.at(file)
     if not os.path.lexists(path):
         return ""
@@ -12011,7 +12468,7 @@ def why_kept(disk: Disk, file: str, copy: JsonObject) -> str:
 
 
 def is_linked_since(memories: Memories, file: str, record: JsonObject, kept: Collection[str]) -> bool:
-    """Whether a copy is named by one that stays, or by a file that was saved after it, other than by its own line."""
+    """Whether something has come to rely on a copied note since the copy was made, so that --undo must keep it."""
     if file not in memories.files.documents:
         return False
     for origin, at in memories.referrers.get(file, ()):
@@ -12029,7 +12486,7 @@ def is_linked_since(memories: Memories, file: str, record: JsonObject, kept: Col
 
 
 def what_undo_keeps(memories: Memories, record: JsonObject) -> dict[str, str]:
-    """The notes whose copies or lines others may now rely on, each with the reason."""
+    """Return the notes whose copies or index lines --undo leaves in place, each with the reason."""
     last = memories.disk.repo.versions([record["index"]], 1)[record["index"]][:1]
     committed = "".join(texts_of(last))
     kept = {file: "its line was committed since" for file, line in record["lines"].items() if line in committed}
@@ -12042,7 +12499,10 @@ def what_undo_keeps(memories: Memories, record: JsonObject) -> dict[str, str]:
 
 
 def undo_index(place: StorePlace, record: JsonObject, kept: Collection[str], write: bool) -> Iterator[str]:
-    """An index that nobody has touched gets its old bytes back. From any other, only the added lines are taken."""
+    """Take the lines that --apply-safe added out of the index again, and yield a sentence on each.
+
+    An index that nobody has edited since gets its exact old bytes back.
+    """
     path = place.at(record["index"])
     original = None if record["before"] is None else record["before"].encode("latin-1")
     lines = part_of(record["lines"], all_but(record["lines"], kept))
@@ -12096,7 +12556,10 @@ def remove_from_store(place: StorePlace, file: str) -> None:
 
 
 def undo(memories: Memories, write: bool) -> list[str]:
-    """Take back the last --apply-safe. Each step can be repeated and the record goes last, so a rerun finishes it."""
+    """Take back the last --apply-safe, and return what to print.
+
+    Each step can be repeated, so running it again finishes an undo that was interrupted.
+    """
     place = memories.disk.place
     pending = read_undo_record(undo_path(place, pending=True))
     record = pending if any(effects_of_run(place, pending)) else read_undo_record(undo_path(place))
@@ -12170,7 +12633,7 @@ def write_checks(files: Files, ledger: Ledger, texts: dict[str, str | None]) -> 
 
 
 def save_report(path: str, data: bytes, mode: int = 0o666) -> str:
-    """A report or a patch never overwrites an earlier one: it takes a number instead."""
+    """Save a report or a patch, and return its path. If the name is taken, a number is added to it."""
     folder = os.path.dirname(path)
     if os.path.basename(folder) == REPORTS and all(TEMPORARY in path for path in paths_in_folder(folder)):
         create(os.path.join(folder, ".gitignore"), b"*\n")  # So that cron leaves the tree clean.
@@ -12192,7 +12655,7 @@ def hook_state(*names: object) -> str:
 def load_state(path: str, default: T) -> T:
     """Return the plain values that `save_state` wrote, or a default if there are none."""
     with suppress(OSError, EOFError, ValueError, TypeError):
-        return cast("T", marshal.loads(read_file(path, MAX_LISTING_BYTES)[0]))
+        return cast("T", marshal.loads(read_file(path, MAX_EXPORT_BYTES)[0]))
     return default
 
 
@@ -12270,13 +12733,17 @@ SKILL_SEAL = pattern(r"<!-- memory-dream skill (\w+) -->\s*\Z")
 
 
 def is_edited_skill(path: str) -> bool:
+    """Whether a file of an installed skill has been edited since this tool wrote it."""
     text = read_document(path).text
     seal = SKILL_SEAL.search(text)
     return os.path.lexists(path) and not (seal and seal[1] == checksum(text[: seal.start()]))
 
 
 def install_skill(folder: str, texts: Mapping[str, str], write: bool) -> Iterator[str]:
-    """Write a copy of this module, and the skill's files. One that no longer matches its seal was edited, and stays."""
+    """Write the skill's files and a copy of this module into a folder, and yield a line on each.
+
+    A file that the user has edited is kept, and the new one is written beside it.
+    """
     files = {os.path.join(folder, "scripts", "memory_dream.py"): read_file(__file__)[0]}
     for name, text in texts.items():
         if is_edited_skill(path := os.path.join(folder, name)):
@@ -12334,30 +12801,33 @@ forbids the snapshot, go on, and use `--since HEAD` in step 4.
 
 ## 2. Review the notes, a page at a time
 
-Read the project's manifest and CLAUDE.md once, since they settle many claims. Where they disagree with the code, the
-code is right. Then print a page. If over ten pages are left, tell the user, and ask how far to go.
+Read the project's manifest and its CLAUDE.md or AGENTS.md once. Where they disagree with the code, the code is right.
+Then print a page. If over ten pages are left, tell the user, and ask how far to go. Below each note, the page lists
+findings, which are for step 3, and names that the code lacks, which are worth looking up first.
 
     python3 "${CLAUDE_SKILL_DIR}/scripts/memory_dream.py" --review
 
 1. **Pick the claims.** A claim is any line, the description included, that a change to the code could make false. A
-   specification, a status or a to-do list has one on most lines. Preferences, dated history and outside systems have
-   none. A line marked `watched` needs no second look. For one marked `FAILS`, today's code is shown below the note.
-2. **Look them up,** with one combined `git grep -n -i` for the page, and read the lines that decide. What refutes a
-   note is mostly in a file that it does not name, so also search for planned work, and for what may have replaced a
-   design. Where two notes disagree, the code decides.
+   specification, a status, a plan or a to-do list has one on most lines. Only a line with a row is watched, so cover
+   them all. Preferences, dated history and outside systems have none. A line marked `watched` needs no second look.
+   For one marked `FAILS`, today's code is shown below the note.
+2. **Look them up,** with a few combined `git grep -n -i` searches, and read the lines that decide. What refutes a note
+   is mostly in a file that it does not name, so also search for planned work, and for what may have replaced a design.
 3. **Correct** what the code contradicts, with the smallest edit: in the note, its description, its line in the index,
    and any other note with the same mistake. Leave a right note as it is.
    - A dated status, such as "as of May, search is not built", reads as current, so it is a claim. A dated event is
      history: never rewrite it, and give it no assertion.
    - A list that lacks items is wrong only if it says or implies that it is complete.
-   - In a line that is half right, correct the wrong half. If you cannot, assert the right half and mark it unverified.
+   - In a line that is half right, correct the wrong half, and then assert the line.
+   - If the code breaks a rule that a note gives, either may be wrong. Mark the line `unverified`, and say so.
    - Where a config file overrides a default, check the value that the note speaks of. If it does not say, that is the
      value in effect, so assert it in the config file.
-4. **Record** the page after its edits. Each row is `NOTE:LINES VERB WHERE TEXT`. End each note with a row that has only
-   its name, which says that you read all of it. An edit can move lines, so take the numbers from the note as it is now.
+4. **Record** the page after its edits. Each row is `NOTE:LINES VERB WHERE TEXT`, and the rows for one line add up. List
+   every line that states the fact. End each note with a row that has only its name, which says that you read all of
+   it. An edit can move lines, so take the numbers from the note as it is now.
 
        python3 "${CLAUDE_SKILL_DIR}/scripts/memory_dream.py" --checked - <<'END'
-       hosting.md:10,3 has src/bookings.py HOLD_MINUTES = 15
+       hosting.md:3,9-10 has src/bookings.py HOLD_MINUTES = 15
        hosting.md:11 has package.json "react": "^19
        hosting.md:12 lacks . redis || memcached
        hosting.md:13 count 5 compose.yaml image:
@@ -12370,17 +12840,19 @@ code is right. Then print a page. If over ten pages are left, tell the user, and
 |---|---|---|
 | `has` | TEXT is nowhere in WHERE | a value, a version, a rule, or the call that makes a design what it is |
 | `lacks` | TEXT is somewhere in WHERE | "not built yet" and "we do not use" |
-| `count N` | TEXT is not in exactly N places | only a number that the note states, or a list that claims to be complete |
+| `count N` | TEXT is not in exactly N places | only a number that the note states, or a list that it calls complete |
+| `unverified WHY` | never | a claim that the code cannot settle; the report lists it for the user |
 | `drop` | never | ending the watch on a line |
 
-WHERE is `.`, a file, a folder or a glob. Documents and tests count only if WHERE names them. Without TEXT, the row is
-about the files that WHERE matches. TEXT is plain text, in which case, spacing, quotes and comments do not count. `has`
-needs whole names, so write `MAX_COUNT`, not `COUNT`. `A || B` is either text, and `A ... B` is B soon after A.
+WHERE is `.`, a file, a folder or a glob. A bare filename is found in any folder, and `./NAME` only at the root.
+Documents and tests count only if WHERE covers nothing else. Without TEXT, the row says that such files exist or do not.
+TEXT is plain text, in which case, spacing, quotes and comments do not count. `has` needs whole names, so write
+`MAX_COUNT`, not `COUNT`. `A || B` is either text, and `A ... B` is B within 300 characters of A.
 
 A failing assertion interrupts the user, so it should fail when the line becomes false, and at no other time.
 
 - Give the least text that would have to change: `FromSeconds(5)`, not the declaration; `node:24`, not the patch level.
-  Long texts and `...` pin the shape of the code, so use them only to tell two places apart.
+  Leave out arguments, keywords and neighbouring items that the line does not state, since a refactoring changes those.
 - Text that stands in many places never fails, so narrow WHERE. Moved code is followed.
 - For `lacks`, give the few telling words that the work could not be done without, never a common word.
 - Leave out what these verbs cannot say, such as "every file has" or "these two stay equal".
@@ -12432,22 +12904,22 @@ note that still differs, and remind the user that a deleted note stays in each m
 SKILL_FORMATS = """\
 # Other formats
 
-These have no `--apply-safe`, `--retire`, `--review` or `--checked`. Take a snapshot, work the list as in step 3,
-checking each claim that it names against the code, and end with step 4.
+These formats have no `--apply-safe`, `--retire`, `--review` or `--checked`. Take a snapshot, and work through the
+report as in step 3, checking each memory that it names against the code. Then end with step 4.
 
-**Typed entries.** `--patch untidy` needs no judgement. In a conflict, `## Project Learnings` in CLAUDE.md is right;
-otherwise the entry that is both surer and newer gains `- **Supersedes:** key`, and on a yes the other goes; if unclear,
-ask. For [PROMOTE?], on a yes, add the printed bullet to CLAUDE.md and remove the entry.
+**Typed entries.** `--patch untidy` needs no judgement. If an entry contradicts `## Project Learnings` in CLAUDE.md,
+that section is right. If two entries contradict each other, the one that is both more confident and newer wins. Give it
+`- **Supersedes:** key`, and delete the other if the user agrees. If neither wins, ask. For [PROMOTE?], add the printed
+bullet to CLAUDE.md and remove the entry, if the user agrees.
 
 **mneme.** Never change a cell's text. Update `seen` on a cell that you confirmed. To correct or merge, write a new
-cell, link both ways, and set the old one's state to `superseded`.
+cell, link the two cells to each other, and set the old one's state to `superseded`.
 
 **mem0.** List every record with the user's own mem0 tools, asking for far more than there can be, and for expired
 records too (`show_expired`). Save the reply as a `.json` file, and run the script on that file, with `--limit` and the
-number that you asked for. On `partial-view`, fetch the rest; change nothing from a partial view. Carry out the plan by
-id, on approval only, and never delete a pinned record. Add the kept text and see that it is stored before you delete
-the originals, because a deletion there is final. When asked to run unattended, merge only records that the report
-calls "word for word the same".
+number that you asked for. If the report has `partial-view`, fetch the rest before you change anything. Change records
+by id, only with approval, and never delete a pinned one. A deletion is final, so first save the merged text and check
+that it is stored. When asked to run unattended, merge only records that the report calls "word for word the same".
 
 """
 
@@ -12505,67 +12977,57 @@ def build_parser() -> argparse.ArgumentParser:
     )
 
     add = parser.add_argument_group("choose what to read").add_argument
-    add("path", nargs="?", metavar="PATH", help="a project, a store, a note, a .mneme file, a mem0 listing, or -")
-    add("--all", action="store_true", help="every profile store on this machine, and this project's stores")
-    add("--root", metavar="DIR", help="the project's root")
-    add("--profile-dir", metavar="DIR", help="the project's profile store")
-    add("--no-git", action="store_true", help="act as if there were no git")
-    add("--limit", type=whole_number, default=0, metavar="N", help="the limit of a mem0 list call")
+    add("path", nargs="?", metavar="PATH", help="a project, a store, a note, a .mneme file, a mem0 export, or -")
+    add("--all", action="store_true", help="read every profile store on this machine, and this project's stores")
+    add("--root", metavar="DIR", help="take this folder as the project that the notes are about")
+    add("--profile-dir", metavar="DIR", help="take this folder as the project's profile store")
+    add("--no-git", action="store_true", help="do not use git, even if it is there")
+    add("--limit", type=whole_number, default=0, metavar="N", help="say how many records you asked mem0 to export")
 
     add = parser.add_argument_group("check notes against the code").add_argument
-    add("--review", action="store_true", help="print the next page of notes that are due")
-    checked = (
-        "record that NOTE was read, or an assertion: 'NOTE:LINE has FILE TEXT'; - reads one from each line of stdin"
-    )
+    add("--review", action="store_true", help="print the next page of notes that are due to be compared with the code")
+    checked = "record that you read NOTE, or an assertion such as 'NOTE:LINE has FILE TEXT' (- reads rows from stdin)"
     add("--checked", action="append", default=[], metavar="ROW", help=checked)
-    add(
-        "--unverified",
-        action="append",
-        default=[],
-        metavar="NOTE[:LINE]=WHY",
-        help="record that the code cannot settle a claim",
-    )
+    unverified = "record that the code cannot show whether a line is true"
+    add("--unverified", action="append", default=[], metavar="NOTE[:LINE]=WHY", help=unverified)
 
     add = parser.add_argument_group("shape the report").add_argument
     formats = ("markdown", "json", "concise", "github")
-    add("--format", choices=formats, default="markdown", help="only a whole markdown run, or --quiet, saves a report")
-    add("--select", action="append", metavar="RULES", help="run only these comma-separated rules or detectors")
-    add("--full", action="store_true", help="print every finding, info too, and not one page")
-    add("--no-file", action="store_true", help="save no report")
-    add("--report-file", metavar="FILE", help="save the report, or the patch, there")
-    add("--today", type=day_argument, default=date.today(), metavar="DATE", help="the date to count ages from")
-    add(
-        "--stale-days",
-        type=whole_number,
-        default=STALE_DAYS,
-        metavar="N",
-        help="when a check or a dated claim is due (%(default)s)",
-    )
-    add("--age-threshold", type=whole_number, default=AGED_DAYS, metavar="N", help="when a note is aged (%(default)s)")
+    add("--format", choices=formats, default="markdown", help="choose the form of the output (default: markdown)")
+    add("--select", action="append", metavar="RULES", help="run only these rules or detectors, separated by commas")
+    add("--full", action="store_true", help="list every finding, however long the report gets")
+    add("--no-file", action="store_true", help="do not save the report")
+    add("--report-file", metavar="FILE", help="save the report, or the patch, in this file")
+    add("--today", type=day_argument, default=date.today(), metavar="DATE", help="act as if today were this date")
+    stale = "call a check or a dated status old after N days (default: %(default)s)"
+    add("--stale-days", type=whole_number, default=STALE_DAYS, metavar="N", help=stale)
+    aged = "call an untouched note aged after N days (default: %(default)s)"
+    add("--age-threshold", type=whole_number, default=AGED_DAYS, metavar="N", help=aged)
 
     add = parser.add_argument_group("clean up").add_argument
-    add("--apply-safe", action="store_true", help="index orphans and copy profile-only notes; it only ever adds")
+    add("--apply-safe", action="store_true", help="add unlisted notes to the index, and copy in profile-only notes")
     add("--undo", action="store_true", help="take back the last --apply-safe")
-    add("--patch", action="append", metavar="WHAT", help="print a patch for these comma-separated finding ids or rules")
-    add("--retire", action="append", metavar="NOTE", help="print a patch that removes a note and mends its links")
-    add("--into", metavar="NOTE", help="with --retire: first append the whole of it to this note")
-    add("--dismiss", action="append", metavar="IDS", help="add these comma-separated ids, or a rule's, to .dreamignore")
-    add("--reason", metavar="TEXT", help="with --dismiss: why")
-    add("--snapshot", action="store_true", help="copy the store to the state folder, and print the path")
-    add("--since", metavar="REV|snapshot", help="report what was lost since a git revision or the snapshot")
+    add("--patch", action="append", metavar="WHAT", help="print a patch for these ids or rules, separated by commas")
+    add("--retire", action="append", metavar="NOTE", help="print a patch that removes a note and mends the links to it")
+    add("--into", metavar="NOTE", help="with --retire, first append the removed note's text to this note")
+    add("--dismiss", action="append", metavar="IDS", help="stop reporting these ids, or today's findings of a rule")
+    add("--reason", metavar="TEXT", help="with --dismiss, say why")
+    add("--snapshot", action="store_true", help="save a copy of the store, and print where it is")
+    add("--since", metavar="REV|snapshot", help="report what the store has lost since a commit or the last snapshot")
     add("--dry-run", action="store_true", help="show what would change, and write nothing")
 
     add = parser.add_argument_group("cron, CI and hooks").add_argument
-    add("--quiet", action="store_true", help="print only what is new since the last --quiet")
-    add("--changed", metavar="REV", help="keep only what the work since the merge base with REV caused")
-    add("--fail-on", choices=SEVERITIES, help="exit 1 if a finding is at least this severe")
-    add("--missing-ok", action="store_true", help="exit 0, silently, if there is no store")
-    add("--hook", action="store_true", help="answer one Claude Code hook event on stdin")
-    add("--nudge", action="store_true", help="print one line if there is an error, as a session starts")
+    add("--quiet", action="store_true", help="print only what is new since the last --quiet, or only the patch")
+    add("--changed", metavar="REV", help="report only what was caused by the work since this branch left REV")
+    add("--fail-on", choices=SEVERITIES, help="exit with status 1 if a finding is at least this severe")
+    add("--missing-ok", action="store_true", help="exit silently with status 0 if there is no store")
+    add("--hook", action="store_true", help="answer one hook event that Claude Code sends on stdin")
+    add("--nudge", action="store_true", help="print one line if memory has an error, and otherwise nothing")
 
     add = parser.add_argument_group("set up and learn").add_argument
-    add("--install-skill", nargs="?", const="", metavar="DIR", help="write the skill into DIR (.claude/skills)")
-    add("--explain", nargs="?", const="", metavar="RULE", help="say what a rule means, or list the rules")
+    skill = "write the Claude Code skill into DIR (default: .claude/skills)"
+    add("--install-skill", nargs="?", const="", metavar="DIR", help=skill)
+    add("--explain", nargs="?", const="", metavar="RULE", help="say what a rule means, or list all the rules")
     add("--version", action="version", version=f"%(prog)s {__version__}")
     add("-h", "--help", action="help", help="show this help")
     return parser
@@ -12607,7 +13069,10 @@ def option_name(name: str) -> str:
 
 
 def chosen_mode(options: Options) -> str:
-    """What the options ask for, or "" for a report on a store. An option that would be ignored is refused."""
+    """Return the name of the action that the options ask for, or "" for a report.
+
+    An option that would be ignored is refused.
+    """
     given = {name for name, value in vars(options).items() if value not in (None, False, [])}
     if options.format == "markdown":
         given.remove("format")
@@ -12625,12 +13090,15 @@ def chosen_mode(options: Options) -> str:
 
 
 def disarmed(text: str) -> str:
-    """GitHub's runner obeys `##[command]` anywhere in a line, even in quoted text."""
+    """Return a text in which `##[` is broken up, since GitHub's runner obeys such a command even inside a quotation."""
     return text.replace("##[", "## [")
 
 
 def emit(output: str | bytes) -> None:
-    """Write text, or the bytes of a patch, to stdout. A reader that has gone away, as `head` does, is no error."""
+    """Write text, or the bytes of a patch, to standard output.
+
+    It is no error if the reader has gone, as `head` does.
+    """
     try:
         if isinstance(output, bytes) and hasattr(sys.stdout, "buffer"):
             sys.stdout.buffer.write(output)
@@ -12655,7 +13123,7 @@ def warn(*lines: str) -> None:
 
 
 def is_terminal(stream: TextIO | None) -> bool:
-    """Whether a person is reading who wants colour. The old console of Windows would print its codes."""
+    """Whether a stream goes to a terminal that can show colour, and the user has not switched colour off."""
     kind = os.environ.get("TERM", os.environ.get("WT_SESSION", os.name))
     return bool(stream and stream.isatty() and kind not in ("dumb", "nt") and not os.environ.get("NO_COLOR"))
 
@@ -12670,19 +13138,19 @@ PATIENCE = 1  # Seconds, after which a run says how far it is.
 
 
 class Progress:
-    """One line on the terminal, which each step replaces."""
+    """Shows how far a long run is, on one line of the terminal."""
 
     def __init__(self) -> None:
         self.due = time.monotonic() + PATIENCE if is_terminal(sys.stderr) else math.inf
 
     def show(self, step: str) -> None:
-        """An empty step clears the line."""
+        """Replace the line with a new step, once the run has taken long enough. An empty step clears the line."""
         if time.monotonic() > self.due:
             print(f"\r\x1b[K{step[: terminal_width() - 1]}", end="", file=sys.stderr, flush=True)
 
 
 def as_one(places: list[StorePlace]) -> StorePlace:
-    """The first store, with all the others as its companions."""
+    """Return the first of some stores, with all the others as its companions."""
     return places[0]._replace(companions=with_companions(places)[1:])
 
 
@@ -12786,7 +13254,7 @@ class Look:
 
     def notices(self, is_new_work: bool) -> list[Notice]:
         """Look, and return all that there is to tell. With `is_new_work`, no earlier change is blamed on this work."""
-        if problem := self.project.git.listing.error:
+        if problem := self.project.git.ls_files.error:
             return [Notice("git", "once", f"Memory could not be checked against the code, because {problem}.")]
         if not is_new_work and self.stamp == self.conversation.told().get("stamp"):
             return []
@@ -12841,7 +13309,7 @@ def resume_searches(tree: Tree) -> None:
 
 
 class Hook:
-    """Answers one event of Claude Code's."""
+    """Answers one hook event from Claude Code."""
 
     def __init__(self, event: JsonObject, finder: Finder, settings: Settings, path: str | None) -> None:
         self.event = event
@@ -12869,6 +13337,7 @@ class Hook:
         return open_store(self.place, self.repos)
 
     def look(self, is_new_work: bool = False) -> list[Notice]:
+        """Return the notices for whatever has gone wrong in memory since this conversation last looked."""
         with suppress(NoStore):
             return Look(lambda: self.store, self.place, self.repos, self.conversation).notices(is_new_work)
         return []
@@ -12987,7 +13456,7 @@ def offer_patch(draft: Draft, options: Options, *arguments: str) -> None:
 
 
 def findings_named(store: Store, names: str, options: Options) -> Result:
-    """Analyse a store as far as is needed to find these ids or rules."""
+    """Analyse a store with just the rules that are needed to find some ids or rules, and return the result."""
     are_rules = all(name.strip() in RULES for name in names.split(","))
     return analyse(store, selected_rules(names if are_rules else options.select))
 
@@ -13029,7 +13498,7 @@ def print_review(store: Store, options: Options) -> None:
 
 
 def check_recordable(ledger: Ledger, mask: Mask, texts: dict[str, str | None]) -> None:
-    """Refuse to write over what cannot be read, to write through a symlink, or to keep a secret."""
+    """Refuse to record checks if that would overwrite an unreadable file, write through a symlink or store a secret."""
     problems = ledger.problems
     for file in [CHECKS_FILE, LEDGER, *map(ledger_file, texts)]:
         if file in problems or is_behind_symlink(ledger.folder, file):
@@ -13063,7 +13532,7 @@ def record_checks(store: Store, options: Options) -> None:
     say(*map(store.mask, said), what_was_done("record", done, not options.dry_run))
     warn(*(store.mask(f"{row.split()[0]} was refused: {reason}") for row, reason in refusals.items()))
     if refusals:
-        raise Refusal(f"{plural(len(refusals), 'row')} could not be recorded; any others were")
+        raise Refusal(f"{plural(len(refusals), 'row')} could not be recorded; all other rows were recorded")
 
 
 def analysed_for_report(store: Store, rules: list[Rule]) -> Result:
@@ -13094,7 +13563,7 @@ def analyse_one(place: StorePlace, settings: Settings, rules: list[Rule], option
 
 
 def report_target(place: StorePlace, options: Options) -> tuple[str, Pattern]:
-    """Where this run's report would be saved, and what the names of earlier ones there look like."""
+    """Return the path under which this run's report would be saved, and a pattern for the names of earlier ones."""
     if options.report_file is None:
         return os.path.join(reports_folder(place), f"{options.today}-{time.strftime('%H%M')}-dream.md"), TIMESTAMPED
     path = os.path.abspath(os.path.expanduser(options.report_file))
@@ -13105,6 +13574,7 @@ def report_target(place: StorePlace, options: Options) -> tuple[str, Pattern]:
 
 
 def chosen_view(options: Options) -> str:
+    """Return the name of the kind of Markdown report that the options ask for."""
     views = {
         "everything": options.full,
         "actions": options.apply_safe,
@@ -13141,7 +13611,7 @@ def save_results(results: list[Result], place: StorePlace, path: str, run: str) 
 
 
 def vanished_store(place: StorePlace, options: Options) -> str:
-    """A sentence if the store that the last --quiet found is gone. Its reports go with it, so a marker tells."""
+    """Return a sentence if the store that the last --quiet run saw is gone, and remember the present one."""
     asked = StorePlace(resolved_path(options.path or place.root or "."), "")
     marker = os.path.join(state_folder(asked), "quiet-store")
     former = os.fsdecode(read_bytes(marker) or b"")
@@ -13153,7 +13623,7 @@ def vanished_store(place: StorePlace, options: Options) -> str:
 
 
 def kind_of_run(places: list[StorePlace], options: Options) -> str:
-    """What a saved report says of its run. Only a report of the same kind can tell what is new."""
+    """Return the label that a saved report keeps for its kind of run. Only reports with the same label are compared."""
     kind = "quiet" if options.quiet else ""
     if options.select:
         kind = " ".join([kind, *(declared.name for declared in selected_rules(options.select))])
@@ -13167,7 +13637,10 @@ def kind_of_run(places: list[StorePlace], options: Options) -> str:
 
 
 def tell_gaps(results: list[Result], last: SavedReport, options: Options) -> None:
-    """Say on stderr what was not checked, in the formats that have no place for it. Cron hears of each gap once."""
+    """Print on standard error what could not be checked, for the formats that have no place for it.
+
+    With --quiet, each such thing is told only once.
+    """
     gaps = having(chain.from_iterable(result.skipped for result in results), is_moot=False)
     if options.quiet:
         gaps = [] if is_overview(results) else [gap for gap in gaps if gap.reason not in last.text + WITHOUT_GIT]
@@ -13176,7 +13649,7 @@ def tell_gaps(results: list[Result], last: SavedReport, options: Options) -> Non
 
 
 def report(places: list[StorePlace], settings: Settings, options: Options) -> int:
-    """Analyse the stores, print and save the report, and return the exit status."""
+    """Analyse some stores, print and save the report, and return the exit status."""
     place = places[0]
     path, earlier = report_target(place, options)  # First, so that a bad --report-file stops the run before any write.
     rules = selected_rules(options.select)
@@ -13250,9 +13723,9 @@ STORE_ACTIONS = {
 
 
 def only_store(places: list[StorePlace]) -> StorePlace:
-    """The store that an action is for."""
+    """Return the one store that an action is for, or refuse if there are several."""
     if len(places) > 1:
-        raise Refusal(f"this works on one store at a time; give the path of one, such as {places[0].path}")
+        raise Refusal(f"that option works on one store at a time; give the path of one, such as {places[0].path}")
     return places[0]._replace(in_overview=False)
 
 
@@ -13279,6 +13752,7 @@ def scope_of(options: Options) -> str:
 
 
 def run(options: Options, owns_process: bool) -> int:
+    """Carry out what the parsed options ask for, and return the exit status."""
     mode = chosen_mode(options)
     for name in ("select", "patch", "retire", "dismiss"):  # Given twice, it is as if a comma stood between the values.
         if values := getattr(options, name):
@@ -13326,7 +13800,7 @@ def run(options: Options, owns_process: bool) -> int:
 
 
 def set_up_streams() -> None:
-    """A pipe gets UTF-8 whatever the locale, and a console keeps what it can show."""
+    """Make standard output and standard error use UTF-8 in a pipe, and never fail on a character in a console."""
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):
             keep = stream.isatty() or "PYTHONIOENCODING" in os.environ
