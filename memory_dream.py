@@ -2781,8 +2781,8 @@ def parse_cells(file: str, markdown: Markdown) -> MainFile:
         flaws += [
             malformed(cell.line, key, message, ERROR, "Give the cell at {place} an id of its own.") for cell in others
         ]
-    states = Counter(cell.state for cell in cells)
-    summary = ", ".join(f"{states[state]} {state}" for state in ACTIVE_STATES + HISTORY_STATES if states[state])
+    by_state = grouped(cells, attrgetter("state"))
+    summary = ", ".join(f"{len(by_state[state])} {state}" for state in among(ACTIVE_STATES + HISTORY_STATES, by_state))
     return MainFile(cells, summary, flaws)
 
 
@@ -5708,7 +5708,7 @@ class Codebase:
     def why_unseen(self, where: str) -> str:
         """Return why some or all of `where` cannot be seen here, or "" if all of it can."""
         absent = self.not_checked_out
-        if absent and (covered(where, absent) or set(absent).intersection(path_and_parents(where))):
+        if covered(where, absent) or set(absent).intersection(path_and_parents(where)):
             return f"some of {code_span(where)} is not checked out here"
         if not self.matches(where) and (self.is_hidden(where) or self.project.ignored([where])):
             return self.project.git.ls_files.error or f"{code_span(where)} is private, and is never searched"
@@ -6131,7 +6131,7 @@ def in_project(where: str, code: Codebase) -> str:
         raise Refusal("a path cannot hold a line break")
     if not path:
         raise Refusal(f"{where} is outside the project; give a path from the project's root, which --root can name")
-    is_folder = where.endswith("/") or any(rest for head, rest in covered(path, code.paths)[:1] if head == path)
+    is_folder = where.endswith("/") or starting_with(code.paths, f"{path}/")
     return f"{path}/" if is_folder and path != "." else path
 
 
@@ -7458,7 +7458,7 @@ def statements(memory: Memory, end: int) -> Iterator[Statement]:
 
 def may_differ(one: Memory, other: Memory) -> bool:
     """Whether two memories may rightly say different things, because they are of a series or one tells of the past."""
-    return in_series(one, other) or are_split(one, other) or is_record(one) or is_record(other)
+    return in_series(one, other) or is_record(one) or is_record(other)
 
 
 def negations_and_numbers(memory: Memory) -> list[tuple[str, str]]:
@@ -9297,7 +9297,7 @@ def name_mismatch(store: Store) -> Iterator[Finding]:
     by_name.pop("", None)
     for name, notes in by_name.items():
         file, *others = files_of(filterfalse(why_unlisted, notes)) or [notes[0].file]
-        is_slug = " " not in name and name == name.lower() and (name.isascii() or SEVERAL_WORDS.search(name))
+        is_slug = " " not in name and name == name.lower() and SEVERAL_WORDS.search(name)
         if others:
             says = f"has the same `name:` as {code_spans(others)}, so a link to {code_span(name)} can mean either."
             step = "Give {place} and {other} each a `name:` of its own."
@@ -10036,7 +10036,7 @@ def choose_keeper(links: Links, claims: Claims, pair: Pair) -> Merge:
             "it was checked against the code": claims.last_checked(memory.file) > date.min
             and not claims.failing(memory),
             "the code no longer fits a claim of the other": not claims.failing(memory),
-            "git ignores the other": repo.has_git and repo.prefix + nfc(memory.file) in repo.files,
+            "git ignores the other": repo.prefix + nfc(memory.file) in repo.files,
             "it is guidance, and the other a record": not is_record(memory),
             "it is the one in the index": memory.key in links.indexed,
             "it is the fuller": len(memory.body),
@@ -10201,7 +10201,7 @@ def name_topic(note: Memory) -> str:
     """Return the type and first word of a note's filename, such as `feedback_billing`, or "" if they tell no topic."""
     prefix = TYPE_PREFIX.match(stem(note.file))
     word = nfc(name_words(note)[0])
-    if not prefix or word.isdigit() or not content_words(word) - NOT_FRAME or SPLIT_SUFFIX.search(stem(note.file)):
+    if not prefix or word.isdigit() or not content_words(word) - NOT_FRAME:
         return ""
     return f"{prefix[1].lower()}_{word}"
 
@@ -10900,8 +10900,9 @@ def newly_broken(before: Memories, after: Memories) -> list[tuple[str, str]]:
     were_broken = {link_path(*end) for end in dead_ends(before)}  # A merge may have moved one to another file.
     broken = {end for end in dead_ends(after) if link_path(*end) not in were_broken}
     for memory in after.counted:
-        dead = (link for link in memory.markdown.names if not after.links.resolve(memory.file, link))
-        broken.update((memory.file, link.target) for link in dead if before.links.resolve(memory.file, link))
+        for link in memory.markdown.names:
+            if not after.links.resolve(memory.file, link) and before.links.resolve(memory.file, link):
+                broken.add((memory.file, link.target))
     outside = after.disk.instructions.named_notes
     gone = filterfalse(after.disk.reaches, before.notes.keys() & outside.keys())
     broken.update((outside[file], file) for file in gone)
@@ -11067,13 +11068,13 @@ def review_pages(claims: Claims, pairs: Pairs) -> list[list[Memory]]:
     def rank(note: Memory) -> tuple[bool, bool, str]:
         return not claims.failing(note), is_record(note), note.file
 
-    def fits(notes: list[Memory]) -> bool:
-        return sum(part_of(sizes, notes).values()) <= REVIEW_LENGTH
+    def fits(*groups: list[Memory]) -> bool:
+        return sum(part_of(sizes, chain(*groups)).values()) <= REVIEW_LENGTH
 
     pages: list[list[Memory]] = []
     for group in close_groups(sorted(sizes, key=rank), pairs.close, fits):
         open_pages = pages[-1:] if is_record(group[0]) else pages
-        if page := next((page for page in open_pages if fits(page + group)), None):
+        if page := first_that(partial(fits, group), open_pages, None):
             page += group
         else:
             pages.append(group)
@@ -11870,8 +11871,8 @@ def finding_notice(place: StorePlace, finding: Finding, mask: Mask, branch: str 
     path = os.path.join(folder, finding.file)
     finding = finding._replace(file=relative(path, folder))
     heading = f"In {code_span(path, 400)}:"
-    is_in_profile = folder == place.profile or (folder == place.folder and place.kind == "profile")
-    if branch and is_in_profile and finding.detector == "paths":
+    profile = place.folder if place.kind == "profile" else place.profile
+    if branch and folder == profile and finding.detector == "paths":
         heading = f"In {code_span(path, 400)}, going by the branch {code_span(branch)}, though all branches share it:"
     version = seal_to_keep(finding, mask)
     if not finding.failures:
@@ -12328,7 +12329,7 @@ def write_undo_record(files: Files, plan: Plan, copies: dict[str, JsonObject]) -
         "before": None if (before := index_bytes(files)) is None else before.decode("latin-1"),
         "after": sha256_of(plan.new_index.data()),
         "lines": lines,
-        "headings": [line for line in added if line.startswith("## ")],
+        "headings": starting_with(sorted(added), "## "),
         "copies": copies,
     }
     overwrite(undo_path(files.place, pending=True), json.dumps(record).encode())
@@ -12641,7 +12642,8 @@ def save_report(path: str, data: bytes, mode: int = 0o666) -> str:
         with open(path, "ab") as stream:
             stream.write(data)
         return path
-    return next(name for name in numbered_names(path) if not os.path.lexists(name) and create(name, data, mode))
+    free_names = filterfalse(os.path.lexists, numbered_names(path))
+    return first_that(partial(create, data=data, mode=mode), free_names, path)
 
 
 STATE_DAYS = 14  # For how long the hooks remember a conversation or a project that they no longer see.
@@ -12680,6 +12682,9 @@ def is_first_time(what: str, root: str) -> bool:
     return False
 
 
+Telling = tuple[str, bool]  # The version of a notice, and whether it was shown in full or only counted.
+
+
 class Conversation:
     """What the hooks have told and seen in one conversation. A subagent's conversation is its own."""
 
@@ -12689,15 +12694,15 @@ class Conversation:
         self.seen_path = hook_state("seen", session, agent)
         self.parents_seen_path = hook_state("seen", session, None)
         self.failing: set[str] | None = None  # The keys of all the claims that fail, if they were all tested.
-        self.stamp: dict[str, str] = {}  # Of the project's files, once a look at them is complete.
+        self.stamp: dict[str, Telling] = {}  # Of the project's files, once a look at them is complete.
 
-    def told(self) -> dict[str, str]:
+    def told(self) -> dict[str, Telling]:
         """Return the version in which each notice was told, and the stamp of the last complete look."""
         return load_state(self.path, {})
 
     def last_seen(self) -> tuple[Any, ...]:
         """Return what the last look saw. A subagent's first look goes on from its parent's last."""
-        return load_state(self.seen_path, ()) or load_state(self.parents_seen_path, ())
+        return load_state(self.seen_path, ()) or load_state(self.parents_seen_path, ("", {}, ()))
 
     def keep(self, path: str, values: Any) -> None:
         if self.is_known:
@@ -12708,25 +12713,29 @@ class Conversation:
 
         The rest are not offered again, unless their keys come up as being about a note that was just read or written.
         """
+
+        def was_told(notice: Notice) -> bool:
+            version, was_shown = told.get(notice.key, ("", False))
+            return version == notice.version and (was_shown or notice.key not in about_one_note)
+
         with ExitStack() as stack:
             with suppress(OSError):
                 stack.enter_context(locked(os.path.dirname(self.path)))
             before = self.told()
             told = self.without_mended(before) | self.stamp
-            told = {key: version for key, version in told.items() if key not in about_one_note or version[0] != "+"}
-            new = [notice for notice in notices if told.get(notice.key, "").lstrip("+") != notice.version]
+            new = list(filterfalse(was_told, notices))
             shown = notices_that_fit(new)
-            told.update((notice.key, f"+{notice.version}") for notice in new)
-            told.update((notice.key, notice.version) for notice in shown)
+            told.update((notice.key, (notice.version, notice in shown)) for notice in new)
             if told != before:
                 self.keep(self.path, told)
         return shown, len(new) - len(shown)
 
-    def without_mended(self, told: dict[str, str]) -> dict[str, str]:
+    def without_mended(self, told: dict[str, Telling]) -> dict[str, Telling]:
         """Leave out the claims that hold again, so that they are told if they fail once more."""
         if self.failing is None:
             return told
-        return {key: told[key] for key in told if key in self.failing or not key.startswith(CLAIM_KEY)}
+        mended = all_but(starting_with(sorted(told), CLAIM_KEY), self.failing)
+        return part_of(told, all_but(told, mended))
 
 
 SKILL_SEAL = pattern(r"<!-- memory-dream skill (\w+) -->\s*\Z")
@@ -13099,13 +13108,14 @@ def emit(output: str | bytes) -> None:
 
     It is no error if the reader has gone, as `head` does.
     """
+    if not sys.stdout:
+        return
     try:
         if isinstance(output, bytes) and hasattr(sys.stdout, "buffer"):
             sys.stdout.buffer.write(output)
-        elif sys.stdout:
+        else:
             sys.stdout.write(disarmed(output) if isinstance(output, str) else output.decode("utf-8", "surrogateescape"))
-        if sys.stdout:
-            sys.stdout.flush()
+        sys.stdout.flush()
     except OSError as error:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Or Python would complain again at exit.
         if error.errno not in (errno.EPIPE, errno.EINVAL):  # Windows gives the latter for a closed pipe.
@@ -13236,13 +13246,13 @@ class Look:
 
     def __init__(self, store: Callable[[], Store], place: StorePlace, repos: Repos, conversation: Conversation) -> None:
         self.open_store = store
-        self.places = with_companions([place])
         self.project = repos.at(place.root) if place.root else NoProject()
         self.tree = repos.tree_of(self.project)
         self.conversation = conversation
-        self.has_ledger = any(has_ledger(each.folder) for each in self.places)
+        self.has_ledger = False
         self.note_stamps = {}
-        for each in self.places:
+        for each in with_companions([place]):
+            self.has_ledger |= has_ledger(each.folder)
             files = islice(walk(each.folder, NOT_NOTE_FOLDERS.__contains__), MAX_FILES)
             self.note_stamps.update(stamps_of(each.folder, {each.at(file): file for file, _ in files}))
 
@@ -13256,10 +13266,10 @@ class Look:
         """Look, and return all that there is to tell. With `is_new_work`, no earlier change is blamed on this work."""
         if problem := self.project.git.ls_files.error:
             return [Notice("git", "once", f"Memory could not be checked against the code, because {problem}.")]
-        if not is_new_work and self.stamp == self.conversation.told().get("stamp"):
+        if not is_new_work and (self.stamp, True) == self.conversation.told().get("stamp"):
             return []
         store = self.open_store()
-        top, note_stamps, baseline = self.conversation.last_seen() or ("", {}, ())
+        top, note_stamps, baseline = self.conversation.last_seen()
         findings = []
         if top == self.project.top and not is_new_work:
             findings = self.findings_since(store, note_stamps, baseline)
@@ -13268,7 +13278,7 @@ class Look:
         notices = findings + self.failing_claims(store)
         if time.monotonic() > store.settings.deadline:
             return [*notices, OUT_OF_TIME]
-        self.conversation.stamp = {"stamp": self.stamp}
+        self.conversation.stamp = {"stamp": (self.stamp, True)}
         return notices
 
     def findings_since(self, main: Store, note_stamps: dict[str, Any], baseline: tuple[Any, ...]) -> list[Notice]:
@@ -13379,7 +13389,7 @@ class Hook:
         for tool, file in dict.fromkeys(self.tool_calls):
             if tool in HOOK_RULES and is_markdown(file) and (place := self.finder.at_note(file)):
                 notices += self.on_note(tool, place)
-        may_have_written = any(tool not in READING_TOOLS for tool, _ in self.tool_calls)
+        may_have_written = all_but(dict(self.tool_calls), READING_TOOLS)
         return notices + self.look() if may_have_written else notices
 
     def answer(self, notices: list[Notice]) -> None:
@@ -13543,8 +13553,10 @@ def analysed_for_report(store: Store, rules: list[Rule]) -> Result:
 
 def analyse_overview(places: list[StorePlace], settings: Settings, rules: list[Rule]) -> list[Result]:
     results: list[Result] = []
+    peers: tuple[Files, ...] = ()
     for place in places:
-        store = open_one_of_several(place, Repos(settings), [result.store.files for result in results])
+        store = open_one_of_several(place, Repos(settings), peers)
+        peers += (store.files,)
         results.append(analysed_for_report(store, rules))
     return results
 
@@ -13610,12 +13622,16 @@ def save_results(results: list[Result], place: StorePlace, path: str, run: str) 
         raise Refusal(f"cannot save the report as {path} ({error.strerror}); use --no-file or --report-file") from None
 
 
+def may_save(options: Options) -> bool:
+    return not options.dry_run and not options.no_file
+
+
 def vanished_store(place: StorePlace, options: Options) -> str:
     """Return a sentence if the store that the last --quiet run saw is gone, and remember the present one."""
     asked = StorePlace(resolved_path(options.path or place.root or "."), "")
     marker = os.path.join(state_folder(asked), "quiet-store")
     former = os.fsdecode(read_bytes(marker) or b"")
-    if not options.dry_run and not options.no_file:
+    if may_save(options):
         with suppress(OSError):  # Cron needs no state folder where the report goes elsewhere.
             make_private(state_folder(asked))
             overwrite(marker, os.fsencode(place.folder))
@@ -13680,7 +13696,7 @@ def report(places: list[StorePlace], settings: Settings, options: Options) -> in
 
 def is_saved(result: Result, options: Options) -> bool:
     is_wanted = options.report_file or options.quiet or (options.format == "markdown" and result.is_whole)
-    return bool(is_wanted and not options.dry_run and not options.no_file)
+    return bool(is_wanted and may_save(options))
 
 
 def print_snapshot(store: Store, options: Options) -> None:
