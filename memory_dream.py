@@ -1965,7 +1965,10 @@ def starts_of(part: str, tokens: str) -> list[int]:
 
 
 def is_followed(end: int, later_starts: list[int], tokens: str) -> bool:
-    """Whether one of some sorted offsets comes soon enough after the end of a part."""
+    """Whether the `B` of a text `A ... B` starts close enough after an `A` that ends at an offset into some tokens.
+
+    `later_starts` has the sorted offsets of every `B`.
+    """
     nth = bisect_left(later_starts, end)
     if nth == len(later_starts):
         return False
@@ -2042,16 +2045,14 @@ def ascii_words(text: str) -> set[str]:
 
 
 class Sieve:
-    """Picks the few of many probes that a file may hold, so that a search costs little more than reading the files.
+    """A quick filter that picks, from many texts to look for, the few that a file may have.
 
     Each alternative of a probe is filed under its rarest word. If the probe can match inside a word, that word is only
     a piece, which is held against each distinct word of the code once.
     """
 
     def __init__(self, probes: Iterable[Probe]) -> None:
-        sought = [
-            (probe, frozenset(ascii_words("".join(parts)))) for probe in probes for parts in alternatives_of(probe.text)
-        ]
+        sought = [(probe, frozenset(ascii_words(one))) for probe in probes for one in EITHER.split(probe.text.lower())]
         uses = Counter(chain.from_iterable(dict(sought).values()))
         self.by_word: dict[str, set[tuple[Probe, frozenset[str]]]] = defaultdict(set)
         self.by_piece: dict[str, set[tuple[Probe, frozenset[str]]]] = defaultdict(set)
@@ -3719,7 +3720,7 @@ def work_since(git: Git, commit: str) -> Work:
 
 
 def as_commit(git: Git, work: Work) -> Commit:
-    """Return some work in the form of the newest commit, so that the history can tell of it like any other."""
+    """Return some work as if it were the newest commit, so that the history can treat it like any other."""
     gone = set(filter(partial(is_gone, git), work.before))
     rows = []
     for path, blob in work.before.items():
@@ -4166,7 +4167,10 @@ def kind_of_code(path: str) -> str:
 
 @lru_cache(maxsize=MAX_FILES)
 def kind_defined(path: str) -> str:
-    """Return the kind of names that a file defines for the project. A test defines none, and gives ""."""
+    """Return "symbol", "script" or "command" for the names that a file gives to the project, or "" if it gives none.
+
+    Tests, documents and generated files give none.
+    """
     return "" if TEST_FILE.search(path) else kind_of_code(path)
 
 
@@ -4225,7 +4229,7 @@ def is_own_name(data: bytes, name: Name) -> bool:
 
 
 def unless_own(data: bytes) -> bytes:
-    """Return a file's bytes, or none if it is a copy of this tool or its output. Neither is the project's code."""
+    """Return a file's bytes, or b"" if the file is a copy of this tool or its output, and so not the project's code."""
     return b"" if OWN_FILE.match(data) else data
 
 
@@ -4427,7 +4431,7 @@ class Tree:
         return Document(nfc(document.text), problem=document.problem)
 
     def expect(self, probes: Iterable[Probe]) -> None:
-        """Say which probes will be asked about. Each file is searched for all known probes at once."""
+        """Register the texts that will be searched for, so that each file needs to be read only once for them all."""
         asked = set(probes)
         self.asked |= asked
         if new := asked.difference(self.probes):
@@ -4435,7 +4439,9 @@ class Tree:
             self.probes.update(dict.fromkeys(new, self.generation))
 
     def search(self, files: Collection[str], generation: int) -> list[str]:
-        """Search those of some files that were not yet searched for a generation of probes. Return any that are left.
+        """Search some files for all registered texts, and return the files that could not be read in time.
+
+        A file that was already searched for this `generation` of texts is skipped.
 
         The newest files go first, since a hook may run out of time.
         """
@@ -5138,7 +5144,7 @@ def state_home(*names: str) -> str:
 
 
 def state_folder(place: StorePlace) -> str:
-    """Where a store's reports, snapshots, log and undo record are kept. All overviews share one folder."""
+    """Return the folder for a store's reports, snapshots, log and undo record. All runs with --all share one."""
     if place.in_overview:
         return state_home("all")
     path = os.path.normcase(place.path)
@@ -5238,7 +5244,7 @@ class Repos:
         return self.trees.setdefault(repo.top, Tree(repo.git, self.settings))
 
     def with_only(self, git: Git, work: Work) -> Repos:
-        """Return these repos as they would be if some work were the whole history of one of them."""
+        """Return a fresh set of repos in which one repo's whole history is taken to be some work."""
         repos = Repos(self.settings)
         repos.histories[git.top] = History(git, work)
         return repos
@@ -5335,7 +5341,10 @@ class Disk:
 
     @cached_property
     def folder_and_twin(self) -> list[str]:
-        """The store's folder, and its twin's if the paths in both start at one root. Then they share their checks."""
+        """The folders whose checks apply to this store's notes: its own, and its twin's.
+
+        The twin's is left out for a store in one package of a monorepo, since its paths start at another root.
+        """
         place = self.place
         twin = resolved_path(repo_store(place.root)) if place.root and place.kind == "profile" else place.profile
         is_package = place.kind == "repo" and self.project.prefix
@@ -5528,12 +5537,12 @@ class Assertion(NamedTuple):
         return places >= 1 if self.verb == HAS else places == self.number
 
 
-def parse_assertion(written: str) -> Assertion:
+def parse_assertion(written: str, elsewhere: int = 0) -> Assertion:
     """Read `VERB WHERE TEXT`. Anything else is a ValueError."""
     if not (match := ASSERTION.fullmatch(written.strip())):
         raise ValueError(written)
     verb, _, number = match[1].partition(" ")
-    return Assertion(verb, match[2] or match[3], " ".join(match[4].split()), int(f"0{number}"))
+    return Assertion(verb, match[2] or match[3], " ".join(match[4].split()), int(f"0{number}"), elsewhere)
 
 
 class Quote(NamedTuple):
@@ -5561,7 +5570,10 @@ class Verdict(NamedTuple):
 
     @property
     def signature(self) -> str:
-        """What tells one failure of an assertion from another. Moving or reformatting code does not change it."""
+        """A text that identifies this failure, so that a different failure of the same assertion is reported anew.
+
+        Moving or reformatting the code does not change it.
+        """
         nearest = [tokenised(without_comments(quote.text, language_of(quote.path))) for quote in self.quotes]
         return str([self.holds, self.places, self.assertion.verb == HAS and nearest, self.accepted is not None])
 
@@ -5618,6 +5630,7 @@ class Codebase:
         self.store = store
         self.matches = cache(self.find_matches)
         self.files_in = cache(self.find_files)
+        self.holders = cache(self.find_holders)
         self.search = cache(lambda where, generation: tree.search(self.files_in(where), generation))
 
     @cached_property
@@ -5670,7 +5683,7 @@ class Codebase:
         self.tree.expect([probe])
         return self.search(where, self.tree.probes[probe])
 
-    def holders(self, where: str, probe: Probe) -> dict[str, int]:
+    def find_holders(self, where: str, probe: Probe) -> dict[str, int]:
         """Return each file in `where` that has a probe's text, from the top of the repo, with its number of places."""
         self.unread(where, probe)
         counts = self.tree.counts[probe]
@@ -5695,7 +5708,7 @@ class Codebase:
         return [path[len(self.prefix) :] for path in ordered]
 
     def is_hidden(self, path: str) -> bool:
-        """Whether a path is on the disk, yet has no file that an assertion may see."""
+        """Whether a path exists, but all of its files are private or are memory, so that no assertion may read them."""
         return not covered(path, self.paths) and self.project.on_disk(self.prefix + path)
 
     @cached_property
@@ -5809,7 +5822,7 @@ def verdict_on_names(assertion: Assertion, code: Codebase) -> Verdict:
 
 
 def subject_of(assertion: Assertion) -> Probe:
-    """Return the probe for the start of an assertion's text, which stays when only a value is edited."""
+    """Return a probe for the name with which an assertion's text starts, such as `LIMIT =` for `LIMIT = 4`."""
     starts = (cast("Match", SUBJECT.match(alternative))[0] for alternative in EITHER.split(assertion.text))
     return assertion.probe._replace(text=" || ".join(starts))
 
@@ -5825,7 +5838,11 @@ def falls_short(assertion: Assertion, code: Codebase) -> bool:
 
 
 def has_moved(assertion: Assertion, code: Codebase) -> bool:
-    """Whether an assertion's text may have moved: its files are gone, or fall short and have lost its start too."""
+    """Whether the code that an assertion is about seems to have moved to another file.
+
+    That is so if the assertion's files are gone, or if they lack both its text and the name with which that text
+    starts.
+    """
     if not code.files_in(assertion.where):
         return True
     return falls_short(assertion, code) and not code.holders(assertion.where, subject_of(assertion))
@@ -5909,7 +5926,10 @@ def with_places_shown(verdict: Verdict, code: Codebase, where: str) -> Verdict:
 
 
 def verdict_on_text(assertion: Assertion, code: Codebase) -> Verdict:
-    """Test an assertion that has a text. If the text may have moved, any further places in the project stand in."""
+    """Test an assertion that has a text, and return the verdict.
+
+    If the code has moved, the places in other files that have gained the text since it was recorded count too.
+    """
     where = assertion.where
     places = places_within(assertion, code)
     if assertion.elsewhere != NEVER_FOLLOWED and has_moved(assertion, code):
@@ -6193,7 +6213,10 @@ class Check(NamedTuple):
 
 
 def ledger_file(note: str) -> str:
-    """Return the path of a note's file in the ledger. Claude Code would recall a file whose name ended in `.md`."""
+    """Return the path of a note's file in the ledger.
+
+    It ends in `.txt`, since Claude Code would take `.md` for a note.
+    """
     return f"{LEDGER}/{note}{LEDGER_SUFFIX}"
 
 
@@ -6223,8 +6246,8 @@ def parse_check(note: str, lines: list[str]) -> Check:
                 words: dict[str, Any] = {CLAIM_FIELDS[match[2]]: match[3]}
                 claims[word] = claim._replace(**words)
             else:
-                assertion = parse_assertion(match[5])._replace(elsewhere=int(match[4] or 0))
-                claims[word] = claim._replace(assertions=distinct([*claim.assertions, assertion], str))
+                assertion = parse_assertion(match[5], int(match[4] or 0))
+                claims[word] = claim._replace(assertions=[*claim.assertions, assertion])
         else:
             raise ValueError(line)
     return Check(note, max(days), list(claims.values()), read)
@@ -6306,7 +6329,7 @@ def assertions_of(claims: Iterable[Claim | Request]) -> list[Assertion]:
 
 
 def expect_searches(holders: Iterable[Claim | Request], code: Codebase) -> None:
-    """Make the searches that some claims or requests cite known, so that one pass over the files serves them all."""
+    """Register the texts that some claims or requests search for, so that one pass over the files serves them all."""
     citations = chain.from_iterable(holder.citations for holder in holders)
     code.tree.expect(citation.probe for citation in having(citations, kind=SEARCH))
 
@@ -6422,7 +6445,10 @@ class NoteRecord(NamedTuple):
 
 
 def record_of(lines: NoteLines, own: Sequence[Check], twins: Sequence[Check]) -> NoteRecord:
-    """Put together a note's checks. A claim of the twin's counts only if this copy has its very words."""
+    """Return what is known about a note from its checks in two ledgers.
+
+    A claim in the twin's ledger counts only if this copy of the note has the very same line.
+    """
     claims = claims_in(own)
     taken = set(texts_of(claims))
     borrowed = grouped(claims_in(twins), lambda claim: claim.text in set(lines.texts) - taken).get(True, [])
@@ -6572,7 +6598,10 @@ MANY_PLACES = 10  # A `has` whose text is in this many places will hardly ever f
 
 
 def with_places_elsewhere(assertion: Assertion, code: Codebase) -> Assertion:
-    """Return an assertion with today's number of places outside its own files, by which a move is noticed later."""
+    """Return an assertion with a count of its text in all other files.
+
+    If that count later rises, the code may have moved.
+    """
     elsewhere = code.places_outside(assertion.where, assertion.probe) if assertion.is_about_text else 0
     return assertion._replace(elsewhere=elsewhere, origin=())
 
@@ -6623,7 +6652,10 @@ class Recording:
         self.read.add(checksum(self.lines.texts[line]))
 
     def accept(self, line: int) -> None:
-        """Give each failing assertion of a claim today's code, where that is beyond doubt. The others stay."""
+        """Update each failing assertion of a claim to today's code, if it is clear which code is meant.
+
+        The others stay as they are.
+        """
         for assertion in self.claim_at(line).assertions:
             verdict = verdict_on(assertion, self.code)
             if verdict.fails and verdict.accepted:
@@ -6661,7 +6693,11 @@ class Recording:
         self.read -= {checksum(self.lines.texts[line]) for line in refused}
 
     def kept(self, assertion: Assertion) -> Assertion:
-        """Return an assertion as it is written down. One from an older ledger learns its places elsewhere."""
+        """Return an assertion in the form in which the ledger keeps it.
+
+        One that was converted from an older ledger gets a count of its text in other files, so that a later move can be
+        followed.
+        """
         with suppress(Refusal):
             if assertion.origin:
                 return checked_assertion(assertion, self.code)
@@ -9103,7 +9139,7 @@ def orphan(store: Store) -> Outcome:
         elif reason == NO_ROOM:
             yield finding._replace(step="Shorten the index, so that `--apply-safe` can add {place}.")
         elif additions.why_closed or additions.why_unwanted(note) or file in additions.renamed_notes:
-            yield finding
+            yield finding._replace(step="Decide whether {place} should be listed, and if so, list it by hand.")
         else:
             yield finding._replace(fix=AddLine(file, line, note.type))
     if store.memories.orphans and not store.files.former_index[1]:
@@ -9270,7 +9306,7 @@ def summary_fault(markdown: Markdown, entry: IndexEntry, note: Memory) -> str:
     return ""
 
 
-@rule("index", INFO, INDEX_CLEANUP, "Read {other}, and make its description and its summary at {place} agree with it.")
+@rule("index", INFO, INDEX_CLEANUP, "Read {other}, then correct its description or its summary at {place}.")
 def hook_mismatch(store: Store) -> Iterator[Finding]:
     """An index entry has no summary, or its summary gives another number than the note's description.
 
@@ -9303,7 +9339,9 @@ def name_mismatch(store: Store) -> Iterator[Finding]:
             step = "Give {place} and {other} each a `name:` of its own."
             yield Finding(file, 0, name, says, others, severity=WARNING, step=step)
         elif is_slug and loose_name(name) != loose_name(file):
-            yield Finding(file, 0, name, f"has the `name:` {code_span(name)}, unlike its filename.", is_minor=True)
+            yield Finding(
+                file, 0, name, f"has the `name:` {code_span(name)}, which differs from its filename.", is_minor=True
+            )
 
 
 LARGEST_SHOWN = 3  # The number of parts of a full index that are named, and of its longest lines.
@@ -9335,7 +9373,7 @@ def what_takes_the_room(links: Links, load: IndexLoad) -> str:
     return f"The largest parts are: {parts}.{advice}"
 
 
-@rule("index", ERROR, INDEX_CLEANUP, "Shorten {place}: move long text into notes, and old entries into a second list.")
+@rule("index", ERROR, INDEX_CLEANUP, "Shorten {place}: move long text into notes, and old entries into a linked file.")
 def over_budget(store: Store) -> Iterator[Finding]:
     """MEMORY.md is longer than what Claude Code loads, so its last lines are never read.
 
@@ -9359,8 +9397,11 @@ def over_budget(store: Store) -> Iterator[Finding]:
         lost += [memory.key for memory in store.files.main.memories if memory.last_line >= line]
         lost = list(dict.fromkeys(lost))
         names = first_few(lost) or excerpt(store.files.index.text, start, start)
-        says = f"and all later lines are never loaded, because the index has {load.size}. That hides {names}. {room}"
-        step = "Shorten the index until {place} loads: move long text into notes, and old entries into a second list."
+        says = (
+            f"and all later lines are never loaded, because the index is {load.fullness:.0%} full. That hides {names}."
+        )
+        says += f" The index has {load.size}. {room}"
+        step = "Shorten the index until {place} loads: move long text into notes, and old entries into a linked file."
         finding = Finding(file, line, next(iter(lost), file), says, lost, step=step, identity=[file])
     if entries := store.memories.typed_entries:
         weakest = sorted(entries, key=lambda entry: entry.rank(store.settings.today))[:5]
@@ -9968,7 +10009,13 @@ def claim_finding(note: Memory, claim: Claim, failures: list[Verdict]) -> Findin
     return finding._replace(identity=identity, compared=[verdict.signature for verdict in failures])
 
 
-@rule("paths", WARNING, REVERIFY, "Correct {place} if it is wrong. Then accept today's code for it.", needs=a_project)
+@rule(
+    "paths",
+    WARNING,
+    REVERIFY,
+    "Correct {place} if it is wrong. Then update its assertion to today's code.",
+    needs=a_project,
+)
 def evidence_changed(store: Store) -> Outcome:
     """An assertion that was recorded for a line of a note fails, so that line may now be false.
 
@@ -10210,7 +10257,7 @@ def pair_finding(pair: Pair) -> Finding:
     """Return the finding for two notes that are alike. A loose likeness is minor, and so is one between records."""
     one, other = sorted(pair.members, key=attrgetter("key"))
     if pair.similarity < CLOSELY_ALIKE or may_differ(one, other):
-        return group_finding([one, other], f"and {code_span(other.key)} share some wording.", is_minor=True)
+        return group_finding([one, other], f"and {code_span(other.key)} use some of the same words.", is_minor=True)
     says = f"and {code_span(other.key)} are closely alike, and may repeat or contradict each other."
     return group_finding([one, other], says, quotes=matching_passages(one, other))
 
@@ -10246,7 +10293,7 @@ def topic_cluster(store: Store) -> Iterator[Finding]:
     "duplicates",
     WARNING,
     PRUNE,
-    "If Claude always reads {other} when this is needed, move anything more that {place} says there, and delete it.",
+    "Compare {place} with {other}. If Claude always has that file when it needs this, delete the repeated text here.",
 )
 def restated(store: Store) -> Iterator[Finding]:
     """All or most of a memory is already said in CLAUDE.md, a rule, a skill or the README.
@@ -10438,7 +10485,7 @@ def finished(store: Store) -> Iterator[Finding]:
     """
     for note in filter(is_finished, having(store.memories.current, is_note=True)):
         reasons = in_a_row([sign.reason for sign in note.record_signs])
-        yield memory_finding(note, f"seems only to record finished work, because {reasons}.")
+        yield memory_finding(note, f"seems only to record finished work. It has no open task or rule, and {reasons}.")
 
 
 @rule("dates", INFO, REVERIFY, "Check that {place} is still true.")
@@ -10531,7 +10578,7 @@ def repo_only(store: Store) -> Iterator[Finding]:
             is_free = nfc(note.file).casefold() not in twin.files.by_path
             fix = profile_update(store.additions, note, note.file) if is_free else None
             yield memory_finding(
-                note, "is only in the repo store, so Claude Code does not load it on this machine.", fix=fix
+                note, "is in the repo, but not in the profile store, which is the one that Claude Code loads.", fix=fix
             )
 
 
@@ -10711,7 +10758,9 @@ def with_patches_checked(result: Result) -> Result:
     findings = {finding.id: finding for finding in result.findings}
     for same in grouped(filter(attrgetter("fix"), result.findings), attrgetter("rule")).values():
         for finding, reason in result.store.editor.refused(same):
-            findings[finding.id] = finding._replace(fix=None, step=f"{finding.step} There is no patch: {reason}.")
+            findings[finding.id] = finding._replace(
+                fix=None, step=f"{finding.step} No patch is offered, because {reason}."
+            )
     return result._replace(findings=list(findings.values()))
 
 
@@ -10986,7 +11035,10 @@ def losses_in(work: Work, disk: Disk, documents: Documents, rules: Collection[Ru
 
 
 def caused_by(work: Work, result: Result) -> Result:
-    """Keep the findings that some work caused: those in files that it touched, on code that it changed, or new."""
+    """Return a result with only the findings that some work caused.
+
+    Those are in files that it touched, or about code that it changed, or were not there before.
+    """
     store = result.store
     place = store.place
     project = store.project
@@ -11863,7 +11915,9 @@ class Notice(NamedTuple):
 
 
 def finding_notice(place: StorePlace, finding: Finding, mask: Mask, branch: str = "") -> Notice:
-    """Return what a hook says about a finding. It only states facts, since a model can take orders for an injection.
+    """Return the notice in which a hook tells the model about a finding.
+
+    It only states facts, since a model can take orders for an injection.
 
     `branch` names the current branch if it is not the default one, since a profile store is shared by all branches.
     """
@@ -11892,7 +11946,8 @@ def notices_that_fit(notices: list[Notice]) -> list[Notice]:
 def how_to_record(findings: list[Finding], settings: Settings) -> str:
     """Return the line with the command that records some failing claims of one note anew."""
     if not having(findings, arguments=()):
-        return f"Once the note is right, this accepts today's code: {settling_command(findings, settings)}"
+        command = settling_command(findings, settings)
+        return f"Once the note is right, this updates its assertion to today's code: {command}"
     template = findings[0]._replace(arguments=["--checked", f"{findings[0].handle} has FILE TEXT"])
     return (
         f"A claim that stays needs a new `has` or `lacks`, or `drop`, as in: {settling_command([template], settings)}"
@@ -12676,7 +12731,10 @@ def forget_old_state() -> None:
 
 
 def is_first_time(what: str, root: str) -> bool:
-    """Whether something happens for the first time in a project. If that cannot be noted, it does not."""
+    """Record that something has happened in a project, and return whether this was the first time.
+
+    If it cannot be recorded, return False.
+    """
     with suppress(OSError):
         return create(os.path.join(make_private(state_home(what)), checksum(root)), b"")
     return False
@@ -13181,7 +13239,7 @@ OUT_OF_TIME = Notice(
 
 
 def errors_in(store: Store, selected: str | None) -> list[Finding]:
-    """Return the errors in a store and in its companions."""
+    """Return the errors in a store and in the other stores of its project. `selected` is the value of --select."""
     return analyse(store, having(selected_rules(selected), severity=ERROR)).of_level(ERROR)
 
 
@@ -13263,7 +13321,10 @@ class Look:
         return f"{self.project.root} {hash(tuple(stamps.values()))} {checksum(*stamps)}"
 
     def notices(self, is_new_work: bool) -> list[Notice]:
-        """Look, and return all that there is to tell. With `is_new_work`, no earlier change is blamed on this work."""
+        """Check the project, and return everything that there is to tell.
+
+        With `is_new_work`, no earlier change is blamed on this conversation.
+        """
         if problem := self.project.git.ls_files.error:
             return [Notice("git", "once", f"Memory could not be checked against the code, because {problem}.")]
         if not is_new_work and (self.stamp, True) == self.conversation.told().get("stamp"):
