@@ -2535,10 +2535,13 @@ def path_mentions(memory: Memory) -> Iterator[Mention]:
 
 
 def name_mentions(memory: Memory) -> Iterator[Mention]:
-    """Yield the names from the code that a memory gives, be it in its prose or in code spans."""
+    """Yield the names from the code that a memory gives: first those in code spans, and then those in its prose.
+
+    The first mention of a name is the one that is reported. A code span is the surer sign that the code is meant.
+    """
+    yield from names_in_spans(memory)
     for name in BARE_NAME.finditer(memory.markdown.prose):
         yield Mention(memory, "symbol", name[0], *name.span())
-    yield from names_in_spans(memory)
 
 
 def names_in_spans(memory: Memory) -> Iterator[Mention]:
@@ -2562,9 +2565,9 @@ PLACES_READ = 20  # Of one note's mentions of one thing.
 def is_guidance(mentions: Sequence[Mention], head_start: int = 0) -> bool:
     """Whether a memory presents what these mentions name as current, and nowhere says plainly that it is gone.
 
-    `head_start` is added to the weight of the signs against that.
+    The first mention given counts most. `head_start` is added to the weight of the signs that it tells of the past.
     """
-    first, *later = sorted(mentions, key=attrgetter("start"))[:PLACES_READ]
+    first, *later = mentions[:PLACES_READ]
     score = head_start + record_score(first.memory)
     if score >= RECORD or score + sum(sign.weight for sign in first.signs()) >= RECORD:  # The signs are costly.
         return False
@@ -7715,7 +7718,8 @@ def find_absences(memories: Memories) -> dict[Mention, Removal | None]:
             former[mention] = path
     found: list[Mention] = []
     for same in grouped(former, lambda mention: (mention.memory, posixpath.basename(mention.path))).values():
-        if is_guidance(same, head_start=is_written_after(memories.disk.repo, same[0].memory, former[same[0]])):
+        is_later = is_written_after(memories.disk.repo, same[0].memory, former[same[0]])
+        if is_guidance(sorted(same, key=attrgetter("start")), head_start=is_later):
             found += distinct(same, attrgetter("path"))
     ignored = project.ignored({mention.path for mention in found})
     sought = {m: former[m] and path_between(project.prefix, former[m]) for m in found if m.path not in ignored}
@@ -9925,7 +9929,7 @@ def suspect_names(citer: Citer, holders: dict[Name, list[FormerFile]]) -> Iterat
     for name, mentions in grouped(name_mentions(citer.memory), name_of).items():
         own = [old for old in holders.get(name, ()) if old.stood_at(citer.depths)]
         if own and is_guidance(mentions, ANY_SIGN):
-            yield min(mentions, key=attrgetter("start")), min(own, key=lambda old: (old.until.depth, old.path))
+            yield mentions[0], min(own, key=lambda old: (old.until.depth, old.path))
 
 
 def suspects_among(disk: Disk, citers: list[Citer]) -> tuple[list[tuple[Mention, FormerFile]], list[str]]:
