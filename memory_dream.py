@@ -5615,9 +5615,8 @@ def covered(where: str, paths: list[str]) -> list[tuple[str, str]]:
     where = posixpath.normpath(where)
     if where == ".":
         return list(zip(repeat(""), paths))
-    literal = [
-        (where, path[len(where) :]) for path in starting_with(paths, where) if f"{path}/".startswith(f"{where}/")
-    ]
+    itself = among(starting_with(paths, where)[:1], [where])
+    literal = [(where, path[len(where) :]) for path in itself + starting_with(paths, f"{where}/")]
     if literal or not GLOB_SIGN.search(where):
         return literal
     return re.findall(rf"(?m)^({GLOB_PART.sub(glob_part, where)})(/.*)?$", "\n".join(paths))
@@ -5634,6 +5633,8 @@ class Codebase:
         self.matches = cache(self.find_matches)
         self.files_in = cache(self.find_files)
         self.holders = cache(self.find_holders)
+        self.places_within = cache(self.count_places)
+        self.is_side_file = cache(lambda path: is_side_file(path[len(self.prefix) :]))
         self.search = cache(lambda where, generation: tree.search(self.files_in(where), generation))
 
     @cached_property
@@ -5673,9 +5674,6 @@ class Codebase:
         main_files = () if is_side_file(where.rstrip("*")) else filterfalse(self.is_side_file, files)
         return frozenset(main_files) or frozenset(files)
 
-    def is_side_file(self, path: str) -> bool:
-        return is_side_file(path[len(self.prefix) :])
-
     def names_in(self, where: str) -> list[str]:
         """Return what `where` matches, or what stands directly in it if it ends in `/`. A folder's name ends in `/`."""
         own_name = re.compile("/?[^/]*/?" if where.endswith("/") or where == "." else "/?")
@@ -5691,6 +5689,10 @@ class Codebase:
         self.unread(where, probe)
         counts = self.tree.counts[probe]
         return part_of(counts, self.files_in(where).intersection(counts))
+
+    def count_places(self, assertion: Assertion) -> int:
+        """Return in how many places an assertion's own files have its text."""
+        return sum(self.holders(assertion.where, assertion.probe).values())
 
     def places_outside(self, where: str, probe: Probe) -> int:
         """Return how many places in the rest of the project have a probe's text."""
@@ -5731,8 +5733,8 @@ class Codebase:
         return self.project.git.ls_files.error
 
 
-@lru_cache(maxsize=MAX_FILES)
 def is_side_file(path: str) -> bool:
+    """Whether a path is that of a document, a lock file or a test."""
     return bool(SIDE_FILE.search(path))
 
 
@@ -5830,14 +5832,9 @@ def subject_of(assertion: Assertion) -> Probe:
     return assertion.probe._replace(text=" || ".join(starts))
 
 
-def places_within(assertion: Assertion, code: Codebase) -> int:
-    """Return in how many places an assertion's own files have its text."""
-    return sum(code.holders(assertion.where, assertion.probe).values())
-
-
 def falls_short(assertion: Assertion, code: Codebase) -> bool:
     """Whether all of an assertion's files were searched, and have its text in too few places."""
-    return places_within(assertion, code) < assertion.least and not code.unread(assertion.where, assertion.probe)
+    return code.places_within(assertion) < assertion.least and not code.unread(assertion.where, assertion.probe)
 
 
 def has_moved(assertion: Assertion, code: Codebase) -> bool:
@@ -5934,7 +5931,7 @@ def verdict_on_text(assertion: Assertion, code: Codebase) -> Verdict:
     If the code has moved, the places in other files that have gained the text since it was recorded count too.
     """
     where = assertion.where
-    places = places_within(assertion, code)
+    places = code.places_within(assertion)
     if assertion.elsewhere != NEVER_FOLLOWED and has_moved(assertion, code):
         places += max(0, code.places_outside(where, assertion.probe) - assertion.elsewhere)
         where = "."
@@ -6093,7 +6090,7 @@ def assertions_on_search(citation: Citation, code: Codebase) -> list[Assertion]:
         return sum(Searchable(quote.path, quote.text).count(citation.probe) for quote in filter(counts, quotes))
 
     count = Assertion(COUNT, where, citation.probe.text)
-    number = places_within(count, code) - places(found_today(citation, code)) + places(citation.quotes)
+    number = code.places_within(count) - places(found_today(citation, code)) + places(citation.quotes)
     found = (assertion_on_lines([quote], where, code) for quote in filter(counts, citation.quotes))
     return [count._replace(number=max(0, number)), *found]
 
@@ -6733,7 +6730,7 @@ def remarks_on(request: Request, code: Codebase) -> Iterator[str]:
     """Yield what is said about a good request: what a citation became, and any text too common to ever be missed."""
     place = with_line(request.note.file, request.lines[0])
     for assertion in request.assertions:
-        if assertion.verb == HAS and (places := places_within(assertion, code)) >= MANY_PLACES:
+        if assertion.verb == HAS and (places := code.places_within(assertion)) >= MANY_PLACES:
             advice = f"It will hardly ever fail, because its text is in {places:,} places. Narrow it if you can."
             yield escaped(f"{place}: Recorded `{assertion}`. {advice}")
         elif request.citations:
@@ -13238,7 +13235,10 @@ HOOK_RULES = {
 }
 WORTH_A_REVIEW = 5  # The fewest notes for which the user is invited to a review.
 OUT_OF_TIME = Notice(
-    "late", "once", "A check of memory against the code ran out of time. The next check goes on with it."
+    "late",
+    "once",
+    "A check of memory against the code ran out of time. Later checks go on with the recorded claims. "
+    "A name that is taken out of the code may be missed here, and a plain run of memory-dream finds it.",
 )
 
 
