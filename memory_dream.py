@@ -3708,15 +3708,23 @@ def is_gone(git: Git, path: str) -> bool:
 
 
 @lru_cache(maxsize=2)  # A hook asks twice, mostly about the same commit.
-def work_since(git: Git, commit: str) -> Work:
-    """Return what was done since a commit. Where there is no commit yet, every file is new."""
+def work_since(git: Git, commit: str, is_compared: Callable[[str], object]) -> Work:
+    """Return what was done since a commit. Where there is no commit yet, every file is new.
+
+    Edits count only in the paths that `is_compared` picks. To be sure of an edit, the file must be read, and in a repo
+    that was copied, git suspects every file.
+    """
+
+    def is_edited(path: str, blob: str) -> bool:
+        data = content_on_disk(git, path)
+        return blob not in map(git.blob_id, (data, data.replace(b"\r\n", b"\n")))
+
     before = {}
     added = git.files.keys() - (git.tracked if commit else ())
     for mode, blob, path in RAW_CHANGE.findall(nfc(git.differences_from(commit).text())):
-        data = content_on_disk(git, path)
         if mode == NO_FILE_MODE:
             added.add(path)
-        elif is_gone(git, path) or blob not in (git.blob_id(data), git.blob_id(data.replace(b"\r\n", b"\n"))):
+        elif is_gone(git, path) or (is_compared(path) and is_edited(path, blob)):
             before[path] = blob
     known = git.sizes(before.values())  # A file that the clone lacks was never checked out, so nobody deleted it.
     return Work({path: blob for path, blob in before.items() if blob in known}, added - before.keys())
@@ -3744,7 +3752,7 @@ def read_commits(git: Git) -> tuple[list[Commit], str]:
     log = git.run("log", f"--max-count={MAX_COMMITS}", "--root", "-c", *RAW_DIFF, *form, "HEAD", "--")
     if log.error:
         return [], f"The history could not be read: {log.error}."
-    commits = [as_commit(git, work_since(git, "HEAD"))]
+    commits = [as_commit(git, work_since(git, "HEAD", kind_defined))]
     for entry in log.text().split("\0\x01")[1:]:
         header, _, diff = entry.partition("\0")
         commit, seconds, day = header.split(" ")
@@ -4506,7 +4514,7 @@ def work_on_branch(git: Git, revision: str) -> Work:
         base = git.run("merge-base", git.commit_named(revision, f"correct it, or {remedy}"), "HEAD").text().strip()
         if not base:
             raise Refusal(f"{revision} and HEAD have no commit in common here; {remedy}")
-    return work_since(git, base)._replace(label=f"the work since {code_span(revision)}")
+    return work_since(git, base, is_compared=bool)._replace(label=f"the work since {code_span(revision)}")
 
 
 def contents_before(git: Git, work: Work) -> dict[str, bytes]:
@@ -4530,7 +4538,7 @@ def baseline_of(tree: Tree) -> Baseline:
     """Return the present state of a repo as a baseline. Private files, and code past the bound, are kept as empty."""
     git = tree.git
     commit = "".join(git.head[1:])
-    uncommitted = work_since(git, commit)
+    uncommitted = work_since(git, commit, kind_defined)
     overlay = {}
     room = MAX_OVERLAY_BYTES
     for path in filter(kind_defined, [*uncommitted.before, *uncommitted.added]):
@@ -4542,7 +4550,7 @@ def baseline_of(tree: Tree) -> Baseline:
 def work_since_baseline(tree: Tree, baseline: Baseline) -> Work:
     """Return what was done to a repo since a baseline, whether it was committed or not."""
     git = tree.git
-    committed = work_since(git, baseline.commit).before
+    committed = work_since(git, baseline.commit, kind_defined).before
     before = {}
     for path, _ in baseline.stamps.items() - tree.stamps.items():
         is_as_committed = path in committed and path not in baseline.overlay
@@ -8567,8 +8575,11 @@ class Editor:
         if reason := first_reason(reasons):
             raise Refusal(reason)
 
-    def draft(self, fixes: Sequence[Fix]) -> Draft:
-        """Return a checked draft of the store with some fixes applied, or refuse them."""
+    def draft(self, fixes: Sequence[Fix], is_known_safe: bool = False) -> Draft:
+        """Return a draft of the store with some fixes applied, or refuse them if reading it back shows any harm.
+
+        With `is_known_safe`, the fixes have been read back before, so that slow step is left out.
+        """
         by_kind: dict[type, list[Any]] = grouped(fixes, type)
         if InProfile in by_kind:
             return self.profile_draft(by_kind)
@@ -8579,6 +8590,8 @@ class Editor:
                 raise Refusal(f"{code_span(fix.into or fix.file)} is needed by two of the chosen proposals")
             self.check_removal(fix)
         draft = draft_of(self.memories, self.ages, fixes)
+        if is_known_safe:
+            return draft
         check_files(draft, self.mask)
         touched = [*draft.changed, *nonempty(draft.homes.values())]
         before = {file: self.files.body(file) for file in touched}
@@ -11501,12 +11514,26 @@ def decision_key(finding: Finding) -> tuple[object, ...]:
     return finding.rule, finding.step, finding.fix is None, finding.severity == INFO or cause
 
 
+def patch_sentence(store: Store, by_id: Mapping[str, Finding], names: str, ids: Sequence[str]) -> str:
+    """Return a sentence with the command that applies the patches of some findings, or "" if they have none.
+
+    `names` is what the command gives to --patch, and `ids` are the findings that it stands for.
+    """
+    with suppress(Refusal):  # Each patch is safe alone, but several may not fit together.
+        if fixes := fixes_of(list(part_of(by_id, ids).values())):
+            draft = store.editor.draft(fixes, is_known_safe=len(fixes) == 1)
+            pipeline = patch_pipeline(draft, store.settings, "--patch", names)
+            return f"To apply the drafted fix, run {command_span(pipeline)}"
+    return ""
+
+
 class FindingList:
     """The findings of one store as a report of some size lists them, and the decisions that they ask for."""
 
-    def __init__(self, result: Result, size: ReportSize) -> None:
+    def __init__(self, result: Result, size: ReportSize, patch_sentence: Callable[..., str]) -> None:
         self.result = result
         self.size = size
+        self.patch_sentence = patch_sentence
         self.settings = result.store.settings
         self.new = set(ids_of(new_findings(result))) if result.last is not None else set()
         by_showing = grouped(sorted(result.findings, key=harm_rank), size.lists)
@@ -11549,11 +11576,7 @@ class FindingList:
         """Return a sentence with the command that settles some findings, or "" if it takes an edit."""
         if findings[0].arguments:
             return f"Run {command_span(settling_command(findings, self.settings))}"
-        with suppress(Refusal):  # Patches that are sound alone may not fit together.
-            if fixes := fixes_of(findings):
-                pipeline = patch_pipeline(self.result.store.editor.draft(fixes), self.settings, "--patch", names)
-                return f"To apply the drafted fix, run {command_span(pipeline)}"
-        return ""
+        return self.patch_sentence(names, tuple(ids_of(findings)))
 
     def decision(self, findings: list[Finding]) -> str:
         """Return the line for one decision: its tag, its ids, and what to do."""
@@ -11697,7 +11720,7 @@ def comparison_lines(now: Memories, since: Comparison, size: ReportSize) -> list
     return [*lines, "", "Facts are code, URLs, paths and amounts. Lost prose cannot be judged: read the diff."]
 
 
-def store_report(result: Result, size: ReportSize, view: str) -> list[str]:
+def store_report(result: Result, size: ReportSize, view: str, patch_sentence: Callable[..., str]) -> list[str]:
     """Return the lines of one store's report. The views "actions" and "since" leave out the findings."""
     store = result.store
     summary = [opening_sentence(result)]
@@ -11706,7 +11729,8 @@ def store_report(result: Result, size: ReportSize, view: str) -> list[str]:
     parts = [summary, EVERYTHING.bullets(store_facts(result), max(size.items, 3 * FEW))]
     proposals = [f"To list the findings, run {command_span(own_command(store.settings))}"]
     if view not in ("actions", "since"):
-        findings = FindingList(result, size._replace(info=size.items, lists_minor=True) if view == "selected" else size)
+        list_size = size._replace(info=size.items, lists_minor=True) if view == "selected" else size
+        findings = FindingList(result, list_size, patch_sentence)
         parts += map(findings.section, grouped(result.rules, attrgetter("detector")))
         if unverified := unverified_claims(store.claims):
             parts.append(["## Unverified claims", *size.bullets(unverified, size.items, render=unverified_line)])
@@ -11774,8 +11798,10 @@ def overview(results: list[Result], size: ReportSize, view: str) -> list[str]:
 def render_markdown(results: list[Result], view: str) -> str:
     """Return the Markdown report on some stores, at the largest size that fits in the length for its view."""
     length = {"everything": sys.maxsize, "actions": BRIEF_LENGTH, "since": BRIEF_LENGTH}.get(view, PAGE_LENGTH)
+    by_id = dict(zip(ids_of(results[0].findings), results[0].findings))
+    patches = cache(partial(patch_sentence, results[0].store, by_id))  # Drafting is slow, so all the sizes share it.
     for size in [EVERYTHING] if view == "everything" else REPORT_SIZES_TO_TRY:
-        lines = overview(results, size, view) if is_overview(results) else store_report(results[0], size, view)
+        lines = overview(results, size, view) if is_overview(results) else store_report(results[0], size, view, patches)
         text = "\n".join([f"# Memory dream, {results[0].store.settings.today}", "", *lines, ""])
         if len(text) <= length:
             break
