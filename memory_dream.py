@@ -1698,6 +1698,7 @@ def printable(text: str) -> str:
     return escaped(mask_secrets(text))
 
 
+@lru_cache(maxsize=4096)  # A report names the same files again and again, and the search for secrets is slow.
 def code_span(text: str, limit: int = 200) -> str:
     """Return a user's text as a Markdown code span, in which it cannot act as a heading, a link or HTML.
 
@@ -3704,7 +3705,7 @@ def content_on_disk(git: Git, path: str, limit: int = MAX_FILE_BYTES) -> bytes:
 
 
 def is_gone(git: Git, path: str) -> bool:
-    return path not in git.files or not os.path.lexists(os.path.join(git.top, git.files[path]))
+    return path not in git.files or not os.path.lexists(f"{git.top}/{git.files[path]}")
 
 
 @lru_cache(maxsize=2)  # A hook asks twice, mostly about the same commit.
@@ -10121,7 +10122,8 @@ def matching_passages(one: Memory, other: Memory) -> list[str]:
 
     def overlap(pair: tuple[Statement, Statement]) -> float:
         ours, theirs = pair
-        return len(ours.frame & theirs.frame) ** 2 / (1 + len(ours.frame | theirs.frame))
+        shared = len(ours.frame & theirs.frame)
+        return shared**2 / (1 + len(ours.frame) + len(theirs.frame) - shared)
 
     pairs = product(statements(one, one.body_start + PASSAGE_ROOM), statements(other, other.body_start + PASSAGE_ROOM))
     return [code_span(statement.text, 160) for statement in max(pairs, key=overlap, default=())]
