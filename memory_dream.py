@@ -8240,7 +8240,7 @@ def make_room(draft: Draft, ages: Ages) -> None:
     pointer = Edit(top, top, f"- [More notes]({name}) — other entries of this index: look there too\n\n")
     draft.edit(file, [pointer, *(block.removal() for block in emptied.union(moved) if block.rank > 1)])
     if not moved or measure_load(draft.document(file)).fullness >= NEARLY_FULL:
-        raise Refusal("moving entries would not make enough room, because most of the index is other text or open work")
+        raise Refusal("moving entries would not make enough room: most of the index is other text or open work")
     text = OVERFLOW_HEAD
     for block in sorted(above.union(moved)):
         text += ("" if block.kind in ("item", "row") else "\n") + markdown.text_of(block)
@@ -11590,7 +11590,8 @@ class FindingList:
             names = first.group
         words = [f"**[{first.proposal or 'FIX'}]** `{names}`", self.size.clip(step_of(first))]
         if others := [with_line(each.key or each.file, each.line) for each in findings[1:]]:
-            words.append(f"Do the same for {first_few(others, self.size.items)}.")
+            places = first_few(list(dict.fromkeys(others)), self.size.items)
+            words.append(f"Do the same for {plural(len(others), 'more finding')}, at {places}.")
         return " ".join(nonempty([*words, self.command(findings, names)]))
 
     def proposals(self) -> list[str]:
