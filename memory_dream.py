@@ -6626,7 +6626,10 @@ def checked_assertion(assertion: Assertion, code: Codebase) -> Assertion:
         raise Refusal(f"`{assertion}` has nothing to look in: {problem or 'no file is there'}")
     verdict = verdict_on(assertion._replace(elsewhere=NEVER_FOLLOWED), code)
     if not verdict.holds:
-        rules = "Comments do not count, and `has` needs whole words."
+        rules = (
+            "A comment counts only if the text includes its mark, such as `//`. "
+            f"`has` needs whole words, and `...` spans {LONGEST_GAP} characters."
+        )
         raise Refusal(f"either the note or the row is wrong. {rules} {failure_in_words(verdict)}")
     return with_places_elsewhere(assertion, code)
 
@@ -11176,7 +11179,7 @@ def asides(result: Result, note: Memory, absent: Sequence[str]) -> Iterator[str]
     if checked := among(close, store.claims.files["checked"]):
         yield f"This note should agree with these similar ones, which were already checked: {code_spans(checked[:2])}"
     if absent:
-        yield f"The code has no match for {code_spans(absent)}"
+        yield f"The project has no name or file that matches {code_spans(absent)}"
 
 
 # --- Decisions --------------------------------------------------------------------------------------------------------
@@ -12920,8 +12923,8 @@ findings, which are for step 3, and names that the code lacks, which are worth l
    - Where a config file overrides a default, check the value that the note speaks of. If it does not say, that is the
      value in effect, so assert it in the config file.
 4. **Record** the page after its edits. Each row is `NOTE:LINES VERB WHERE TEXT`, and the rows for one line add up. List
-   every line that states the fact. End each note with a row that has only its name, which says that you read all of
-   it. An edit can move lines, so take the numbers from the note as it is now.
+   every line that states the fact. Lines of `MEMORY.md` take rows too. End each note with a row that has only its name,
+   which says that you read all of it. An edit can move lines, so take the numbers from the note as it is now.
 
        python3 "${CLAUDE_SKILL_DIR}/scripts/memory_dream.py" --checked - <<'END'
        hosting.md:3,9-10 has src/bookings.py HOLD_MINUTES = 15
@@ -12943,8 +12946,8 @@ findings, which are for step 3, and names that the code lacks, which are worth l
 
 WHERE is `.`, a file, a folder or a glob. A bare filename is found in any folder, and `./NAME` only at the root.
 Documents and tests count only if WHERE covers nothing else. Without TEXT, the row says that such files exist or do not.
-TEXT is plain text, in which case, spacing, quotes and comments do not count. `has` needs whole names, so write
-`MAX_COUNT`, not `COUNT`. `A || B` is either text, and `A ... B` is B within 300 characters of A.
+TEXT is plain text, in which case, spacing, the kind of quotes and comments do not count. `has` needs whole names, so
+write `MAX_COUNT`, not `COUNT`. `A || B` is either text, and `A ... B` is B within 300 characters of A.
 
 A failing assertion interrupts the user, so it should fail when the line becomes false, and at no other time.
 
@@ -12954,10 +12957,10 @@ A failing assertion interrupts the user, so it should fail when the line becomes
 - For `lacks`, give the few telling words that the work could not be done without, never a common word.
 - Leave out what these verbs cannot say, such as "every file has" or "these two stay equal".
 
-A row that is false today is refused, and the nearest code is shown: correct the note or the row, and send only those
-rows again, with the note's name. New rows replace a line's earlier ones. `NOTE:LINE` alone accepts today's code for a
-failing line that is right. So that the command needs no approval, keep it under 9,000 characters, and keep out of it
-any quote inside `{ }`, any backslash, and any `=` that has a space before it and none after.
+A row that is false today is refused, and the nearest code is shown: correct the note or the row, and send that line's
+rows again, with the note's name. A command replaces a line's earlier rows, so keep them together in one. `NOTE:LINE`
+alone accepts today's code for a failing line that is right. So that the command needs no approval, keep it under 9,000
+characters, and keep out of it any quote inside `{ }`, any backslash, and any `=` with a space before it and none after.
 
 Then print the next page, until no note is due.
 
@@ -13632,7 +13635,8 @@ def record_checks(store: Store, options: Options) -> None:
             write_checks(store.files, claims.own, texts)
     notes = plural(len(grouped(requests, attrgetter("note"))), "note")
     assertions = plural(len(assertions_of(requests)), "assertion")
-    done = f"the check of {notes}, with {assertions}, in {shown_path(store.place.at(LEDGER))}."
+    unverified = plural(len(requests) - len(having(requests, reason="")), "unverified claim")
+    done = f"{assertions} and {unverified} for {notes}, in {shown_path(store.place.at(LEDGER))}."
     say(*map(store.mask, said), what_was_done("record", done, not options.dry_run))
     warn(*(store.mask(f"{row.split()[0]} was refused: {reason}") for row, reason in refusals.items()))
     if refusals:
