@@ -6449,7 +6449,7 @@ class NoteRecord(NamedTuple):
 
     @property
     def unread(self) -> list[int]:
-        """The numbers of the lines that nobody has read."""
+        """The numbers of the note's lines that no review has yet recorded with --checked."""
         return [number for number, digest in self.lines.hashes.items() if digest not in self.read]
 
 
@@ -10276,7 +10276,11 @@ def pair_finding(pair: Pair) -> Finding:
     """Return the finding for two notes that are alike. A loose likeness is minor, and so is one between records."""
     one, other = sorted(pair.members, key=attrgetter("key"))
     if pair.similarity < CLOSELY_ALIKE or may_differ(one, other):
-        return group_finding([one, other], f"and {code_span(other.key)} use some of the same words.", is_minor=True)
+        return group_finding(
+            [one, other],
+            f"and {code_span(other.key)} may be about the same thing, since they share some rare words.",
+            is_minor=True,
+        )
     says = f"and {code_span(other.key)} are closely alike, and may repeat or contradict each other."
     return group_finding([one, other], says, quotes=matching_passages(one, other))
 
@@ -11309,7 +11313,10 @@ def as_row(unverified: str) -> str:
 def sorted_requests(
     claims: Claims, memories: Memories, rows: list[str]
 ) -> tuple[list[Request], list[Request], dict[str, str]]:
-    """Read and test some rows. Return the good requests, the refused ones, and why each bad row was refused."""
+    """Parse the rows that were given to --checked, and test their assertions against today's code.
+
+    Return the requests that can be recorded, those that cannot, and the reason for each row that was refused.
+    """
     refusals = {}
 
     def passing(step: Callable[[Any], Request], items: Iterable[Any]) -> list[Request]:
@@ -11614,7 +11621,7 @@ class FindingList:
 # --- The report -------------------------------------------------------------------------------------------------------
 
 CHECK_KINDS_IN_WORDS = {
-    "evidence": "checked and watched",
+    "evidence": "with watched claims",
     "nothing_to_check": "checked with nothing to watch",
     "unverified": "with a claim that could not be verified",
     "due": "due for review against the code",
@@ -11708,7 +11715,7 @@ def action_lines(actions: list[Action], size: ReportSize) -> list[str]:
 
 
 def comparison_lines(now: Memories, since: Comparison, size: ReportSize) -> list[str]:
-    lines = [f"- **Memories:** {len(since.before.counted):,} before, {len(now.counted):,} now"]
+    lines = [f"- **Notes or entries:** {len(since.before.counted):,} before, {len(now.counted):,} now"]
     if load := since.before.files.load:
         lines.append(f"- **Index before:** {load.size}")
     lines.append(f"- **Changed:** {len(since.changed):,}")
@@ -11733,7 +11740,7 @@ def store_report(result: Result, size: ReportSize, view: str, patch_sentence: Ca
     if store.format.has_review:
         summary.append(review_sentences(store.claims, store.memories))
     parts = [summary, EVERYTHING.bullets(store_facts(result), max(size.items, 3 * FEW))]
-    proposals = [f"To list the findings, run {command_span(own_command(store.settings))}"]
+    proposals = [f"For the full report, run {command_span(own_command(store.settings))}"]
     if view not in ("actions", "since"):
         list_size = size._replace(info=size.items, lists_minor=True) if view == "selected" else size
         findings = FindingList(result, list_size, patch_sentence)
@@ -11885,7 +11892,9 @@ def for_terminal(report: str, width: int, program: str) -> str:
 # --- The review -------------------------------------------------------------------------------------------------------
 
 
-HOW_TO_RECORD = "Record each note with `--checked`: first `NOTE:LINE has FILE TEXT` for each claim, and then `NOTE`."
+HOW_TO_RECORD = (
+    "Record each note with `--checked`: first a row for each claim, such as `NOTE:LINE has FILE TEXT`, and then `NOTE`."
+)
 LEAST_ROOM = 1200  # Characters beside the notes of any page, so that a few short ones have their leads too.
 
 
@@ -12139,7 +12148,8 @@ def annotation(result: Result, finding: Finding) -> str:
 
     path, line = annotated_line(result.store.disk, finding)
     source = f"{from_top(os.path.normpath(result.store.place.at(finding.file)))}:{max(1, finding.line)}"
-    message = "\n".join([f"{source}: {finding.rule} {message_of(finding)}", step_of(finding)])
+    more = "For the commands that settle this, run memory-dream in your checkout."
+    message = "\n".join([f"{source}: {finding.rule} {message_of(finding)}", step_of(finding), more])
     file = escape(from_top(path), ":,")
     properties = f"file={file},line={max(1, line)},title=memory-dream {finding.rule} {finding.id}"
     return f"::{finding.severity.replace(INFO, 'notice')} {properties}::{escape(message)}\n"
@@ -12788,7 +12798,11 @@ class Conversation:
         self.stamp: dict[str, Telling] = {}  # Of the project's files, once a look at them is complete.
 
     def told(self) -> dict[str, Telling]:
-        """Return the version in which each notice was told, and the stamp of the last complete look."""
+        """Return what the hooks have already said in this conversation, so that they do not repeat it.
+
+        Each notice's key gives a hash of what it said, and whether it was shown. The key "stamp" gives a hash of the
+        project's state at the last complete check.
+        """
         return load_state(self.path, {})
 
     def last_seen(self) -> tuple[Any, ...]:
@@ -13634,9 +13648,9 @@ def record_checks(store: Store, options: Options) -> None:
         if any(texts.values()) and not options.dry_run:
             write_checks(store.files, claims.own, texts)
     notes = plural(len(grouped(requests, attrgetter("note"))), "note")
-    assertions = plural(len(assertions_of(requests)), "assertion")
-    unverified = plural(len(requests) - len(having(requests, reason="")), "unverified claim")
-    done = f"{assertions} and {unverified} for {notes}, in {shown_path(store.place.at(LEDGER))}."
+    assertions = plural(len(assertions_of(requests)), "new assertion")
+    unverified = plural(len(requests) - len(having(requests, reason="")), "new unverified claim")
+    done = f"your check of {notes} in {shown_path(store.place.at(LEDGER))}, with {assertions} and {unverified}."
     say(*map(store.mask, said), what_was_done("record", done, not options.dry_run))
     warn(*(store.mask(f"{row.split()[0]} was refused: {reason}") for row, reason in refusals.items()))
     if refusals:
