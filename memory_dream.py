@@ -6903,6 +6903,8 @@ class Links:
     def __init__(self, files: Files) -> None:
         self.files = files
         self.disk = files.disk
+        # For one file, this gives its links, grouped by what each leads to.
+        self.by_target = cache(lambda file: grouped(files.markdown(file).links_and_names, partial(self.resolve, file)))
 
     @cached_property
     def by_name(self) -> dict[str, Memory]:
@@ -8054,12 +8056,14 @@ def new_targets(draft: Draft) -> dict[str, dict[Link, str]]:
     referrers = chain.from_iterable(draft.memories.referrers[file] for file in homes)
     for origin in sorted(dict(referrers)):
         entries = {entry.link for entry in draft.links.listed_in(origin)}
-        for link in draft.files.markdown(origin).links_and_names:
-            if (home := homes.get(draft.links.resolve(origin, link))) is not None:
-                is_spare = home == origin or (link in entries and home in has_entry)
-                targets[origin][link] = "" if is_spare else home
-                if link in entries:
-                    has_entry.add(home)
+        by_target = draft.links.by_target(origin)
+        to_removed = chain.from_iterable(part_of(by_target, among(homes, by_target)).values())
+        for link in sorted(to_removed, key=attrgetter("start")):
+            home = homes[draft.links.resolve(origin, link)]
+            is_spare = home == origin or (link in entries and home in has_entry)
+            targets[origin][link] = "" if is_spare else home
+            if link in entries:
+                has_entry.add(home)
     return targets
 
 
@@ -11733,6 +11737,11 @@ def comparison_lines(now: Memories, since: Comparison, size: ReportSize) -> list
     return [*lines, "", "Facts are code, URLs, paths and amounts. Lost prose cannot be judged: read the diff."]
 
 
+def length_of(view: str) -> int:
+    """Return the most characters that a report may have in one of its views."""
+    return {"everything": sys.maxsize, "actions": BRIEF_LENGTH, "since": BRIEF_LENGTH}.get(view, PAGE_LENGTH)
+
+
 def store_report(result: Result, size: ReportSize, view: str, patch_sentence: Callable[..., str]) -> list[str]:
     """Return the lines of one store's report. The views "actions" and "since" leave out the findings."""
     store = result.store
@@ -11747,7 +11756,8 @@ def store_report(result: Result, size: ReportSize, view: str, patch_sentence: Ca
         parts += map(findings.section, grouped(result.rules, attrgetter("detector")))
         if unverified := unverified_claims(store.claims):
             parts.append(["## Unverified claims", *size.bullets(unverified, size.items, render=unverified_line)])
-        proposals = findings.proposals()
+        if len("".join(chain.from_iterable(parts))) <= length_of(view):  # Otherwise a smaller size is tried anyway.
+            proposals = findings.proposals()
     if result.since:
         parts.append(
             [f"## Since {code_span(result.since.label)}", *comparison_lines(store.memories, result.since, size)]
@@ -11810,13 +11820,12 @@ def overview(results: list[Result], size: ReportSize, view: str) -> list[str]:
 
 def render_markdown(results: list[Result], view: str) -> str:
     """Return the Markdown report on some stores, at the largest size that fits in the length for its view."""
-    length = {"everything": sys.maxsize, "actions": BRIEF_LENGTH, "since": BRIEF_LENGTH}.get(view, PAGE_LENGTH)
     by_id = dict(zip(ids_of(results[0].findings), results[0].findings))
     patches = cache(partial(patch_sentence, results[0].store, by_id))  # Drafting is slow, so all the sizes share it.
     for size in [EVERYTHING] if view == "everything" else REPORT_SIZES_TO_TRY:
         lines = overview(results, size, view) if is_overview(results) else store_report(results[0], size, view, patches)
         text = "\n".join([f"# Memory dream, {results[0].store.settings.today}", "", *lines, ""])
-        if len(text) <= length:
+        if len(text) <= length_of(view):
             break
     return mask_of(results)(text)
 
