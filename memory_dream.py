@@ -5387,7 +5387,7 @@ def read_profile(place: StorePlace) -> tuple[Documents, Unchecked | None]:
     reasons = {
         "A single file has no profile store to be compared with.": place.file,
         "A subagent's store has no profile store to be compared with.": place.kind == "subagent",
-        "This is the profile store itself, so there is nothing to compare it with.": is_the_profile,
+        "Only the store that Claude Code loads was read, so there is nothing to compare.": is_the_profile,
         f"There is no profile store {where}. If it is elsewhere, give `--profile-dir`.": not has_notes(place.profile),
     }
     if reason := first_reason(reasons):
@@ -11734,7 +11734,7 @@ def comparison_lines(now: Memories, since: Comparison, size: ReportSize) -> list
     lost = grouped(since.lost, attrgetter("file")).items()
     by_note = [f"{code_span(file)} ({len(own)}): {code_spans(x.fact for x in own)}" for file, own in lost]
     lines += [f"- **Lost facts:** {len(since.lost) or 'none'}", *size.bullets(by_note, size.items, "  ")]
-    return [*lines, "", "Facts are code, URLs, paths and amounts. Lost prose cannot be judged: read the diff."]
+    return [*lines, "", "A fact here is a piece of code, a URL, a path or an amount. Other lost text is not listed."]
 
 
 def length_of(view: str) -> int:
@@ -11749,7 +11749,7 @@ def store_report(result: Result, size: ReportSize, view: str, patch_sentence: Ca
     if store.format.has_review:
         summary.append(review_sentences(store.claims, store.memories))
     parts = [summary, EVERYTHING.bullets(store_facts(result), max(size.items, 3 * FEW))]
-    proposals = [f"For the full report, run {command_span(own_command(store.settings))}"]
+    proposals = [f"Any proposals are in the full report. Run {command_span(own_command(store.settings))}"]
     if view not in ("actions", "since"):
         list_size = size._replace(info=size.items, lists_minor=True) if view == "selected" else size
         findings = FindingList(result, list_size, patch_sentence)
@@ -12799,7 +12799,6 @@ class Conversation:
     """What the hooks have told and seen in one conversation. A subagent's conversation is its own."""
 
     def __init__(self, session: object, agent: object) -> None:
-        self.is_known = bool(session)  # An event without a session leaves nothing behind.
         self.path = hook_state("told", session, agent)
         self.seen_path = hook_state("seen", session, agent)
         self.parents_seen_path = hook_state("seen", session, None)
@@ -12819,8 +12818,13 @@ class Conversation:
         return load_state(self.seen_path, ()) or load_state(self.parents_seen_path, ("", {}, ()))
 
     def keep(self, path: str, values: Any) -> None:
-        if self.is_known:
-            save_state(path, values)
+        """Save some values for the next hook of this conversation."""
+        save_state(path, values)
+
+    def lock(self, stack: ExitStack) -> None:
+        """Keep other hooks from changing what was told, until a stack is closed. If that fails, go on without."""
+        with suppress(OSError):
+            stack.enter_context(locked(os.path.dirname(self.path)))
 
     def take_new(self, notices: list[Notice], about_one_note: Collection[str]) -> tuple[list[Notice], int]:
         """Return the new notices that fit in an answer, and the number of the rest.
@@ -12833,8 +12837,7 @@ class Conversation:
             return version == notice.version and (was_shown or notice.key not in about_one_note)
 
         with ExitStack() as stack:
-            with suppress(OSError):
-                stack.enter_context(locked(os.path.dirname(self.path)))
+            self.lock(stack)
             before = self.told()
             told = self.without_mended(before) | self.stamp
             new = list(filterfalse(was_told, notices))
@@ -12850,6 +12853,16 @@ class Conversation:
             return told
         mended = all_but(starting_with(sorted(told), CLAIM_KEY), self.failing)
         return part_of(told, all_but(told, mended))
+
+
+class NoConversation(Conversation):
+    """Stands in for the conversation of an event that names no session. It leaves nothing on the disk."""
+
+    def keep(self, path: str, values: Any) -> None:
+        pass
+
+    def lock(self, stack: ExitStack) -> None:
+        pass
 
 
 SKILL_SEAL = pattern(r"<!-- memory-dream skill (\w+) -->\s*\Z")
@@ -13447,7 +13460,8 @@ class Hook:
         self.finder = finder
         self.path = path
         self.repos = Repos(settings._replace(deadline=time.monotonic() + HOOK_SECONDS))
-        self.conversation = Conversation(event.get("session_id"), event.get("agent_id"))
+        session = event.get("session_id")
+        self.conversation = (Conversation if session else NoConversation)(session, event.get("agent_id"))
         self.tool_calls = []  # The name of each tool that was just used, and the file that it was used on.
         for call in event.get("tool_calls", [event]):
             tool_input = call.get("tool_input", {})
