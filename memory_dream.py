@@ -4515,7 +4515,7 @@ def work_on_branch(git: Git, revision: str) -> Work:
         base = git.run("merge-base", git.commit_named(revision, f"correct it, or {remedy}"), "HEAD").text().strip()
         if not base:
             raise Refusal(f"{revision} and HEAD have no commit in common here; {remedy}")
-    return work_since(git, base, is_compared=bool)._replace(label=f"the work since {code_span(revision)}")
+    return work_since(git, base, is_compared=lambda path: True)._replace(label=f"the work since {code_span(revision)}")
 
 
 def contents_before(git: Git, work: Work) -> dict[str, bytes]:
@@ -11543,13 +11543,16 @@ def patch_sentence(store: Store, by_id: Mapping[str, Finding], names: str, ids: 
     return ""
 
 
+SentenceForPatch = Callable[[str, Sequence[str]], str]  # `patch_sentence`, with its first two arguments given.
+
+
 class FindingList:
     """The findings of one store as a report of some size lists them, and the decisions that they ask for."""
 
-    def __init__(self, result: Result, size: ReportSize, patch_sentence: Callable[..., str]) -> None:
+    def __init__(self, result: Result, size: ReportSize, sentence_for_patch: SentenceForPatch) -> None:
         self.result = result
         self.size = size
-        self.patch_sentence = patch_sentence
+        self.sentence_for_patch = sentence_for_patch
         self.settings = result.store.settings
         self.new = set(ids_of(new_findings(result))) if result.last is not None else set()
         by_showing = grouped(sorted(result.findings, key=harm_rank), size.lists)
@@ -11592,7 +11595,7 @@ class FindingList:
         """Return a sentence with the command that settles some findings, or "" if it takes an edit."""
         if findings[0].arguments:
             return f"Run {command_span(settling_command(findings, self.settings))}"
-        return self.patch_sentence(names, tuple(ids_of(findings)))
+        return self.sentence_for_patch(names, tuple(ids_of(findings)))
 
     def decision(self, findings: list[Finding]) -> str:
         """Return the line for one decision: its tag, its ids, and what to do."""
@@ -11742,7 +11745,7 @@ def length_of(view: str) -> int:
     return {"everything": sys.maxsize, "actions": BRIEF_LENGTH, "since": BRIEF_LENGTH}.get(view, PAGE_LENGTH)
 
 
-def store_report(result: Result, size: ReportSize, view: str, patch_sentence: Callable[..., str]) -> list[str]:
+def store_report(result: Result, size: ReportSize, view: str, sentence_for_patch: SentenceForPatch) -> list[str]:
     """Return the lines of one store's report. The views "actions" and "since" leave out the findings."""
     store = result.store
     summary = [opening_sentence(result)]
@@ -11752,7 +11755,7 @@ def store_report(result: Result, size: ReportSize, view: str, patch_sentence: Ca
     proposals = [f"Any proposals are in the full report. Run {command_span(own_command(store.settings))}"]
     if view not in ("actions", "since"):
         list_size = size._replace(info=size.items, lists_minor=True) if view == "selected" else size
-        findings = FindingList(result, list_size, patch_sentence)
+        findings = FindingList(result, list_size, sentence_for_patch)
         parts += map(findings.section, grouped(result.rules, attrgetter("detector")))
         if unverified := unverified_claims(store.claims):
             parts.append(["## Unverified claims", *size.bullets(unverified, size.items, render=unverified_line)])
